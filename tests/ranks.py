@@ -37,7 +37,12 @@ def _rank(pipe, environment, function, args):
 
 def run_ranks(function, nproc, *args):
     """Each rank's result of the module-level `function(world, *args)`. Raises the first error of any rank."""
-    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(nproc)}
+    from torch.distributed import TCPStore
+
+    # As under torchrun, the launcher hosts the store: a port that is only chosen here could be taken meanwhile.
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared = os.environ | meeting | {"WORLD_SIZE": str(nproc)}
     processes, pending, results = [], {}, [None] * nproc
     try:
         for rank in range(nproc):
