@@ -15,6 +15,8 @@ from titan.spec.files import cache_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
+_FINDINGS_VERSION = 1  # raise it when what any `study` returns changes
+
 
 def fingerprint_of(*parts: Any) -> str:
     """A short, stable name for anything that JSON can hold."""
@@ -52,15 +54,20 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
 def remembered(path: Path, topic: str, study: Callable[[], Any]) -> Any:
     """What `study` finds out about a large file. It runs again only after the file has changed."""
     status = path.stat()
-    key = fingerprint_of(topic, str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    folder = cache_folder() / "files" / fingerprint_of(_FINDINGS_VERSION, topic, str(path.resolve()), stamp)
 
     def write(into: Path) -> None:
         if status.st_size > 10**9:
             log.info("Checking %s (%.1f GB), once", path, status.st_size / 1e9)
         write_atomically(into / "found.json", json.dumps(study()))
 
-    folder = build_once(cache_folder() / "files" / key, write)
-    return json.loads((folder / "found.json").read_bytes())
+    found = build_once(folder, write) / "found.json"
+    try:
+        return json.loads(found.read_bytes())
+    except (ValueError, FileNotFoundError):  # damaged, or taken by a cleaner of old files
+        write(folder)
+        return json.loads(found.read_bytes())
 
 
 def content_hash(path: Path) -> str:
