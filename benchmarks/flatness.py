@@ -1,6 +1,6 @@
 """Trains a config for ten times its steps on CPU, and checks that memory and step time stay flat.
 
-    python benchmarks/flatness.py benchmarks/configs/cpu_small.toml        (or under torchrun)
+    python benchmarks/flatness.py benchmarks/configs/cpu_small.toml [--section.key value ...]      (or under torchrun)
 
 A fixed matmul follows each step. Step times are counted in its time, so that a drifting machine cancels out.
 """
@@ -12,9 +12,10 @@ from statistics import median
 
 import torch
 
-from titan.metrics.memory import keep_freed_pages, take_peak
+from titan.metrics.memory import take_peak
 from titan.parallel.world import join_world
-from titan.spec.load import load_config, with_overrides
+from titan.spec.load import load_config, parse_overrides, with_overrides
+from titan.train.allocator import use_allocator
 from titan.train.build import build_trainer
 
 MOST_GROWTH = 1.05
@@ -23,9 +24,10 @@ MOST_GROWTH = 1.05
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("config")
-    config = load_config(parser.parse_args().config)
+    args, overrides = parser.parse_known_args()
+    config = load_config(args.config, parse_overrides(overrides))
     short, warmup = config.training.steps, config.metrics.warmup_steps or 2
-    keep_freed_pages()
+    use_allocator(config.job.cpu_allocator)
     world = join_world("cpu", config.comm.init_timeout_seconds)
     trainer = build_trainer(with_overrides(config, {"training.steps": 10 * short}), world)
     square, product = torch.randn(1024, 1024), torch.empty(1024, 1024)

@@ -28,13 +28,13 @@ from tests.ranks import run_ranks
 from titan.bench.plan_records import read_measurements
 from titan.bench.results import case_of
 from titan.bench.runner import slug
-from titan.metrics.memory import keep_freed_pages
 from titan.parallel.world import World
 from titan.plan.search import Search
 from titan.spec.files import write_atomically
 from titan.spec.load import load_config
 from titan.spec.record import RunRecord
 from titan.spec.shapes import flavor_shape
+from titan.train.allocator import use_allocator
 from titan.train.build import build_trainer
 
 Case = dict[str, Any]
@@ -76,7 +76,7 @@ CHOOSING = cpu_job(352, 4, 960, 5120, 256, 2, training__global_batch_size=4)
 def interleaved_times(world: World, cases: list[Case]) -> list[list[float]]:
     """Each case's step times. The cases take turns, so that a drifting machine favours none."""
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world.size))
-    keep_freed_pages()
+    use_allocator("auto")
     trainers = [build_trainer(load_config(None, case), world) for case in cases]
     times: list[list[float]] = [[] for _ in cases]
     for round_number in range(-WARMUP, ROUNDS):

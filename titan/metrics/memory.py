@@ -1,7 +1,5 @@
 """Peak memory: the allocator's on a GPU, the resident size on CPU."""
 
-import ctypes
-import platform
 import re
 import resource
 import sys
@@ -43,18 +41,6 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     phrases = ("can't allocate memory", "out of memory")
     plain = isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
     return plain or is_out_of_memory(error.__cause__)
-
-
-def keep_freed_pages() -> None:
-    """Stops glibc from handing freed tensors back to the kernel, only to fault their pages in again the next step.
-
-    Those above 32 MiB, the highest threshold that glibc takes, still go back: kept, they would leave large holes.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        fast_bins, trim_threshold, map_threshold = 1, -1, -3  # mallopt's parameters
-        # Small freed blocks that wait in fast bins keep their large neighbours from merging.
-        for parameter, value in ((map_threshold, 32 * 2**20), (trim_threshold, -1), (fast_bins, 0)):
-            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def _peak_resident_bytes() -> int:

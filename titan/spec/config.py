@@ -46,6 +46,7 @@ class Job(Section):
     description: str = ""
     print_config: bool = False
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    cpu_allocator: Literal["auto", "heap", "system"] = "auto"
 
 
 class Model(Section):

@@ -32,6 +32,8 @@ def check_machine(config: JobConfig, local_ranks: int) -> str:
     device = device_type(config.job.device)
     if device == "cuda":
         check_gpu_count(local_ranks)
+        if config.job.cpu_allocator == "heap":
+            raise ConfigError('job.cpu_allocator="heap" is for jobs on the CPU, and this one runs on a GPU; use "auto"')
     else:
         for key, asked in (
             ("training.enable_cpu_offload", config.training.enable_cpu_offload),

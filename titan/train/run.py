@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 
 from titan.metrics.ceiling import find_peak
-from titan.metrics.memory import is_out_of_memory, keep_freed_pages
+from titan.metrics.memory import is_out_of_memory
 from titan.metrics.profiler import Profiler
 from titan.parallel.watchdog import Failure, Watchdog
 from titan.parallel.world import World, join_world
 from titan.spec.config import JobConfig
 from titan.spec.errors import TitanError
+from titan.train.allocator import use_allocator
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop
@@ -34,8 +35,6 @@ def run_rank(config: JobConfig, command: list[str], simulated_size: int | None =
     timeout_s = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds) + _BACKSTOP_S
     device = "cpu" if config.comm.mode == "fake_tensors" else config.job.device
     world = join_world(device, timeout_s, simulated_size, config.comm.simulated_rank)
-    if world.device.type == "cpu":
-        keep_freed_pages()
     journal = Journal(config, world, command)
     watchdog = Watchdog(world, journal.fail)
     watchdog.allow(config.comm.init_timeout_seconds, "comm.init_timeout_seconds")
@@ -72,6 +71,8 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
 
         dry_run(config, world, journal)
         return 0
+    if world.device.type == "cpu":
+        journal.record.applied["cpu_allocator"] = use_allocator(config.job.cpu_allocator)
     peak = find_peak(world.device, compute_dtype(config, world.device.type), config.metrics.peak_tflops, world.gather)
     profiler = Profiler(config.profiling, Path(config.job.dump_folder), world.device, world.rank)
     try:
