@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from scripts.planner_tables import DATA
-from tests.tiny import flags, run_python
+from tests.tiny import ROOT, flags, run_python
 from titan.bench.sweep import load_sweep
 from titan.cli.main import main
 from titan.spec.hardware import DEVICES
@@ -87,6 +87,36 @@ def test_a_sweep_holds_the_candidates_and_finds_its_config(plan, tmp_path, monke
     assert main(["plan", *words]) == 2  # it is not overwritten
 
 
+def test_a_sweep_stays_short_and_may_take_the_name_of_its_preset(plan, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan(*EIGHT, "--top=1", "--training.steps=100000", "--checkpoint.enable", "--sweep=llama_8b.toml")
+    config = load_sweep("llama_8b.toml", {}, {})[1][0].job.check()
+    assert (config.model.flavor, config.training.steps, config.checkpoint.enable) == ("8B", 20, False)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        ["--checkpoint.enable"],
+        ["--model.document_masking"],
+        ["--parallelism.enable_async_tensor_parallel", "--parallelism.tensor_parallel_degree=2"],
+    ],
+)
+def test_the_trainer_accepts_the_suggested_dry_run(capsys, own):
+    assert main(["plan", *EIGHT, "--as-is", *own]) == 0
+    nproc, *words = capsys.readouterr().out.partition("train it with ")[2].split()
+    assert main(["config", "--config=llama_8b", nproc.replace("nproc", "world-size"), *own, *words]) == 0
+
+
+def test_a_job_that_would_resume_keeps_the_batch_of_its_checkpoint(plan, tmp_path):
+    shutil.copytree(ROOT / "tests/checkpoint/fixtures/format_1", tmp_path / "checkpoint")
+    saved = json.loads((tmp_path / "checkpoint/step-3/checkpoint.json").read_text())["global_batch_size"]
+    words = ["--gpus=4", "--device=h100", f"--job.dump_folder={tmp_path}"]
+    assert plan(*words)["candidates"][0]["layout"]["global_batch_size"] == 16 != saved
+    for one in plan(*words, "--checkpoint.enable")["candidates"]:
+        assert one["layout"]["global_batch_size"] == one["overrides"]["training.global_batch_size"] == saved
+
+
 def test_records_calibrate_it_however_they_were_saved(plan, tmp_path):
     machine_only = plan("--gpus=2", "--calibrate", DATA / "calibration/machine.json")
     calibrated = plan("--gpus=2", "--calibrate", DATA / "calibration")
@@ -94,6 +124,71 @@ def test_records_calibrate_it_however_they_were_saved(plan, tmp_path):
     for path in (DATA / "calibration").iterdir():
         (tmp_path / path.name).write_text(path.read_text(), encoding="utf-16", newline="\r\n")
     assert plan("--gpus=2", "--calibrate", tmp_path) == calibrated
+
+
+def calibration_record(pattern):
+    return json.loads(next((DATA / "calibration").glob(pattern)).read_text())
+
+
+def write_records(folder, records):
+    for name, record in records.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps(record))
+    return ["--gpus=2", "--as-is", f"--calibrate={folder}"]
+
+
+@pytest.mark.parametrize("name", ["node-1.json", "Machine.json", "below/machine.json", "run-machine.json"])
+@pytest.mark.parametrize("with_run", [False, True])
+def test_a_machine_record_is_found_under_any_name(plan, tmp_path, name, with_run):
+    machine, runs = calibration_record("machine.json"), {"run.json": calibration_record("run-tp*")} if with_run else {}
+    others = {"machines.json": ["a", "list", "of", "hosts"], ".set-aside/machine.json": {}}
+    expected = plan(*write_records(tmp_path / "usual", runs | {"machine.json": machine}))
+    assert plan(*write_records(tmp_path / "other", runs | others | {name: machine})) == expected
+
+
+@pytest.mark.parametrize("value", ["text", -1, float("inf")])
+@pytest.mark.parametrize(
+    "place",
+    [
+        ("machine.json", "applied", "dtype"),
+        ("machine.json", "environment", "threads"),
+        ("machine.json", "summary", "ranks", 0, "memory_capacity_bytes"),
+        ("machine.json", "summary", "collectives", 0, "seconds"),
+        ("run.json", "environment", "threads"),
+        ("run.json", "summary", "peak_memory_bytes"),
+    ],
+)
+def test_a_damaged_figure_gets_one_message(tmp_path, capsys, place, value):
+    node = records = {"machine.json": calibration_record("machine.json"), "run.json": calibration_record("run-tp*")}
+    for key in place[:-1]:
+        node = node[key]
+    node[place[-1]] = value
+    assert main(["plan", *write_records(tmp_path, records)]) == 2
+    assert "is damaged" in capsys.readouterr().err
+
+
+def test_runs_on_a_gpu_without_bfloat16_calibrate_in_the_type_that_they_used(plan, tmp_path, capsys):
+    records = {"machine.json": calibration_record("machine.json"), "run.json": calibration_record("run-tp*")}
+    for record in records.values():
+        record["applied"]["device"], record["environment"]["device_name"] = "cuda", "Tesla V100-SXM2-32GB"
+    float32 = "--training.mixed_precision_param=float32"
+    assert "1 measured case" in plan(*write_records(tmp_path, records), float32)["sources"][-1]
+    records["run.json"]["applied"]["dtype"] = "bfloat16"
+    assert main(["plan", *write_records(tmp_path, records), float32]) == 2
+    assert f"the run {records['run.json']['id']} cannot calibrate" in capsys.readouterr().err
+
+
+def test_a_name_that_only_resembles_a_known_device_is_pointed_out(capsys):
+    for name, warned in (("a100-40g", True), ("A100_40GB", False)):
+        assert main(["plan", "--gpus=1", "--as-is", f"--device={name}"]) == 0
+        assert ("is taken as the table's A100, with 80 GiB" in capsys.readouterr().err) == warned
+
+
+def test_a_schedule_counts_only_where_it_is_used(plan, tmp_path):
+    (tmp_path / "job.toml").write_text('[parallelism]\npipeline_parallel_schedule = "InterleavedZeroBubble"')
+    words = [*EIGHT, f"--config={tmp_path / 'job.toml'}", "--activation_checkpoint.mode=none"]
+    assert plan(*words, "--as-is") and plan(*words, "--parallelism.pipeline_parallel_degree=2")
+    assert main(["plan", *words, "--as-is", "--parallelism.pipeline_parallel_degree=2"]) == 2
 
 
 def test_a_machine_record_of_several_nodes_sets_the_network(plan, tmp_path):
@@ -121,6 +216,9 @@ def test_a_machine_record_of_several_nodes_sets_the_network(plan, tmp_path):
         (["--as-is", "--top=2"], "no --top"),
         (["--config=word_lstm"], "knows only Llama"),
         (["--device=cpu"], "titan machine"),
+        (["--job.device=cpu"], "would not run on the H100"),
+        (["--device="], "name the hardware"),
+        (["--parallelism.pipeline_parallel_schedule=InterleavedZeroBubble"], "no model of the InterleavedZeroBubble"),
         (["--device=z9", "--peak-tflops=1", "--memory-gib=80", "--memory-gb-per-s=1"], "--link-gb-per-s"),
         (["--calibrate=no/such/folder"], "does not exist"),
         ([f"--calibrate={DATA / 'calibration'}"], "is from cpu, and the plan is for H100"),

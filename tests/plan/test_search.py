@@ -8,6 +8,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from tests.plan.cases import job_of, settings
+from titan.plan.choices import LOCAL_BATCH, MICROBATCH, MODE, OPTION
 from titan.plan.hardware import ByHand, describe_cluster
 from titan.plan.predict import predict
 from titan.plan.search import TIE, Search
@@ -70,3 +71,27 @@ def test_the_least_number_of_gpus_fits_and_no_smaller_one_does():
     fitting = [ranks for ranks in (*range(1, 8), 8, 16) if replace(search, ranks=ranks).best(1)]
     assert least == fitting[0] > 1
     assert search_of("llama_8b", 1, settings(batch=1, layers=2), memory_gib=0.01).least_ranks() is None
+
+
+def test_a_fixed_selective_option_leaves_the_mode_open():
+    search = replace(search_of("llama_8b", 8, {MODE: "none", OPTION: "3"}, memory_gib=30), fixed={OPTION})
+    found = {one.prediction.job.recomputation for one in search.best(100)}
+    assert {("full", 3), ("full", 1)} <= found <= {("none", 1), ("full", 3), ("full", 1)}
+
+
+def test_the_configs_memory_budget_is_among_the_candidates():
+    search = search_of("llama_8b", 2, settings(layers=4, mode="memory_budget"))
+    assert "memory_budget" in {one.settings[MODE] for one in search.best(20)}
+
+
+def test_the_smallest_selective_layout_is_the_smallest_of_any_option():
+    def smallest(option, *fixed):
+        search = search_of("llama_8b", 1, settings(seq=65536, option=option))
+        return replace(search, fixed={MODE, *fixed}).smallest().prediction.peak_memory_bytes
+
+    assert smallest("2") == min(smallest(option, OPTION) for option in ("pointwise", "op", "2"))
+
+
+def test_a_huge_batch_is_taken_in_rounds_short_enough_to_follow():
+    cuts = [cut for cut in search_of("llama_8b", 8, settings(batch=2**20)).choices.cuts() if MICROBATCH in cut]
+    assert max(cut[LOCAL_BATCH] // cut[MICROBATCH] for cut in cuts) == 2048

@@ -62,8 +62,9 @@ def test_computation_hides_fsdp_but_not_tensor_parallelism():
 
 def test_compile_chunks_and_float8_are_inputs():
     compiled, float8 = seconds(8), predict(job_of("llama_8b", 8, {"model.converters": "float8"}), H100).seconds
-    assert seconds(8, compile=False).memory > 1.5 * compiled.memory
-    assert seconds(8, chunks=64).matmul > compiled.matmul > 1.4 * float8.matmul and float8.memory > compiled.memory
+    assert seconds(8, compile=False).memory_traffic > 1.5 * compiled.memory_traffic
+    assert seconds(8, chunks=64).matmul > compiled.matmul > 1.4 * float8.matmul
+    assert float8.memory_traffic > compiled.memory_traffic
 
 
 def test_calibration_finds_a_cluster_again_from_its_runs():
@@ -75,6 +76,12 @@ def test_calibration_finds_a_cluster_again_from_its_runs():
     assert predict(other, H100).step_time_s < 0.75 * predict(other, truth).step_time_s
     assert predict(other, fitted).step_time_s == pytest.approx(predict(other, truth).step_time_s, rel=0.03)
     assert fitted.constants.allocator == pytest.approx(1.2)
+
+
+def test_the_overhead_of_a_tiny_run_is_not_scaled_up():
+    tiny = predict(job_of("debug_model", 1, {}), H100)
+    fitted = calibrate(H100, [Observation(tiny.job, tiny.step_time_s, tiny.peak_memory_bytes + 2**28)])
+    assert fitted.constants.allocator == Constants().allocator
 
 
 def test_torchtitans_published_runs_are_predicted():
@@ -89,3 +96,13 @@ def test_the_recorded_trials_are_predicted():
         assert max(abs(planner_tables.memory_error(row)) for row in planner_tables.measured(name)) < 0.05
     assert max(abs(predicted / ratio - 1) for _, ratio, predicted in planner_tables.relative_times("shapes")) < 0.15
     assert min(ratio for _, ratio, _ in planner_tables.relative_times("choices")) > 1 / 1.1
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_pipeline_over_two_nodes_sends_through_the_network(tied):
+    slow = describe_cluster("h100", ByHand(network_gbit_per_s=1))
+    case = {"pp": 4, "local": 4, "tied": tied}  # on 16 GPUs, the middle two stages lie on different nodes
+    one_send = 8192 * 4096 * 2 / (0.8 * 1e9 / 8)
+    shared_gradient = tied * 4 * 128256 * 4096 / 4 / (0.8 * 1e9 / 8)
+    assert seconds(16, slow, **case).pipeline > 4 * one_send + shared_gradient
+    assert seconds(8, slow, **case) == seconds(8, **case)

@@ -14,22 +14,30 @@ from titan.spec.record import RunRecord, read_record
 
 log = logging.getLogger(__name__)
 
+_LARGEST_RECORD_BYTES = 2**25  # larger files are the profiler's traces
+
 
 def read_measurements(source: Path) -> list[RunRecord]:
     """The machine records and the trainer's launches in a file or under a folder. What is left out is named."""
-    beside = sorted(source.glob("machine*.json"))
-    machines = [record for record in map(read_record, beside) if record.kind == "machine" and record.status == "ok"]
-    if machines and set(source.rglob("*.json")) == set(beside):
+    below = (path for path in source.rglob("*.json") if not _is_hidden(path.relative_to(source)))
+    found = {path: _machine_record(path) for path in ([source] if source.is_file() else sorted(below))}
+    machines = [record for record in found.values() if record]
+    if machines and len(machines) == len(found):
         return machines
-    results, runs = load_results(source), []
+    try:
+        results = load_results(source)
+    except InputError as error:
+        if not machines:
+            raise
+        log.warning(str(error))
+        return machines
+    runs = []
     for launch in results.launches:
         record = launch.record
-        if record.kind == "machine":
-            return [record]
-        if record.kind != "train" or record.applied.get("trainer") != "titan":
+        if record.kind == "train" and record.applied.get("trainer") == "titan":
+            runs += [record] * (THROUGHPUT in launch.metrics)
+        elif record.kind != "machine":
             log.warning(f"{launch.path} is not a run of titan's trainer, so it calibrates nothing")
-        elif THROUGHPUT in launch.metrics:
-            runs.append(record)
     if not machines and not runs:
         cause = results.problems[0].message if results.problems else f"{source} holds no run of titan's trainer"
         raise InputError(f"{cause}; give --calibrate what `titan machine --out` or `titan bench` wrote")
@@ -38,11 +46,30 @@ def read_measurements(source: Path) -> list[RunRecord]:
     return machines + runs
 
 
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
+def _machine_record(path: Path) -> RunRecord | None:
+    """It may have any name. What else cannot be read, `load_results` names."""
+    try:
+        if not path.is_file() or path.stat().st_size > _LARGEST_RECORD_BYTES:
+            return None
+        record = read_record(path)
+    except InputError:
+        if path.name == "machine.json":
+            raise
+        return None
+    if record.kind == "machine" and record.status != "ok":
+        raise InputError(f"{path} has status {record.status}; repeat `titan machine`, or remove the file")
+    return record if record.kind == "machine" else None
+
+
 def calibrated_cluster(name: str | None, hand: ByHand, sources: Sequence[Path]) -> Cluster:
     """Without a `name`, the device is that of the records."""
     records = [record for source in sources for record in read_measurements(source)]
     measured = sorted({device_of(record) for record in records})
-    if name is None and not measured:
+    if not name and not measured:
         raise InputError("name the hardware, as in --device h100, or give --calibrate a record of `titan machine`")
     name = name or measured[0]
     asked = device.name if (device := named_device(name)) else name

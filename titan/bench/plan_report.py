@@ -7,7 +7,7 @@ from typing import Any
 
 from titan.bench.document import Block, Items, Paragraph, Table
 from titan.bench.job import setting_text
-from titan.plan.choices import SHARD, Settings, setting_of
+from titan.plan.choices import ASYNC, SHARD, Settings, setting_of
 from titan.plan.cluster import GIB, USABLE_MEMORY
 from titan.plan.predict import Prediction
 from titan.plan.search import MOST_RANKS, Candidate
@@ -15,8 +15,9 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 
 _SWEEP_STEPS = 20
+_NOT_ON_FAKE_TENSORS = ("checkpoint.enable", "model.document_masking", ASYNC)  # none changes the predicted memory
 _COSTS = {
-    "memory": "memory traffic",
+    "memory_traffic": "memory traffic",
     "tensor_parallel": "TP",
     "context_parallel": "CP",
     "data_parallel": "FSDP",
@@ -147,12 +148,17 @@ def as_blocks(plan: Plan) -> list[Block]:
         blocks.append(Items(["attention is counted over whole sequences; with model.document_masking it is faster"]))
     if not first.fits:
         return [*blocks, Paragraph(_no_fit(plan, usable))]
-    rank = f" --comm.simulated_rank={first.memory.rank}" if first.memory.rank else ""
-    device = "" if cluster.gpu else " --job.device=cpu"
-    check = f"--nproc={layout.world_size} --comm.mode=fake_tensors{rank}{device}"
     ending = f"{'These fit' if len(predictions) > 1 else 'It fits'} in {usable}."
-    tensors = f"{first.memory.tensors / GIB:,.2f} GiB"
-    return [*blocks, Paragraph(ending), Paragraph(f"To check the first's {tensors} of tensors, train it with {check}")]
+    return [*blocks, Paragraph(ending), Paragraph(_dry_run(first))]
+
+
+def _dry_run(one: Prediction) -> str:
+    config, rank = one.job.config, one.memory.rank
+    words = [f"--nproc={one.job.layout.world_size}", "--comm.mode=fake_tensors"]
+    words += [f"--comm.simulated_rank={rank}"] * (rank != config.comm.simulated_rank)
+    words += ["--job.device=cpu"] * (not one.cluster.gpu)
+    words += [f"--{key}=false" for key in _NOT_ON_FAKE_TENSORS if setting_of(config, key)]
+    return f"To check the first's {one.memory.tensors / GIB:,.2f} GiB of tensors, train it with {' '.join(words)}"
 
 
 def _no_fit(plan: Plan, usable: str) -> str:
@@ -177,8 +183,8 @@ def as_sweep(plan: Plan, config: str) -> str:
     top = {"description": f"The planner's choices for {ranks} x {cluster.name}", "config": config, "nproc": nproc}
     top |= {"nodes": ranks // nproc, "launcher": "slurm"} if ranks > nproc else {}
     steps = min(plan.config.training.steps, _SWEEP_STEPS + (plan.config.metrics.warmup_steps or 0))
-    shared = {"job.device": "cuda" if cluster.gpu else "cpu", "training.steps": steps, "checkpoint.enable": False}
-    shared |= {key: value for key, value in plan.given.items() if key != "job.dump_folder"}
+    shared = {key: value for key, value in plan.given.items() if key != "job.dump_folder"}
+    shared |= {"job.device": "cuda" if cluster.gpu else "cpu", "training.steps": steps, "checkpoint.enable": False}
     tables = [_toml("", top | {"repeats": 3}), _toml("[overrides]\n", shared)]
     for number, candidate in enumerate(fitting, 1):
         one = candidate.prediction

@@ -13,16 +13,17 @@ from titan.bench.document import to_text, write_output
 from titan.bench.plan_records import calibrated_cluster
 from titan.cli.bench_options import print_json
 from titan.cli.job_arguments import job_parser, parse_job, positive
-from titan.plan.choices import setting_of
+from titan.plan.choices import GLOBAL_BATCH, SCHEDULE, changed, setting_of
 from titan.plan.hardware import ByHand
 from titan.plan.job import check_plannable, describe_job
 from titan.plan.predict import predict
 from titan.plan.search import MOST_RANKS, Candidate, Search
 from titan.spec import legacy
+from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError
 from titan.spec.load import find_toml, parse_overrides, presets_folder
 from titan.spec.shapes import LlamaShape
-from titan.train.start import first_start
+from titan.train.start import find_start, first_start
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--float8-tflops", type=_amount, metavar="X", help="the dense float8 peak")
     add("--link-gb-per-s", type=_amount, metavar="X", help="between the GPUs of a node, in one direction")
     add("--network-gbit-per-s", type=_amount, metavar="X", help="between nodes, for each GPU")
-    add("--gpus-per-node", type=positive, metavar="N", help="(default: 8, or as `titan machine` found)")
+    add("--gpus-per-node", type=positive, metavar="N", help="(default: 8, or as in a record of several nodes)")
     return parser
 
 
@@ -84,15 +85,23 @@ def run(argv: list[str]) -> int:
         raise InputError("--as-is predicts one layout, so there is no --top; leave out one of them")
     if args.sweep and args.sweep.exists():
         raise InputError(f"--sweep {args.sweep} exists; remove it, or choose another name")
-    check_plannable(config)
+    keys = legacy.translate(parse_overrides(args.overrides), [])
+    pipelined = config.parallelism.pipeline_parallel_degree > 1 if args.as_is else SCHEDULE in keys
+    check_plannable(config, pipelined)
     shape = first_start(config, thorough=False).shape
     assert isinstance(shape, LlamaShape)
     hand = ByHand(**{field.name: getattr(args, field.name) for field in fields(ByHand)})
     cluster = calibrated_cluster(args.device, hand, args.calibrate)
+    if config.job.device not in ("auto", kind := "cuda" if cluster.gpu else "cpu"):
+        raise ConfigError(
+            f'job.device="{config.job.device}" would not run on the {cluster.name} that the plan is for; '
+            f"add --job.device={kind}, or plan for another device"
+        )
     if config.metrics.peak_tflops:  # as in a run, it only says what MFU is a share of
         cluster = replace(cluster, peak_flops_per_s=config.metrics.peak_tflops * 1e12 / cluster.share(args.gpus))
-    keys = legacy.translate(parse_overrides(args.overrides), [])
     given = {key: "" if (value := setting_of(config, key)) is None else value for key in keys}
+    if rows := _resumed_batch(config, args.gpus):
+        config, given = changed(config, {GLOBAL_BATCH: rows}), given | {GLOBAL_BATCH: rows}
 
     search, least = Search(config, shape, cluster, args.gpus, fixed=given), None
     if args.as_is:
@@ -119,6 +128,18 @@ def run(argv: list[str]) -> int:
     return 0
 
 
+def _resumed_batch(config: JobConfig, ranks: int) -> int | None:
+    """The global batch of the checkpoint that the job would resume from, if the config leaves the batch open."""
+    if not config.checkpoint.enable or config.training.global_batch_size > 0:
+        return None
+    # With a batch of its own, the config's layout need not suit `ranks`.
+    if not (checkpoint := find_start(changed(config, {GLOBAL_BATCH: 1}), ranks, thorough=False).resumed):
+        return None
+    rows = checkpoint.manifest.global_batch_size
+    log.info(f"the job would resume from {checkpoint.folder}, so the plan keeps its global batch of {rows}")
+    return rows
+
+
 def _explain_no_layout(search: Search, least: int | None) -> NoReturn:
     other = f"; the least number that fits is --gpus {least}" if least else ""
     try:
@@ -129,7 +150,8 @@ def _explain_no_layout(search: Search, least: int | None) -> NoReturn:
 
 
 def _seen_from(sweep: Path, config: str) -> str:
-    """A preset keeps its name. A sweep looks for any other file beside itself."""
+    """A preset keeps its name, unless a file would hide it. A sweep looks for any other file beside itself."""
     path = find_toml(config, presets_folder()).resolve()
-    is_preset = path.parent == presets_folder().resolve() and not (sweep.parent / path.name).exists()
+    hidden = sweep.name in (path.name, path.stem) or (sweep.parent / path.name).exists()
+    is_preset = path.parent == presets_folder().resolve() and not hidden
     return path.stem if is_preset else os.path.relpath(path, sweep.resolve().parent)

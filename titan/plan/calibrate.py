@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from titan.plan.cluster import Cluster, Constants
+from titan.plan.cluster import GIB, Cluster, Constants
+from titan.plan.hardware import positive
 from titan.plan.job import Job, check_plannable, describe_job
 from titan.plan.predict import PROCESS_BYTES, Prediction, predict
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
+from titan.spec.load import with_overrides
 from titan.spec.record import RunRecord
 from titan.spec.shapes import LlamaShape
 
@@ -24,6 +26,8 @@ _SPREADS |= {"operator_us": 1.0}
 # Nothing beats the best matmul by more than the error in measuring it. Without this, noise trades it against traffic.
 _CEILINGS = {"matmul": 1.05, "attention": 1.05, "lockstep": 1.001}
 _NOISE = 0.03
+# Beside fewer bytes of tensors than these, a peak is mostly workspaces and libraries, which do not grow with the job.
+_TELLING_BYTES_GPU, _TELLING_BYTES_CPU = 2 * GIB, GIB // 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Observation:
     peak_memory_bytes: float | None = None
     ranks_per_node: int | None = None
     cores: int | None = None  # of a CPU node, that the run used
+    run: str = ""  # the id of one launch
 
     def prediction(self, cluster: Cluster) -> Prediction:
         used = self.cores / cluster.cores if self.cores and cluster.cores else 1.0
@@ -44,7 +49,15 @@ class Observation:
             matmul_flops_per_s=cluster.matmul_flops_per_s * used,
             memory_bytes_per_s=cluster.memory_bytes_per_s * used,
         )
-        return predict(self.job, as_run)
+        try:
+            return predict(self.job, as_run)
+        except InputError as error:
+            raise _cannot_calibrate(self.run, error) from None
+
+
+def _cannot_calibrate(run: str, error: InputError) -> InputError:
+    """The error's own remedy is for a job that is yet to run."""
+    return InputError(f"the run {run} cannot calibrate: {str(error).partition(';')[0]}; leave it out")
 
 
 def observe(records: Sequence[RunRecord]) -> list[Observation]:
@@ -70,20 +83,21 @@ _DECIDES_THE_WORK = {"model", "training", "optimizer", "parallelism", "activatio
 def _observation(record: RunRecord) -> Observation:
     try:
         config = JobConfig.model_validate(record.config)
-        check_plannable(config)
+        check_plannable(config, pipelined=config.parallelism.pipeline_parallel_degree > 1)
+        # On a GPU without bfloat16, "auto" was float32.
+        config = with_overrides(config, {"training.mixed_precision_param": record.applied["dtype"]})
         shape = TypeAdapter(LlamaShape).validate_python(record.applied["shape"])
         ranks, gpu = record.environment["world_size"], record.applied["device"] != "cpu"
-        local, job = ranks // record.environment["nodes"], describe_job(config, shape, ranks, gpu)
+        local, job = positive(ranks // record.environment["nodes"]), describe_job(config, shape, ranks, gpu)
         seconds = job.layout.tokens_per_step / ranks / record.summary["tokens_per_s_per_device"]
-        cores = None if gpu else local * record.environment["threads"]
-        return Observation(job, seconds, record.summary.get("peak_memory_bytes"), local, cores)
-    except (KeyError, TypeError, ZeroDivisionError, ValidationError) as error:
+        cores = None if gpu else local * positive(record.environment["threads"])
+        peak = record.summary.get("peak_memory_bytes")
+        return Observation(job, seconds, positive(peak) if peak else None, local, cores, record.id)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         cause = f"{type(error).__name__}: {str(error).splitlines()[0]}"
         raise InputError(f"the run {record.id} cannot calibrate: it is damaged ({cause}); remove it") from None
     except InputError as error:
-        raise InputError(
-            f"the run {record.id} cannot calibrate: {str(error).partition(';')[0]}; leave it out"
-        ) from None
+        raise _cannot_calibrate(record.id, error) from None
 
 
 def calibrate(cluster: Cluster, observations: Sequence[Observation]) -> Cluster:
@@ -114,8 +128,10 @@ def calibrate(cluster: Cluster, observations: Sequence[Observation]) -> Cluster:
         for one in observations
         if one.peak_memory_bytes
     ]
+    if not any(pair[1] >= (_TELLING_BYTES_GPU if cluster.gpu else _TELLING_BYTES_CPU) for pair in pairs):
+        return fitted
     # Sums, so that a tiny job, whose memory is all overhead, cannot decide.
-    ratio = sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs) if pairs else defaults.allocator
+    ratio = sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs)
     return replace(fitted, constants=replace(fitted.constants, allocator=max(ratio, 1.0)))
 
 

@@ -19,14 +19,10 @@ LOCAL_BATCH, GLOBAL_BATCH, CHUNKS = "training.local_batch_size", "training.globa
 MODE, OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
 
 ALL_CHUNKS = (0, 1, 2, 4, 8, 16, 32, 64)
-# The first is the fastest, and the last the smallest.
-_RECOMPUTATION: tuple[Settings, ...] = (
-    {MODE: "none"},
-    *({MODE: "selective", OPTION: option} for option in ("pointwise", "op", "2")),
-    {MODE: "full"},
-)
 # Larger micro-batches are no faster, so they are not tried.
 _ENOUGH_TOKENS = 2**17
+# Nor are longer rounds of a pipeline, whose memory is found by following every micro-batch.
+_ENOUGH_MICROBATCHES = 2**11
 
 _divisors = cache(divisors)
 
@@ -91,10 +87,17 @@ class Choices:
         ]
 
     def recomputations(self) -> list[Settings]:
-        own = {key: setting_of(self.config, key) for key in (MODE, OPTION)}
-        if OPTION in self.fixed or (MODE in self.fixed and own[MODE] != "selective"):
-            return [own]
-        return [one for one in _RECOMPUTATION if MODE not in self.fixed or one[MODE] == "selective"]
+        """From the fastest to the smallest, as far as that is known beforehand."""
+        own = self.config.activation_checkpoint.mode
+        selective = [{MODE: "selective", OPTION: option} for option in self._values(OPTION, ("pointwise", "op", "2"))]
+        budget = [{MODE: own}] if own == "memory_budget" else []
+        every: list[Settings] = [{MODE: "none"}, *selective, *budget, {MODE: "full"}]
+        return [one for one in every if MODE not in self.fixed or one[MODE] == own]
+
+    def leanest_recomputations(self) -> list[Settings]:
+        """Short of full recomputation, it depends on the job whether "op" or every second layer keeps less."""
+        every = self.recomputations()
+        return every[-1 if every[-1][MODE] == "full" else -2 :]
 
     def details(self, settings: Settings, chunks: Collection[int]) -> list[Settings]:
         """When gathered weights are freed, and in how many chunks the loss is taken."""
@@ -120,7 +123,7 @@ class Choices:
         schedules = self._values(SCHEDULE, ("1F1B", "Interleaved1F1B"))
         for schedule, size in itertools.product(schedules, self._values(MICROBATCH, sizes)):
             # One long round has the smallest bubble. Each of its micro-batches has buffers, so shorter ones are tried.
-            usable = [n for n in _divisors(rows) if n % size == 0 and n >= size * pp]
+            usable = [n for n in _divisors(rows) if n % size == 0 and pp <= n // size <= _ENOUGH_MICROBATCHES]
             whole_groups = [n for n in usable if n % (size * pp) == 0]
             for local in self._values(LOCAL_BATCH, sorted({*usable[-3:], *whole_groups[:1], *whole_groups[-1:]})):
                 yield {SCHEDULE: schedule, MICROBATCH: size, LOCAL_BATCH: local}

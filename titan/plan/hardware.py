@@ -1,13 +1,18 @@
 """A `Cluster` from the device table, from a record of `titan machine`, and from figures given by hand."""
 
+import logging
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from titan.plan.cluster import COLLECTIVES, GIB, Cluster, Link, advertised_link
+from titan.plan.job import BYTES
 from titan.spec.errors import InputError
 from titan.spec.hardware import DEVICES, Device, find_device
 from titan.spec.record import RunRecord
+
+log = logging.getLogger(__name__)
 
 _COMMON_MATMUL_SHARE = 0.8  # for a card outside the table
 _NEEDED = {
@@ -30,13 +35,13 @@ class ByHand:
     gpus_per_node: int | None = None
 
 
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
 def named_device(name: str) -> Device | None:
     """By the table's name in any spelling, or by the driver's."""
-
-    def letters(text: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", text.lower())
-
-    return next((device for device in DEVICES if letters(device.name) == letters(name)), None) or find_device(name)
+    return next((device for device in DEVICES if _letters(device.name) == _letters(name)), None) or find_device(name)
 
 
 def device_of(record: RunRecord) -> str:
@@ -50,7 +55,12 @@ def describe_cluster(name: str, hand: ByHand, machines: list[RunRecord] | None =
     figures: dict[str, Any] = {"name": name if gpu else "cpu", "dtype": None, "float8_speedup": None}
     figures |= _from_table(device) if device else {}
     notes = ["the device table"] if device else []
-    for record in sorted(machines or [], key=lambda record: record.environment.get("world_size", 1)):
+    if device and _letters(device.name) != _letters(name):  # a variant may have other memory or links than its family
+        log.warning(
+            f"{name!r} is taken as the table's {device.name}, with {device.memory_gib:g} GiB and links of "
+            f"{device.link_gb_per_s:g} GB/s; if yours differs, give --memory-gib or --link-gb-per-s"
+        )
+    for record in sorted(machines or [], key=_precedence):
         try:
             figures |= _from_machine(record, figures)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -66,6 +76,12 @@ def describe_cluster(name: str, hand: ByHand, machines: list[RunRecord] | None =
     if hand.float8_tflops:
         figures["float8_speedup"] = hand.float8_tflops * 1e12 / figures["peak_flops_per_s"]
     return Cluster(gpu=gpu, notes=tuple(notes), **figures)
+
+
+def _precedence(machine: RunRecord) -> tuple[int, str]:
+    """Where two records give a figure, that of more ranks wins, and then the later."""
+    ranks = machine.environment.get("world_size")
+    return ranks if isinstance(ranks, int) else 0, machine.started_at
 
 
 def _from_table(device: Device) -> dict[str, Any]:
@@ -104,19 +120,19 @@ def _by_hand(hand: ByHand, device: Device | None) -> dict[str, Any]:
 def _from_machine(record: RunRecord, before: dict[str, Any]) -> dict[str, Any]:
     """Every rank waits for the slowest, so its rates count."""
     ranks, nodes = record.summary["ranks"], record.environment["nodes"]
-    local, cpu = len(ranks) // nodes, device_of(record) == "cpu"
-    matmul, memory = (
-        _positive(min(rank[f"{key}_per_s"] for rank in ranks)) for key in ("matmul_flops", "memory_bytes")
-    )
+    local, cpu = positive(len(ranks) // nodes), device_of(record) == "cpu"
+    matmul, memory = (min(positive(rank[f"{key}_per_s"]) for rank in ranks) for key in ("matmul_flops", "memory_bytes"))
+    if record.applied["dtype"] not in BYTES:
+        raise ValueError(f"{record.applied['dtype']!r} is no compute type")
     sharing = local if cpu else 1
     figures = {"dtype": record.applied["dtype"], "matmul_flops_per_s": matmul * sharing}
     figures["memory_bytes_per_s"] = memory * sharing
     if not named_device(before["name"]):
         figures["peak_flops_per_s"] = matmul * sharing
     if capacity := ranks[0].get("memory_capacity_bytes"):
-        figures["memory_bytes"] = capacity
+        figures["memory_bytes"] = positive(capacity)
     if cpu:
-        figures["cores"] = figures["ranks_per_node"] = local * record.environment["threads"]
+        figures["cores"] = figures["ranks_per_node"] = local * positive(record.environment["threads"])
     if nodes > 1:
         figures["ranks_per_node"] = local
         ring = _measured_link(record.summary["collectives"], steps=nodes)
@@ -133,12 +149,13 @@ def _measured_link(rows: list[dict[str, Any]], steps: int) -> Link:
     latency, rate = {}, {}
     for kind in COLLECTIVES:
         own = sorted((row for row in rows if row["collective"] == kind), key=lambda row: row["bytes"])
-        latency[kind] = min(row["seconds"] for row in own) / steps / (2 if kind == "all_reduce" else 1)
-        rate[kind] = _positive(own[-1]["bus_bytes_per_s"])
+        latency[kind] = min(positive(row["seconds"]) for row in own) / steps / (2 if kind == "all_reduce" else 1)
+        rate[kind] = positive(own[-1]["bus_bytes_per_s"])
     return Link(latency, rate)
 
 
-def _positive(rate: float) -> float:
-    if not rate > 0:
-        raise ValueError(f"the rate {rate} is not positive")
-    return rate
+def positive(figure: Any) -> Any:
+    """A record's figure, checked."""
+    if not (isinstance(figure, int | float) and 0 < figure < math.inf):
+        raise ValueError(f"{figure!r} is not a positive number")
+    return figure

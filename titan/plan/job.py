@@ -142,13 +142,14 @@ class Job:
         return sorted({0, pp - 1, *first_with.values()})
 
 
-def check_plannable(config: JobConfig) -> None:
+def check_plannable(config: JobConfig, pipelined: bool) -> None:
+    """Unless `pipelined`, the config's schedule will not be used."""
     if config.model.name not in FLAVORS:
         raise ConfigError(
             f"the planner knows only Llama's arithmetic, not model.name={config.model.name!r}; "
             "measure that model with `titan train`"
         )
-    zero_bubble = schedule_name(config.parallelism) == "InterleavedZeroBubble"
+    zero_bubble = pipelined and schedule_name(config.parallelism) == "InterleavedZeroBubble"
     for setting, asked, remedy in (
         ("training.enable_cpu_offload=true", config.training.enable_cpu_offload, "turn it off"),
         ('training.attention_backend="math"', config.training.attention_backend == "math", 'use "auto"'),

@@ -115,7 +115,8 @@ class Search:
     def _lean(self, only_possible: bool) -> Iterator[Candidate]:
         for cut in self.choices.cuts():
             for sharding in (self._possible_shardings(cut) if only_possible else self.choices.shardings(cut))[:1]:
-                yield from self.variants(cut | sharding | self.choices.recomputations()[-1], _SMALLEST_CHUNKS)
+                for recomputation in self.choices.leanest_recomputations():
+                    yield from self.variants(cut | sharding | recomputation, _SMALLEST_CHUNKS)
 
     def _least_seconds(self, settings: Settings) -> float:
         jobs = (one.prediction.job for one in self.variants(settings, _FASTEST_CHUNKS))

@@ -76,13 +76,19 @@ def _without_pipeline(job: Job, rates: Rates) -> Seconds:
     exposed += fsdp.exposed(in_backward + fsdp.replicas, backward, gpu)
     copies = times * ((1 + fsdp.again) * fsdp.copy_out + fsdp.copy_in)
     copies += (rounds - 1) * fsdp.add / (1 if job.keeps_weights or not job.fsdp else job.shards)
-    return Seconds(memory=copies, data_parallel=exposed).plus(forward.plus(backward), rounds)
+    return Seconds(memory_traffic=copies, data_parallel=exposed).plus(forward.plus(backward), rounds)
+
+
+def _between_stages_s(collective: str, message_bytes: float, job: Job, cluster: Cluster) -> float:
+    """A pipeline spans the whole job. On several nodes, then, its ends lie apart, and so do its slowest neighbours."""
+    node = cluster.ranks_per_node
+    return cluster.collective_s(collective, message_bytes, 2, stride=node if job.layout.world_size > node else 1)
 
 
 def _pipeline_round(job: Job, rates: Rates) -> tuple[Seconds, Seconds]:
     """Its micro-batches with the bubble, and the gathering and reducing around them."""
     layout, gpu = job.layout, job.slice.gpu
-    send = rates.cluster.collective_s("all_to_all", 2 * job.slice.stream, 2, layout.world_size // layout.pp)
+    send = _between_stages_s("all_to_all", 2 * job.slice.stream, job, rates.cluster)
     per_microbatch, per_round = [], []
     for rank in job.pipeline_ranks:
         each, once = Seconds(), Seconds()
@@ -91,10 +97,10 @@ def _pipeline_round(job: Job, rates: Rates) -> tuple[Seconds, Seconds]:
             both = forward.plus(backward)
             regather = fsdp.exposed(2 * fsdp.again * fsdp.gather, both, gpu)
             sends = send * ((not stage.first) + (not stage.last))
-            each = each.plus(both).plus(Seconds(memory=fsdp.add, data_parallel=regather, pipeline=sends))
+            each = each.plus(both).plus(Seconds(memory_traffic=fsdp.add, data_parallel=regather, pipeline=sends))
             # Gradients are reduced after the stage's last backward pass, with nothing to hide behind.
             exposed = fsdp.exposed(fsdp.gather, forward, gpu) + fsdp.reduce + fsdp.replicas
-            once = once.plus(Seconds(memory=fsdp.copy_out + fsdp.copy_in, data_parallel=exposed))
+            once = once.plus(Seconds(memory_traffic=fsdp.copy_out + fsdp.copy_in, data_parallel=exposed))
         per_microbatch.append(each)
         per_round.append(once)
     # While the pipeline fills and drains, one micro-batch passes all ranks but the slowest.
@@ -118,7 +124,7 @@ def step_seconds(job: Job, cluster: Cluster) -> Seconds:
     meetings = 3 * cluster.collective_s("all_reduce", 0, min(layout.world_size, 2 * cluster.ranks_per_node), 1)
     tied = job.shape.tie_embeddings and layout.pp > 1
     summing = 4 * vocabulary_weights(job) / job.shards
-    ends = cluster.collective_s("all_reduce", summing, 2, layout.world_size // layout.pp) if tied else 0.0
+    ends = _between_stages_s("all_reduce", summing, job, cluster) if tied else 0.0
     once = update.plus(Seconds(host=_STEP_OPERATORS * rates.operator_s, data_parallel=meetings, pipeline=ends))
     passes = (_without_pipeline if layout.pp == 1 else _with_pipeline)(job, rates)
     if cluster.gpu:  # the host queues the update while the GPU is still at the passes

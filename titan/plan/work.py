@@ -11,7 +11,7 @@ from titan.plan.job import Job, Loss, Slice, layer_weights
 _FLOAT8_SHARE = 0.88
 # Attention pays for a tile on the diagonal in full, and a softmax costs a score as much as this many channels.
 _TILE, _SOFTMAX_CHANNELS_GPU, _SOFTMAX_CHANNELS_CPU = 128, 64, 16
-# On a CPU, a tensor of this size gets fresh pages each time (`keep_freed_pages`), which doubles its cost.
+# On a CPU, a tensor of this size gets fresh pages each time (`train/heap.cpp`), which doubles its cost.
 _FRESH_PAGES_BYTES = 32 * 2**20
 _ENDS = ("reduce_scatter", "all_gather")  # tensor parallelism's way back onto the residual stream, and off it
 
@@ -21,7 +21,7 @@ class Seconds(NamedTuple):
 
     matmul: float = 0.0
     attention: float = 0.0
-    memory: float = 0.0
+    memory_traffic: float = 0.0
     host: float = 0.0
     tensor_parallel: float = 0.0
     context_parallel: float = 0.0
@@ -72,7 +72,7 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
         Seconds(
             matmul=products * sum(matmuls.values()),
             attention=attentions * attention,
-            memory=traffic[side] / rates.pointwise,
+            memory_traffic=traffic[side] / rates.pointwise,
             host=operators[side] * rates.operator_s,
             tensor_parallel=2 * (gather + scatter),
             context_parallel=exchange,
@@ -88,7 +88,7 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
     skipped = {"wo": part.fused and part.tp > 1, "wk": part.fused and part.cp > 1, "w3": False}
     redone = sum(matmuls[name] for name in skipped if recomputation == "op" and not skipped[name])
     policy = Seconds(host=0 if part.fused else 4 * forward.host)  # in eager mode, Python decides on every operator
-    again = Seconds(matmul=redone, memory=forward.memory, host=forward.host, tensor_parallel=2 * gather)
+    again = Seconds(matmul=redone, memory_traffic=forward.memory_traffic, host=forward.host, tensor_parallel=2 * gather)
     return forward.plus(policy), backward.plus(again).plus(policy)
 
 
@@ -118,7 +118,9 @@ def embedding(part: Slice, loss: Loss, rates: Rates) -> tuple[Seconds, Seconds]:
     tokens = 4 * (part.gathered if loss.split else part.stream) / rates.pointwise
     zeroing = loss.vocabulary * part.shape.dim * part.width / rates.streaming  # its gradient is dense
     forward, backward = (loss.split * rates.cluster.collective_s(kind, part.gathered, part.tp, 1) for kind in _ENDS)
-    return Seconds(memory=tokens, tensor_parallel=forward), Seconds(memory=tokens + zeroing, tensor_parallel=backward)
+    return Seconds(memory_traffic=tokens, tensor_parallel=forward), Seconds(
+        memory_traffic=tokens + zeroing, tensor_parallel=backward
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -138,7 +140,7 @@ def head(part: Slice, loss: Loss, rates: Rates) -> tuple[Seconds, Seconds]:
     exchange = statistics + sum(cluster.collective_s(kind, part.gathered, part.tp, 1) for kind in _ENDS)
     whole = Seconds(
         matmul=matmuls,
-        memory=logits_s + traffic / rates.pointwise,
+        memory_traffic=logits_s + traffic / rates.pointwise,
         host=(40 + chunks * (25 if loss.fused else 40)) * rates.operator_s,
         tensor_parallel=loss.split * exchange,
     )
@@ -152,7 +154,8 @@ def optimizer(job: Job, weights: float, layers: int, rates: Rates) -> Seconds:
     fused = settings.implementation == "fused"
     per_weight = (32 if fused else 92) + (24 if settings.state_dtype != "float32" else 0)
     step = Seconds(
-        memory=weights * per_weight / rates.streaming, host=(50 + layers * (90 if fused else 180)) * rates.operator_s
+        memory_traffic=weights * per_weight / rates.streaming,
+        host=(50 + layers * (90 if fused else 180)) * rates.operator_s,
     )
     if settings.name != "Muon":
         return step
