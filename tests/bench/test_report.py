@@ -86,6 +86,17 @@ def test_any_text_survives_a_markdown_table(text, kind):
     assert [cell.strip() for cell in page.rows[1]] == [one_line(text).strip(), "end"]
 
 
+@pytest.mark.parametrize(("in_turns", "verdict"), [(True, "better"), (False, "inconclusive")])
+def test_launches_are_paired_only_if_they_took_turns(tmp_path, capsys, in_turns, verdict):
+    for number, machine in enumerate([700, 1300, 900, 1100, 800, 1200, 1000]):
+        for side, (case, gain) in enumerate([("base", 1), ("new", 1.1)]):
+            minute = 2 * number + (side + number) % 2 if in_turns else 7 * side + number
+            write_runs(tmp_path, [machine * gain], case=case, started_at=f"2026-01-01T00:{minute:02}:00+00:00")
+    out = titan(capsys, "report", tmp_path, "--baseline", "base")[1]
+    interval = r"1\.100 to 1\.100" if in_turns else r"0\.\d+ to 1\.\d+"
+    assert re.search(rf"WPS +1\.100 +{interval} +{verdict}", out)
+
+
 def test_csv_has_full_precision_and_no_formula(results, tmp_path, capsys):
     titan(capsys, "report", results, "--out", tmp_path / "r.csv")
     with (tmp_path / "r.csv").open(encoding="utf-8", newline="") as file:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from titan.bench.results import Launch, is_number
@@ -111,6 +112,14 @@ def _labels(case: str, identities: list[dict[str, str]]) -> list[str]:
 def differences(a: Group, b: Group) -> dict[str, tuple[str, str]]:
     pairs = {key: (a.facts.get(key, "unset"), b.facts.get(key, "unset")) for key in sorted(a.facts | b.facts)}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def took_turns(a: Group, b: Group) -> bool:
+    """Whether they ran in rounds of one launch each, so that the n-th launches met the machine in the same state."""
+    if len(a.launches) != len(b.launches) or len(a.launches) < 2:
+        return False
+    rounds = [(x.time, y.time) for x, y in zip(a.launches, b.launches, strict=True)]
+    return all(max(earlier) < min(later) for earlier, later in pairwise(rounds))
 
 
 def why_incomparable(a: Group, b: Group) -> str:

@@ -11,7 +11,7 @@ from statistics import median
 from titan.bench import report_plots, stats
 from titan.bench.compare import selected
 from titan.bench.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
-from titan.bench.groups import Group, differences, group_launches, why_incomparable
+from titan.bench.groups import Group, differences, group_launches, took_turns, why_incomparable
 from titan.bench.results import (
     MEMORY,
     SAMPLE_RATE,
@@ -147,7 +147,9 @@ def ratios_table(report: Report) -> list[Block]:
     family = [(base, group, metric) for base, group in pairs for metric in group.samples if metric in base.samples]
     rows = []
     for base, group, metric in family:
-        change = stats.ratio(base.samples[metric], group.samples[metric], stats.ALPHA / len(family))
+        x, y = base.samples[metric], group.samples[metric]
+        paired = took_turns(base, group) and len(x) == len(y) == len(base.launches)
+        change = (stats.ratio_in_turns if paired else stats.ratio)(x, y, stats.ALPHA / len(family))
         what = {THROUGHPUT: "WPS", MEMORY: "Memory"}.get(metric, Code(metric))
         shown = [f"{change.value:.3f}", interval_text(change.interval, ".3f")]
         rows.append(
