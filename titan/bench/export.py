@@ -8,7 +8,7 @@ from typing import Any
 
 from titan.bench.compare import metric_name
 from titan.bench.report import Report, repeat_command
-from titan.bench.results import SAMPLE_RATE, STEP_TIME, THROUGHPUT
+from titan.bench.results import EXPORT_NAME, SAMPLE_RATE, STEP_TIME, THROUGHPUT
 from titan.bench.stats import typical
 
 _DERIVED = ("mfu", "mfu_causal", "mfu_float8", "mfu_causal_float8", "train_latency_p95_s", "eval_latency_p95_s")
@@ -24,7 +24,9 @@ def _rows(report: Report) -> list[list[Any]]:
     """One for each case and metric, at full precision."""
     rows = []
     for group in report.groups:
-        facts = [*(group.facts.get(f"environment.{key}") for key in _FACTS), repeat_command(group)]
+        known: dict[str, Any] = {key: group.facts.get(f"environment.{key}") for key in _FACTS}
+        known["world_size"] = group.record.environment.get("world_size")  # a number, and the same in a whole group
+        facts = [*known.values(), repeat_command(group)]
         for metric in dict.fromkeys([*group.samples, *_DERIVED_BY_KIND.get(group.record.kind, _DERIVED)]):
             if values := group.values(metric):
                 middle = typical(values)
@@ -73,4 +75,4 @@ def to_torchbench(report: Report) -> str:
         name: ", ".join(sorted({group.facts.get(f"environment.{key}", "unknown") for group in report.groups}))
         for name, key in names.items()
     }
-    return json.dumps({"name": "titan", "environ": environ, "metrics": metrics}, indent=2) + "\n"
+    return json.dumps({"name": EXPORT_NAME, "environ": environ, "metrics": metrics}, indent=2) + "\n"

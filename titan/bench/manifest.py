@@ -10,6 +10,7 @@ from titan.spec.files import read_text
 from titan.spec.record import new_run_id
 
 MANIFEST_NAME = "sweep.json"
+FORMAT_VERSION = 1
 
 
 class PlannedCase(BaseModel):
@@ -17,13 +18,20 @@ class PlannedCase(BaseModel):
     settings: dict[str, Any]
 
 
-class Manifest(BaseModel):
+class _Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class Manifest(_Versioned):
     id: str = Field(default_factory=new_run_id)
     cases: dict[str, PlannedCase]
 
 
 def read_manifest(path: Path) -> Manifest:
+    text = read_text(path)
     try:
-        return Manifest.model_validate_json(read_text(path))
+        if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
+            raise InputError(f"{path} has format {version}, and this titan reads up to {FORMAT_VERSION}; upgrade titan")
+        return Manifest.model_validate_json(text)
     except ValidationError as error:
         raise InputError(f"{path} is damaged ({error.errors()[0]['msg']}); remove it and run the sweep again") from None

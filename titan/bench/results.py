@@ -23,6 +23,7 @@ STEP_TIME = "step_time_s"
 MEMORY = "peak_memory_bytes"
 LATENCIES = ("train_latency_median_s", "eval_latency_median_s")  # judged where a run has timed its batches
 TORCHBENCH = "torchbench"
+EXPORT_NAME = "titan"  # the `name` in a TorchBench file that `titan report` wrote
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Problem:
 class Results:
     launches: list[Launch] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    skips: list[str] = field(default_factory=list)  # variants that the device lacks: neither results nor problems
+    skips: list[str] = field(default_factory=list)  # launches with nothing to run: neither results nor problems
 
 
 def case_of(record: RunRecord) -> str:
@@ -88,6 +89,7 @@ def load_results(source: Path) -> Results:
     found: dict[tuple[str, ...], Path] = {}
     counts: Counter[tuple[Path, str]] = Counter()
     manifests: list[Path] = []
+    exports: list[tuple[Path, RunRecord]] = []
     for path in _walk(source):
         if path.name == MANIFEST_NAME:
             manifests.append(path)
@@ -99,6 +101,9 @@ def load_results(source: Path) -> Results:
             continue
         if record is None:
             continue
+        if record.kind == TORCHBENCH and record.config.get("name") == EXPORT_NAME:
+            exports.append((path, record))
+            continue
         if manifests:
             counts.update((folder, case_of(record)) for folder in path.parents)
         first = found.setdefault((*path.parts[-2:], record.id, record.started_at, json.dumps(record.summary)), path)
@@ -106,6 +111,11 @@ def load_results(source: Path) -> Results:
             add_record(results, path, record)
         else:
             log.warning(f"{path} is a copy of {first}, so it counts once")
+    for path, record in exports:
+        if any(launch.record.kind != TORCHBENCH for launch in results.launches):
+            log.warning(f"{path} is a report and lies among run records, so only the records count")
+        else:
+            add_record(results, path, record)
     for path in manifests:
         results.problems += _missing_launches(path, counts)
     if not (results.launches or results.problems or results.skips):
@@ -126,6 +136,9 @@ def add_record(results: Results, path: Path, record: RunRecord) -> None:
         return
     if record.simulated:
         results.problems.append(Problem(f"{path} is simulated, so it is not a measurement", case))
+        return
+    if record.kind == "train" and record.summary.get("steps") == 0:
+        results.skips.append(f"{path} took no step: its job had already finished")
         return
     metrics = {}
     timed = [name for name in LATENCIES if name in record.summary]

@@ -49,7 +49,11 @@ def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = F
         due = [(case, repeat) for case, repeat in turns if not _is_done(_folder(out, case, repeat), retry_failed)]
         if len(due) < len(turns):
             log.info(f"{len(turns) - len(due)} of {len(turns)} launches are already in {out}")
-        _run_launches(sweep, due, out, manifest.id)
+        try:
+            _run_launches(sweep, due, out, manifest.id)
+        except (KeyboardInterrupt, SystemExit):
+            log.info(f"stopped; the finished launches are in {out}, and the same command continues the sweep")
+            raise
 
 
 def _plan(sweep: Sweep, cases: list[Case], out: Path) -> Manifest:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from titan.bench.job import Job, setting_text
-from titan.spec.config import Count, Positive
+from titan.spec.config import Count, JobConfig, Positive
 from titan.spec.errors import ConfigError
 from titan.spec.load import find_toml, flatten, presets_folder, read_toml
 from titan.spec.micro import Benchmark, OptimizerConfig
@@ -59,6 +59,11 @@ def load_sweep(
     path = find_toml(name, presets_folder() / "sweeps")
     data = read_toml(path) | dict(changes)
     for key in data:
+        if key in JobConfig.model_fields:
+            raise ConfigError(
+                f"{path} has a job's section [{key}], which a sweep does not; put such settings under [overrides], "
+                "or write a sweep whose `config` names this file"
+            )
         if key not in Sweep.model_fields:
             near = difflib.get_close_matches(key, Sweep.model_fields, n=1)
             remedy = f"did you mean {near[0]}?" if near else "the settings of a launch go under [overrides]"

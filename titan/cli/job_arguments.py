@@ -3,7 +3,8 @@
 import argparse
 
 from titan.spec.config import JobConfig
-from titan.spec.load import load_config, parse_overrides
+from titan.spec.errors import ConfigError
+from titan.spec.load import DEFAULTS, load_config, parse_overrides
 
 
 def job_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -30,7 +31,12 @@ def parse_job(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argpars
     """The command's own options, with the override words as `overrides`, and the config."""
     args, words = parser.parse_known_args(argv)
     args.overrides = words
-    return args, load_config(args.config, parse_overrides(words))
+    overrides = parse_overrides(words)
+    for key in overrides:
+        if "." not in key and not any(known.endswith(f".{key}") for known in DEFAULTS):
+            options = ", ".join(a.option_strings[0] for a in parser._actions if a.option_strings and a.dest != "help")
+            raise ConfigError(f"{parser.prog} has no option --{key}; it takes {options} and --section.key value")
+    return args, load_config(args.config, overrides)
 
 
 def positive(text: str) -> int:

@@ -29,8 +29,7 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def _command(words: list[str]) -> str:
     parser = argparse.ArgumentParser(
         prog="titan",
         usage="titan COMMAND [options]",
@@ -41,10 +40,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
-    command = parser.parse_args(words[:1] or ["--help"]).command
+    return str(parser.parse_args(words[:1] or ["--help"]).command)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     show_log()
     try:
-        return int(importlib.import_module(f"titan.cli.{command}").run(words[1:]))
+        return int(importlib.import_module(f"titan.cli.{_command(words)}").run(words[1:]))
+    except SystemExit as ending:  # as from argparse, which has said why
+        if not isinstance(ending.code, int):
+            raise
+        return ending.code
     except TitanError as error:
         print(f"titan: error: {error}", file=sys.stderr)
         return error.exit_code

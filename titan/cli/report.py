@@ -42,6 +42,8 @@ def run(argv: Sequence[str]) -> int:
         write_output(args.out, export.to_torchbench(report))
     elif suffix:
         write_document(as_blocks(report), args.title, args.out)
+    if args.out:
+        log.info(f"wrote {args.out}")
     if args.json:
         print_json(export.as_json(report))
     elif not args.out:

@@ -1,5 +1,6 @@
 """Profiler traces and CUDA memory snapshots."""
 
+import logging
 import os
 import pickle
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from titan.metrics.ceiling import synchronize
 from titan.spec.config import Profiling
 from titan.spec.files import write_atomically
 
+log = logging.getLogger(__name__)
+
 
 class Profiler:
     def __init__(self, settings: Profiling, dump_folder: Path, device: torch.device, rank: int) -> None:
@@ -26,6 +29,13 @@ class Profiler:
     def due(self, step: int) -> bool:
         wanted = self._settings.enable_profiling or self._settings.enable_memory_snapshot
         return wanted and step % self._settings.profile_freq == 0
+
+    def warn_if_idle(self, steps: range) -> None:
+        if self._settings.enable_profiling and steps and not any(map(self.due, steps)):
+            log.warning(
+                f"profiling.profile_freq={self._settings.profile_freq} falls on none of steps {steps[0]} to "
+                f"{steps[-1]}, so nothing is profiled; lower it"
+            )
 
     @contextmanager
     def watch(self, step: int) -> Iterator[None]:

@@ -90,6 +90,8 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
 
 def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> JobConfig:
     """The file or preset `name` (None: the defaults), with dotted `overrides` on top."""
+    if not isinstance(overrides, Mapping | None):
+        raise ConfigError(f'the overrides {overrides!r} are no mapping; write them as {{"training.steps": 10}}')
     notices: list[str] = []
     given = legacy.translate(flatten(overrides or {}), notices)
     settings: dict[str, Any] = {}

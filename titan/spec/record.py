@@ -60,7 +60,8 @@ class RunRecord(BaseModel):
         write_atomically(path, f'{head},\n  "windows": [\n{windows}\n  ]\n}}\n')
 
 
-def read_record(path: Path) -> RunRecord:
+def read_record(path: str | Path) -> RunRecord:
+    path = Path(path)
     try:
         data = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:

@@ -26,7 +26,8 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     torch.manual_seed(config.debug.seed)
     if config.debug.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
+    if torch.are_deterministic_algorithms_enabled() != config.debug.deterministic:  # an earlier run may have set it
+        torch.use_deterministic_algorithms(config.debug.deterministic)
     shape = shape or model_shape(config.model)
     corpus = _agreed(open_corpus(config, shape.vocab_size, "train"), config, world)
     validation = None

@@ -48,6 +48,7 @@ class Loop:
     def run(self) -> int:
         """Trains to the last step and returns 0, or stops early and returns the signal that asked for it."""
         self.journal.begin(self.trainer, self.tally, self.saver.series if self.saver else None)
+        self.profiler.warn_if_idle(range(self.first_step, self.config.training.steps + 1))
         if self.world.device.type == "cuda":
             torch.cuda.empty_cache()
             take_peak(self.world.device)
