@@ -180,7 +180,9 @@ def test_a_shape_that_comes_from_pretrained_weights_is_refused(capsys):
     assert code == 2 and "checkpoint.initial_load_path" in err
 
 
-def test_an_interrupted_launch_says_so_in_its_record(capsys, monkeypatch):
+def test_an_interrupted_launch_says_so_in_its_record(capsys, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr("titan.micro.optimizer.measure_optimizer", lambda *_: signal.raise_signal(signal.SIGINT))
     assert titan(capsys, "micro", "optimizer", "--job.device=cpu", "--job.dump_folder=out")[0] == 130
     assert [one["status"] for one in records("out")] == ["interrupted"]
