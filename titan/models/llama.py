@@ -1,5 +1,7 @@
 """Llama 2 and 3. Hidden states are [tokens, dim], with a batch's sequences laid end to end."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,6 +13,20 @@ from titan.spec.pipeline import Stage
 from titan.spec.shapes import LlamaShape
 
 
+class Enter(nn.Module):
+    """The way off the residual stream, into layers that share their input. Tensor parallelism gathers here."""
+
+    def forward(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+        return [layer(x) for layer in layers]
+
+
+class Leave(nn.Module):
+    """The way back onto it, where tensor parallelism scatters."""
+
+    def forward(self, x: Tensor, layer: nn.Linear) -> Tensor:
+        return layer(x)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: LlamaShape, backend: str) -> None:
         super().__init__()
@@ -19,12 +35,16 @@ class Attention(nn.Module):
         self.wv = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
         self.wo = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
         self.attend: nn.Module = CausalAttention(backend)
+        self.enter: nn.Module = Enter()
+        self.leave: nn.Module = Leave()
 
     def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
         seq, _, head_dim = rope.shape
         # Infer the head count: under tensor parallelism this rank holds only some heads.
-        q, k, v = (w(x).view(len(x) // seq, seq, -1, head_dim) for w in (self.wq, self.wk, self.wv))
-        return self.wo(self.attend(rotate(q, rope), rotate(k, rope), v, mask).reshape(len(x), -1))
+        q, k, v = (y.view(len(y) // seq, seq, -1, head_dim) for y in self.enter(x, self.wq, self.wk, self.wv))
+        # As a slice of one joined product, the values would keep all of it alive.
+        mixed = self.attend(rotate(q, rope), rotate(k, rope), v.contiguous(), mask)
+        return self.leave(mixed.reshape(len(q) * seq, -1), self.wo)
 
 
 class FeedForward(nn.Module):
@@ -33,9 +53,12 @@ class FeedForward(nn.Module):
         self.w1 = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
         self.w2 = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
         self.w3 = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
+        self.enter: nn.Module = Enter()
+        self.leave: nn.Module = Leave()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+        gate, up = self.enter(x, self.w1, self.w3)
+        return self.leave(F.silu(gate) * up, self.w2)
 
 
 class Block(nn.Module):
@@ -45,13 +68,10 @@ class Block(nn.Module):
         self.attention = Attention(shape, attention_backend)
         self.ffn_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.feed_forward = FeedForward(shape)
-        # The ways off and back onto the residual stream, where tensor parallelism puts its collectives.
-        self.enter: nn.Module = nn.Identity()
-        self.leave: nn.Module = nn.Identity()
 
     def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
-        x = x + self.leave(self.attention(self.enter(self.attention_norm(x)), rope, mask))
-        return x + self.leave(self.feed_forward(self.enter(self.ffn_norm(x))))
+        x = x + self.attention(self.attention_norm(x), rope, mask)
+        return x + self.feed_forward(self.ffn_norm(x))
 
 
 class Llama(nn.Module):

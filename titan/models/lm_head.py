@@ -67,6 +67,11 @@ class LMHead(nn.Module):
         self.row_statistics, self.overwrite_with_gradient = row_statistics, overwrite_with_gradient
         self.plain_loss = plain_loss
 
+    @property
+    def is_plain(self) -> bool:
+        """Otherwise the forward pass takes the gradients, and the backward pass does not read the weight."""
+        return self.chunks == 0 and self.merge is None
+
     def compile_kernels(self, compiler: Callable[[Any], Any]) -> None:
         self.row_statistics = compiler(row_statistics)
         self.overwrite_with_gradient = compiler(overwrite_with_gradient)
@@ -76,7 +81,7 @@ class LMHead(nn.Module):
         weight = embedding if self.weight is None else self.weight
         assert weight is not None
         with torch.profiler.record_function("titan::loss"):
-            if self.chunks == 0 and self.merge is None:
+            if self.is_plain:
                 return self.plain_loss(self.mm(hidden, weight.T), labels)
             return _ChunkedLoss.apply(hidden, weight, labels, self, torch.is_grad_enabled())
 

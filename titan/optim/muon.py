@@ -8,13 +8,22 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 
 
-def orthogonal_update(direction: Tensor) -> Tensor:
-    """Newton-Schulz iteration on a whole matrix, scaled to the size of an AdamW update so that both share one rate."""
+def working_dtype(device_type: str) -> torch.dtype:
+    return torch.bfloat16 if device_type == "cuda" else torch.float32
+
+
+def update_scale(shape: torch.Size) -> float:
+    """Brings an orthogonal matrix to the size of an AdamW update, so that both share one rate."""
+    return 0.2 * max(shape) ** 0.5
+
+
+def orthogonalize(direction: Tensor) -> Tensor:
+    """Newton-Schulz iteration on a whole matrix."""
     tall = direction.shape[0] > direction.shape[1]
-    x = (direction.T if tall else direction).to(torch.bfloat16 if direction.is_cuda else direction.dtype)
+    x = direction.T if tall else direction
     x = x / x.norm().clamp(min=1e-7)
     a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.T if tall else x).to(direction.dtype) * (0.2 * max(direction.shape) ** 0.5)
+    return x.T if tall else x

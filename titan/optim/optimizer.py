@@ -1,7 +1,8 @@
 """PyTorch's Adam kernels, and Muon, on the plain tensors that this rank holds."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,8 +21,16 @@ class Piece(Protocol):
     def weight(self) -> Tensor: ...
     @property
     def grad(self) -> Tensor: ...
-    def gather(self, piece: Tensor) -> Tensor: ...
-    def cut(self, whole: Tensor) -> Tensor: ...
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def device_type(self) -> str: ...
+
+    @staticmethod
+    def map_whole(
+        pieces: Sequence[Any], piece_of: Callable[[Any], Tensor], function: Callable[[Tensor], Tensor], /
+    ) -> Iterator[tuple[Any, Tensor]]:
+        """Each of `pieces` with its part of `function` of the whole tensor that the ranks' `piece_of` make up."""
 
 
 class Optimizer:
@@ -47,8 +56,8 @@ class Optimizer:
         else:
             for piece in self._adam:  # one at a time, so that one parameter's moments are widened at a time
                 self._step_adam([piece], number, lr, grad_divisor)
-        for piece in self._muon:
-            self._step_muon(piece, lr, grad_divisor)
+        if self._muon:
+            self._step_muon(lr, grad_divisor)
 
     def _step_adam(self, pieces: Sequence[Piece], number: int, lr: float, grad_divisor: Tensor) -> None:
         settings, fused = self._settings, self._settings.implementation == "fused"
@@ -85,10 +94,15 @@ class Optimizer:
             if moment is not updated:
                 moment.copy_(updated)
 
-    def _step_muon(self, piece: Piece, lr: float, grad_divisor: Tensor) -> None:
+    def _step_muon(self, lr: float, grad_divisor: Tensor) -> None:
+        direction = partial(self._muon_direction, grad_divisor=grad_divisor)
+        for piece, update in self._muon[0].map_whole(self._muon, direction, muon.orthogonalize):
+            weight = piece.weight.mul_(1 - lr * self._settings.weight_decay)
+            weight.sub_(update.to(weight.device), alpha=lr * muon.update_scale(piece.shape))
+
+    def _muon_direction(self, piece: Piece, grad_divisor: Tensor) -> Tensor:
         stored = self.moments[piece.name]["momentum"]
         grad = piece.grad.div_(grad_divisor.to(stored.device))
         momentum = stored.float().lerp(grad, 1 - muon.MOMENTUM)
         stored.copy_(momentum)
-        update = piece.cut(muon.orthogonal_update(piece.gather(grad.lerp(momentum, muon.MOMENTUM))))
-        piece.weight.mul_(1 - lr * self._settings.weight_decay).sub_(update.to(stored.device), alpha=lr)
+        return grad.lerp(momentum, muon.MOMENTUM).to(piece.device_type, muon.working_dtype(piece.device_type))

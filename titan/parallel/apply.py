@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from titan.parallel import float8
+from titan.parallel.async_tp import AsyncTP
 from titan.parallel.compile import compiler
-from titan.parallel.data_parallel import shard_weights
+from titan.parallel.data_parallel import Accumulation, shard_weights
 from titan.parallel.mesh import Mesh
 from titan.parallel.model import ParallelModel
 from titan.parallel.pipeline import Pipeline
 from titan.parallel.recompute import apply_recompute
 from titan.parallel.shards import Shard
-from titan.parallel.tensor import overlap_with_matmuls
 from titan.spec.config import JobConfig
-from titan.spec.layout import keeps_weights, needs_fsdp
+from titan.spec.layout import keeps_gradients, keeps_weights, needs_fsdp
 from titan.spec.pipeline import Stage
 
 
@@ -43,6 +43,9 @@ class Recipe(Protocol):
     def gather_units(self, part: Any) -> list[nn.Module]:
         """The modules that FSDP gathers one at a time, in forward order."""
 
+    def forward_only_units(self, part: Any) -> list[nn.Module]:
+        """The modules whose backward pass does not read their weights."""
+
     def compile_loss(self, part: Any, compiler: Callable[[Any], Any]) -> None: ...
 
 
@@ -56,8 +59,11 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
     holders = Counter(name for part in everything for name, _ in part.named_parameters())
     own = slice(mesh.pp_rank, None, mesh.layout.pp)
     parts = everything[own]
-    if config.parallelism.enable_async_tensor_parallel:
-        overlap_with_matmuls(mesh.tp)
+    async_tp = AsyncTP(mesh.tp) if config.parallelism.enable_async_tensor_parallel else None
+    options = float8.inductor_options(config.quantize.linear.float8) if use_float8 else {}
+    if mesh.splits_tensors:  # reordered, a matmul no longer lies between a collective's start and the wait for it
+        options["reorder_for_peak_memory"] = False
+    compile_block = compiler(config.compile, options | (async_tp.inductor_options if async_tp else {}))
 
     tp_dims: dict[str, int] = {}
     float8_layers = 0
@@ -68,27 +74,30 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         apply_recompute(recipe.blocks(part), config.activation_checkpoint)
         if config.compile.covers("model"):
             for block in recipe.blocks(part).values():
-                block.forward = compiler(config.compile)(block.forward)
+                block.forward = compile_block(block.forward)
         if config.compile.covers("loss"):
             recipe.compile_loss(part, compiler(config.compile))
         if needs_fsdp(config, mesh.layout, mixed_precision=dtype != torch.float32):
-            shard_weights(part, recipe.gather_units(part), config, mesh, dtype)
+            shard_weights(part, recipe.gather_units(part), recipe.forward_only_units(part), config, mesh, dtype)
+    if use_float8 and not (mesh.world.simulated and mesh.layout.pp > 1):  # other stages may have the layers
+        float8.require_layers(mesh.world.largest(float8_layers))
 
+    stage_group = mesh.stage_group() if config.optimizer.name == "Muon" else None
     pipeline = None
     if mesh.layout.pp > 1:
         pipeline = Pipeline(parts, recipe.stages[own], mesh, config.parallelism, recipe.width, dtype)
     return ParallelModel(
         parts=parts,
         shards=[
-            Shard(name, part, shapes[name], tp_dims.get(name), mesh.storage, holders[name])
+            Shard(name, part, shapes[name], tp_dims.get(name), mesh.storage, holders[name], stage_group)
             for part in parts
             for name, _ in part.named_parameters()
         ],
         mesh=mesh,
         pipeline=pipeline,
-        keeps_weights=keeps_weights(config, mesh.layout),
+        accumulation=Accumulation(keeps_weights(config, mesh.layout), keeps_gradients(config, mesh.layout)),
         splits_vocabulary=mesh.splits_tensors and not config.parallelism.disable_loss_parallel,
-        overlaps_tp=config.parallelism.enable_async_tensor_parallel,
+        async_tp=async_tp,
         float8_layers=float8_layers,
         precomputes_float8_scales=use_float8 and config.quantize.linear.float8.precompute_float8_dynamic_scale_for_fsdp,
     )

@@ -14,17 +14,31 @@ from torch import Tensor
 _ops = torch.ops._c10d_functional
 
 
+def wait(started: Tensor) -> Tensor:
+    return _ops.wait_tensor(started)
+
+
 def all_gather(x: Tensor, size: int, group: str) -> Tensor:
-    return _ops.wait_tensor(_ops.all_gather_into_tensor(x.contiguous(), size, group))
+    return wait(_ops.all_gather_into_tensor(x.contiguous(), size, group))
+
+
+def start_reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
+    """The result may be read only through `wait`."""
+    return _ops.reduce_scatter_tensor(x.contiguous(), "sum", size, group)
 
 
 def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
-    return _ops.wait_tensor(_ops.reduce_scatter_tensor(x.contiguous(), "sum", size, group))
+    return wait(start_reduce_scatter(x, size, group))
 
 
 def all_to_all(x: Tensor, size: int, group: str) -> Tensor:
     parts = [len(x) // size] * size
-    return _ops.wait_tensor(_ops.all_to_all_single(x.contiguous(), parts, parts, group))
+    return wait(_ops.all_to_all_single(x.contiguous(), parts, parts, group))
+
+
+def largest(x: Tensor, group: str) -> Tensor:
+    """It has no gradient."""
+    return wait(_ops.all_reduce(x, "max", group))
 
 
 _ADJOINT = {all_gather: reduce_scatter, reduce_scatter: all_gather, all_to_all: all_to_all}

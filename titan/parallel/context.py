@@ -7,6 +7,7 @@ usual kernel runs with no mask.
 import math
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -25,10 +26,15 @@ class HeadExchange(nn.Module):
         copies = self.ranks // math.gcd(self.ranks, k.shape[2])
         if copies > 1:  # too few KV heads to give each rank its own
             k, v = k.repeat_interleave(copies, 2), v.repeat_interleave(copies, 2)
-        q, k, v = (self._trade(t, give=2, take=1) for t in (q, k, v))
-        return self._trade(self.attend(q, k, v, mask), give=1, take=2)
+        # Queries, keys and values travel together.
+        parts = [self._by_rank(t, 2) for t in (q, k, v)]
+        q, k, v = self._trade(torch.cat(parts, 3), 1).split([part.shape[3] for part in parts], 2)
+        return self._trade(self._by_rank(self.attend(q, k, v, mask), 1), 2)
 
-    def _trade(self, x: Tensor, give: int, take: int) -> Tensor:
-        """Splits dimension `give` over the ranks, and joins their parts of dimension `take`."""
-        received = self.exchange(x.unflatten(give, (self.ranks, -1)).movedim(give, 0))
-        return received.movedim(0, take).flatten(take, take + 1)
+    def _by_rank(self, x: Tensor, dim: int) -> Tensor:
+        """Cuts `dim` into a part for each rank, along a new first dimension."""
+        return x.unflatten(dim, (self.ranks, -1)).movedim(dim, 0)
+
+    def _trade(self, parts: Tensor, dim: int) -> Tensor:
+        """Sends each rank its part, and joins theirs along `dim`."""
+        return self.exchange(parts).movedim(0, dim).flatten(dim, dim + 1)

@@ -1,34 +1,46 @@
 """Float8 matmuls through torchao."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from titan.spec.config import Float8
 from titan.spec.errors import ConfigError
+from titan.spec.float8 import is_filtered, name_filters
 
 
 def check_filters(whole_model: nn.Module, settings: Float8) -> None:
     names = [name for name, module in whole_model.named_modules() if isinstance(module, nn.Linear)]
-    for pattern in settings.filter_fqns:
+    for pattern in name_filters(settings):
         if not any(pattern in name for name, _ in whole_model.named_modules()):
             raise ConfigError(
                 f"quantize.linear.float8.filter_fqns entry {pattern!r} matches no module; "
                 f"use part of a name such as {names[0]!r}, or remove it"
             )
-    if all(_filtered(name, settings) for name in names):
+
+
+def require_layers(count: int) -> None:
+    if not count:
         raise ConfigError("quantize.linear.float8.filter_fqns leaves no layer in float8; remove an entry")
 
 
-def _filtered(name: str, settings: Float8) -> bool:
-    return any(pattern in name for pattern in settings.filter_fqns)
+def chosen_layers(part: nn.Module, settings: Float8) -> dict[str, nn.Linear]:
+    layers = {name: module for name, module in part.named_modules() if isinstance(module, nn.Linear)}
+    return {n: one for n, one in layers.items() if not is_filtered(n, one.out_features, one.in_features, settings)}
+
+
+def inductor_options(settings: Float8) -> dict[str, Any]:
+    # Fused into a norm, a cast may round otherwise than where its row's scale was found. The loss then stalls, and
+    # turns NaN after some 40 steps (pytorch/pytorch#150859).
+    return {} if settings.recipe_name == "tensorwise" else {"emulate_precision_casts": True}
 
 
 def convert_to_float8(part: nn.Module, settings: Float8) -> int:
     """Converts the linear layers that no filter names, and returns their number."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    chosen = {n: m for n, m in part.named_modules() if isinstance(m, nn.Linear) and not _filtered(n, settings)}
+    chosen = chosen_layers(part, settings)
     for name, linear in chosen.items():
         if any(size % 16 for size in linear.weight.shape):
             raise ConfigError(

@@ -38,10 +38,9 @@ class DirectReduceScatter(_Allocates, ReduceScatter):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> None:
-        assert op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
+        assert op == dist.ReduceOp.SUM
         pieces = input_tensor.view(group.size(), -1)
         own = pieces[group.rank()]
         for distance in range(1, group.size()):
             _shift(output_tensor, pieces[(group.rank() + distance) % group.size()], distance, group)
-            own.add_(output_tensor)
-        torch.div(own, group.size() if op == dist.ReduceOp.AVG else 1, out=output_tensor)
+            torch.add(own, output_tensor, out=output_tensor if distance == group.size() - 1 else own)

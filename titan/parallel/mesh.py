@@ -38,6 +38,10 @@ class Mesh:
             mesh_dim_names=("replicate", "tp", "shard"),
         )
 
+    def stage_group(self) -> dist.ProcessGroup:
+        """All ranks at this position in the pipeline. Every rank must call it."""
+        return self._group("stage", torch.arange(self.world.size).view(self.layout.pp, -1), 1)
+
     def _group(self, name: str, grid: torch.Tensor, axis: int) -> dist.ProcessGroup:
         """Makes a group of each line of `grid` along `axis`, and returns this rank's."""
         lines = grid.movedim(axis, -1).reshape(-1, grid.shape[axis]).tolist()

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from titan.parallel.async_tp import AsyncTP
 from titan.parallel.collectives import sum_in_place
-from titan.parallel.data_parallel import prepare_micro_batch, reshard_all
+from titan.parallel.data_parallel import Accumulation, gradient_divisor, reshard_all
 from titan.parallel.float8 import precompute_scales
 from titan.parallel.grad_norm import total_grad_norm
 from titan.parallel.mesh import Mesh
 from titan.parallel.pipeline import Pipeline
 from titan.parallel.shards import Shard
-from titan.parallel.tensor import require_overlap
 
 
 class Inputs(NamedTuple):
@@ -39,9 +39,9 @@ class ParallelModel:
     shards: list[Shard]
     mesh: Mesh
     pipeline: Pipeline | None
-    keeps_weights: bool
+    accumulation: Accumulation
     splits_vocabulary: bool
-    overlaps_tp: bool
+    async_tp: AsyncTP | None
     float8_layers: int
     precomputes_float8_scales: bool
 
@@ -51,16 +51,17 @@ class ParallelModel:
         everywhere = tokens.clone()
         if self.mesh.world.size > 1:
             dist.all_reduce(everywhere)
-        # FSDP averages gradients over its ranks; the factor makes that a sum.
-        scale = (self.mesh.fsdp.size() / everywhere.clamp(min=1)).float()
+        scale = (gradient_divisor(self.mesh) / everywhere.clamp(min=1)).float()
         total = torch.zeros_like(tokens)
         for number, batch in enumerate(batches, 1):
-            if self.pipeline is None:  # a schedule does this for its own micro-batches
-                prepare_micro_batch(self.parts[0], last=number == len(batches), keep=self.keeps_weights)
+            if self.pipeline is None:
+                self.accumulation.prepare(self.parts[0], last=number == len(batches))
+            else:
+                self.pipeline.prepare_round(self.accumulation, first=number == 1, last=number == len(batches))
             total += self._run(batch, scale)
             progress()
-        if self.overlaps_tp:
-            require_overlap(self.mesh.tp)
+        if self.async_tp is not None:
+            self.async_tp.after_training_pass()
         self._sum_partial_gradients()
         if self.mesh.world.simulated:  # the fake group's reductions leave their results unwritten
             torch._foreach_zero_([shard.grad for shard in self.shards])

@@ -1,17 +1,31 @@
 """Runs this rank's stages under a schedule of `torch.distributed.pipelining`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
+from torch.distributed.fsdp import FSDPModule
 
+from titan.parallel.data_parallel import Accumulation
 from titan.parallel.mesh import Mesh
 from titan.spec.config import Parallelism
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name
 
 
-class _LoneStage(pipelining.PipelineStage):
+class _Stage(pipelining.PipelineStage):
+    """PyTorch's stage ends every round as if it were a whole step: it reduces the gradients and frees the weights."""
+
+    prepare_reduction: Callable[[nn.Module], None]
+
+    def perform_reduce_grad(self, grad_scale_factor: int) -> None:
+        if isinstance(self.submod, FSDPModule) and torch.is_grad_enabled():
+            self.prepare_reduction(self.submod)
+            self.submod._get_fsdp_state()._root_post_backward_final_callback()
+
+
+class _LoneStage(_Stage):
     """A stage of a simulated job. Stages vote on whether all declared their shapes, and here no answer would come."""
 
     def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
@@ -29,7 +43,7 @@ class Pipeline:
         dtype: torch.dtype,
     ) -> None:
         layout, device = mesh.layout, mesh.world.device
-        self._first = stages[0].first
+        self._first, self._rank = stages[0].first, mesh.pp_rank
         self._scale = torch.ones((), device=device)
         # Declared shapes spare the stages a trial run to find them.
         tokens = torch.empty(
@@ -37,8 +51,8 @@ class Pipeline:
         )
         hidden = torch.empty(tokens.numel() // layout.tp, width, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
-        runners = [
-            (_LoneStage if mesh.world.simulated else pipelining.PipelineStage)(
+        self._runners = runners = [
+            (_LoneStage if mesh.world.simulated else _Stage)(
                 part,
                 stage.index,
                 stage.count,
@@ -56,6 +70,20 @@ class Pipeline:
             loss_fn=self._with_scaled_gradient,
             scale_grads=False,
         )
+        # An interleaved schedule also has actions of its own that gather a stage and free it.
+        self._actions = getattr(self._schedule, "pipeline_order_with_comms", None)
+
+    def prepare_round(self, accumulation: Accumulation, first: bool, last: bool) -> None:
+        """A round is one local batch of a step."""
+        for runner in self._runners:
+            runner.prepare_reduction = partial(accumulation.prepare, last=last)
+        if accumulation.keeps_weights:
+            self._leave_out({name for name, due in (("UNSHARD", first), ("RESHARD", last)) if not due})
+
+    def _leave_out(self, kinds: set[str]) -> None:
+        if self._actions is not None:
+            own = [action for action in self._actions[self._rank] if action.computation_type.name not in kinds]
+            self._schedule.pipeline_order_with_comms = self._actions | {self._rank: own}
 
     def _with_scaled_gradient(self, loss: Tensor, _target: Tensor) -> Tensor:
         return loss.detach() + (loss - loss.detach()) * self._scale
@@ -63,6 +91,8 @@ class Pipeline:
     def run(self, tokens: Tensor, inputs: dict[str, Tensor], scale: Tensor | None) -> Tensor:
         """The summed loss on the last stage's rank, and zero elsewhere. Without `scale` there is no backward pass."""
         losses: list[Tensor] = []
+        if scale is None:
+            self._leave_out(set())
         step = self._schedule.eval if scale is None else self._schedule.step
         self._scale = self._scale if scale is None else scale
         step(*([tokens] if self._first else []), target=inputs["labels"], losses=losses, return_outputs=False, **inputs)

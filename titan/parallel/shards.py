@@ -4,16 +4,19 @@ Initial values, the optimizer, clipping and checkpoints all go through `Shard`, 
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as Along
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from titan.parallel.owners import map_on_owners
 
 # Initial values are drawn in blocks of rows of about this many elements. Changing it changes every model.
 _BLOCK_ELEMENTS = 1 << 20
@@ -39,6 +42,18 @@ class Shard:
     tp_dim: int | None  # the dimension that tensor parallelism cuts
     mesh: DeviceMesh  # (replicate, tp, shard)
     stages: int = 1  # how many pipeline stages hold this parameter
+    stage: dist.ProcessGroup | None = None  # the ranks of `mesh`, where `map_whole` is needed
+
+    @staticmethod
+    def map_whole(
+        shards: Sequence["Shard"], piece_of: Callable[["Shard"], Tensor], function: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple["Shard", Tensor]]:
+        return map_on_owners(shards, piece_of, function)
+
+    @property
+    def device_type(self) -> str:
+        """Where it is computed with, even if it is offloaded."""
+        return self.mesh.device_type
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -61,14 +76,14 @@ class Shard:
     @property
     def box(self) -> list[range]:
         """The indices that this rank holds, along each dimension."""
-        box = [range(size) for size in self.shape]
-        for axis, dim in ((1, self.tp_dim), (2, 0)):
-            if dim is not None:
-                box[dim] = share(box[dim], self.mesh.size(axis), self.mesh.get_local_rank(axis))
-        return box
+        return self.box_of(self.mesh.get_local_rank(1), self.mesh.get_local_rank(2))
 
-    def cut(self, whole: Tensor) -> Tensor:
-        return whole[tuple(slice(span.start, span.stop) for span in self.box)]
+    def box_of(self, tp_rank: int, fsdp_rank: int) -> list[range]:
+        box = [range(size) for size in self.shape]
+        for axis, dim, rank in ((1, self.tp_dim, tp_rank), (2, 0, fsdp_rank)):
+            if dim is not None:
+                box[dim] = share(box[dim], self.mesh.size(axis), rank)
+        return box
 
     def distributed(self, piece: Tensor) -> DTensor:
         """A piece shaped like this one (weight, gradient or moment) as a DTensor of the whole. They share memory."""

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from titan.parallel.collectives import Collective, all_gather, reduce_scatter
 from titan.parallel.shards import share
-from titan.spec.errors import TitanError
 
 
 def keep_slice(module: nn.Module, name: str, dim: int, group: dist.ProcessGroup) -> None:
@@ -48,24 +47,3 @@ def take_own_tokens(module: nn.Module, argument: int, group: dist.ProcessGroup) 
         return (*args[:argument], args[argument].chunk(group.size())[group.rank()], *args[argument + 1 :])
 
     module.register_forward_pre_hook(cut)
-
-
-def overlap_with_matmuls(group: dist.ProcessGroup) -> None:
-    """Asynchronous TP: inductor cuts each collective and its matmul into pieces that overlap."""
-    from torch._inductor import config
-    from torch.distributed import _symmetric_memory
-
-    if enable := getattr(_symmetric_memory, "enable_symm_mem_for_group", None):
-        enable(group.group_name)
-    config._micro_pipeline_tp = True
-
-
-def require_overlap(group: dist.ProcessGroup) -> None:
-    """After a pass. Inductor leaves a collective alone, with no error, where it cannot overlap it."""
-    from torch.distributed import _symmetric_memory
-
-    if group.group_name not in _symmetric_memory._group_name_to_workspace_tensor:
-        raise TitanError(
-            "parallelism.enable_async_tensor_parallel overlapped no collective: this torch does not support it "
-            "with these matmuls; turn it off"
-        )

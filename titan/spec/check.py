@@ -27,6 +27,17 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) ->
     return layout
 
 
+def fsdp_levers(config: JobConfig) -> list[str]:
+    """The settings in use that change how FSDP's collectives travel."""
+    settings = config.parallelism
+    used = {
+        "fsdp_separate_reduce_scatter_group": settings.fsdp_separate_reduce_scatter_group,
+        "fsdp_reduce_scatter_buffers": settings.fsdp_reduce_scatter_buffers > 1,
+        "enable_fsdp_symm_mem": settings.enable_fsdp_symm_mem,
+    }
+    return [f"parallelism.{key}" for key, on in used.items() if on]
+
+
 def _refuse(broken: object, message: str) -> None:
     if broken:
         raise ConfigError(message)
@@ -48,6 +59,15 @@ def _check_features(config: JobConfig, layout: Layout) -> None:
         key = "parallelism.enable_async_tensor_parallel"
         _refuse(layout.tp == 1, f"{key} needs parallelism.tensor_parallel_degree above 1; raise it or turn this off")
         _refuse(not inductor, f"{key} {needs_inductor}; turn that on or this off")
+    for key in fsdp_levers(config):
+        _refuse(
+            layout.dp_shard * layout.cp == 1, f"{key} acts on sharded weights, and this job has one shard; unset it"
+        )
+    _refuse(
+        config.parallelism.enable_fsdp_symm_mem and config.parallelism.enable_async_tensor_parallel,
+        "parallelism.enable_fsdp_symm_mem and parallelism.enable_async_tensor_parallel need different backends of "
+        "symmetric memory, and a process has one; turn one of them off",
+    )
     _refuse(
         warmup is not None and warmup >= steps,
         f"metrics.warmup_steps={warmup} leaves none of training.steps={steps} to measure; run more steps or lower it",
@@ -74,11 +94,15 @@ def _check_simulation(config: JobConfig, layout: Layout) -> None:
         mode != "default" and config.checkpoint.enable,
         f'comm.mode="{mode}" exchanges no data, so it cannot save checkpoints; set checkpoint.enable=false',
     )
+    for key in ("enable_fsdp_symm_mem", "enable_async_tensor_parallel"):
+        _refuse(
+            mode != "default" and getattr(config.parallelism, key),
+            f'comm.mode="{mode}" has no peers to share memory with; set parallelism.{key}=false',
+        )
     for key, asked in (
         (f"model.name={config.model.name!r}", config.model.name not in FLAVORS),
         ("model.document_masking=true", config.model.document_masking),
         ("training.enable_cpu_offload=true", config.training.enable_cpu_offload),
-        ("parallelism.enable_async_tensor_parallel=true", config.parallelism.enable_async_tensor_parallel),
         ('training.attention_backend="math"', config.training.attention_backend == "math"),
     ):
         _refuse(

@@ -76,6 +76,7 @@ class Training(Section):
     text_unit: Literal["file", "paragraph", "line"] = "file"
     local_batch_size: Count = 8
     global_batch_size: CountOrAuto = -1
+    default_accumulation: Count = 1
     seq_len: Count = 2048
     steps: Count = 10000
     max_norm: NotNegative = 1.0
@@ -84,7 +85,7 @@ class Training(Section):
     enable_cpu_offload: bool = False
     gc_freq: CountOrZero = 50
     loss_chunks: CountOrZero = 8
-    attention_backend: Literal["auto", "cudnn", "flash", "efficient", "math"] = "auto"
+    attention_backend: Literal["auto", "cudnn", "flash", "flash3", "efficient", "math"] = "auto"
     matmul_backend: Literal["auto", "blas", "onednn"] = "auto"
 
 
@@ -111,6 +112,9 @@ class Parallelism(Section):
     data_parallel_replicate_degree: Count = 1
     data_parallel_shard_degree: CountOrAuto = -1
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    fsdp_separate_reduce_scatter_group: bool = False
+    fsdp_reduce_scatter_buffers: Count = 1
+    enable_fsdp_symm_mem: bool = False
     tensor_parallel_degree: Count = 1
     disable_loss_parallel: bool = False
     enable_async_tensor_parallel: bool = False

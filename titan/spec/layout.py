@@ -65,7 +65,8 @@ def resolve_layout(config: JobConfig, world_size: int) -> Layout:
     shard = world_size // needed if shard == -1 else shard
     dp = parallelism.data_parallel_replicate_degree * shard
     one_round = dp * training.local_batch_size
-    global_batch = one_round if training.global_batch_size == -1 else training.global_batch_size
+    asked_batch = training.global_batch_size
+    global_batch = one_round * training.default_accumulation if asked_batch == -1 else asked_batch
     if global_batch % one_round:
         raise ConfigError(
             f"training.global_batch_size={global_batch} is not a multiple of training.local_batch_size="
@@ -90,14 +91,17 @@ def needs_fsdp(config: JobConfig, layout: Layout, mixed_precision: bool) -> bool
 
 
 def keeps_weights(config: JobConfig, layout: Layout) -> bool:
-    """Whether gathered weights, and their summed gradients, stay until the step ends."""
+    """Whether gathered weights stay until the step ends."""
     policy = config.parallelism.fsdp_reshard_after_forward
-    if config.training.mixed_precision_reduce == "bfloat16":  # kept gradients would be summed in that type
-        return False
     if policy != "default":
         return policy == "never"
     # A pipeline would gather for every micro-batch; and with a single shard there is little to free.
     return layout.pp > 1 or (layout.dp_shard * layout.cp == 1 and not config.training.enable_cpu_offload)
+
+
+def keeps_gradients(config: JobConfig, layout: Layout) -> bool:
+    """Whether whole gradients are summed over the step and reduced once. A sum in bfloat16 would lose too much."""
+    return keeps_weights(config, layout) and config.training.mixed_precision_reduce == "float32"
 
 
 def check_split(shape: LlamaShape, layout: Layout) -> None:

@@ -11,6 +11,7 @@ from titan.metrics.console import ConsoleSink, summary_lines
 from titan.metrics.environment import describe_environment
 from titan.metrics.sinks import JsonLinesSink, Sink, TensorBoardSink, WandbSink
 from titan.metrics.summary import Tally
+from titan.parallel.async_tp import AsyncTP
 from titan.parallel.watchdog import Failure
 from titan.parallel.world import World
 from titan.spec.config import JobConfig
@@ -28,6 +29,7 @@ class Journal:
         self._writes = world.rank == 0 or world.simulated
         self._sinks: list[Sink] = []
         self._tally: Tally | None = None
+        self._async_tp: AsyncTP | None = None
         self.record = RunRecord(
             id=world.gather(os.environ.pop(RUN_ID_VARIABLE, "") or new_run_id())[0],
             simulated=world.simulated,
@@ -42,6 +44,7 @@ class Journal:
     def describe(self, trainer: Trainer) -> None:
         self.record.config = trainer.config.model_dump(mode="json")
         self.record.applied |= _applied(trainer)
+        self._async_tp = trainer.model.async_tp
         for line in _opening_lines(trainer, self.record):
             log.info(line)
 
@@ -63,6 +66,11 @@ class Journal:
             self._sinks.append(WandbSink(self.folder, record.config, record.id, series))
 
     def write(self, row: dict[str, Any]) -> None:
+        if self._async_tp is not None and not self.record.windows:  # the first step has compiled the blocks
+            self.record.applied["async_tp"] = counts = self._async_tp.counts or {}
+            log.info(
+                f"asynchronous TP fused {counts['fused']} of the compiled blocks' {counts['collectives']} collectives"
+            )
         self.record.windows.append(row)
         if "validation_loss" in row:
             self.record.summary |= {key: row[key] for key in ("validation_loss", "validation_perplexity")}

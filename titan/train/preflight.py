@@ -1,5 +1,6 @@
 """Refuses, before any work starts, what this device or these installed packages cannot do."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -7,8 +8,10 @@ import sysconfig
 from pathlib import Path
 
 import torch
+from torch.torch_version import TorchVersion
 
 from titan.parallel.world import check_gpu_count, device_type
+from titan.spec.check import fsdp_levers
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.pipeline import schedule_name
@@ -39,6 +42,7 @@ def check_machine(config: JobConfig, local_ranks: int) -> str:
             ("training.enable_cpu_offload", config.training.enable_cpu_offload),
             ("profiling.enable_memory_snapshot", config.profiling.enable_memory_snapshot),
             ("parallelism.enable_async_tensor_parallel", config.parallelism.enable_async_tensor_parallel),
+            ("parallelism.enable_fsdp_symm_mem", config.parallelism.enable_fsdp_symm_mem),
         ):
             if asked:
                 raise ConfigError(f"{key} needs a GPU, and this job runs on the CPU; turn it off")
@@ -54,12 +58,17 @@ def check_machine(config: JobConfig, local_ranks: int) -> str:
             f"the InterleavedZeroBubble schedule needs torch 2.13 or later, and this is {torch.__version__}; "
             'upgrade it, or set parallelism.pipeline_parallel_schedule="Interleaved1F1B"'
         )
+    if (levers := fsdp_levers(config)) and torch.__version__ < "2.13.0.dev0":
+        raise ConfigError(
+            f"{levers[0]} needs torch 2.13 or later, and this is {torch.__version__}; upgrade or unset it"
+        )
     if config.compile.enable:
         check_compiler(config.compile.backend, device)
     if config.model.document_masking and device == "cuda":  # FlexAttention is always compiled
         check_compiler("inductor", device)
     if "float8" in config.model.converters:
         _check_package("torchao", "model.converters", "float8")
+        _check_torchao()
         if not config.quantize.linear.float8.emulate and (
             device == "cpu" or torch.cuda.get_device_capability() < (8, 9)
         ):
@@ -85,6 +94,15 @@ def check_stand_in(config: JobConfig) -> None:
 def _check_package(name: str, key: str, extra: str) -> None:
     if importlib.util.find_spec(name) is None:
         raise InputError(f"{key} needs {name}, which titan's `{extra}` extra brings; run `pip install {name}`")
+
+
+def _check_torchao() -> None:
+    version = TorchVersion(importlib.metadata.version("torchao"))
+    if torch.__version__ >= "2.14.0.dev0" and version < "0.18.0.dev0":
+        raise InputError(
+            f"float8 with torchao {version} gives NaN on torch {torch.__version__} (pytorch/ao#4652); "
+            "run `pip install 'torchao>=0.18'`"
+        )
 
 
 def check_compiler(backend: str, device: str) -> None:

@@ -1,6 +1,6 @@
 """A few steps of training, recorded in full: once by the real trainer, and once by one plain process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -112,11 +112,19 @@ class Whole:
         assert self.weight.grad is not None
         return self.weight.grad
 
-    def gather(self, piece: Tensor) -> Tensor:
-        return piece
+    @property
+    def shape(self) -> torch.Size:
+        return self.weight.shape
 
-    def cut(self, whole: Tensor) -> Tensor:
-        return whole
+    @property
+    def device_type(self) -> str:
+        return self.weight.device.type
+
+    @staticmethod
+    def map_whole(
+        pieces: Sequence["Whole"], piece_of: Callable[["Whole"], Tensor], function: Callable[[Tensor], Tensor]
+    ) -> Iterator[tuple["Whole", Tensor]]:
+        return ((piece, function(piece_of(piece))) for piece in pieces)
 
 
 def _plain_update(config: JobConfig, weights: dict[str, nn.Parameter]) -> Callable[[int, float], None]:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch.nn.attention import activate_flash_attention_impl
 
 from titan.models import onednn
 from titan.models.attention import seconds_per_pass
@@ -24,6 +25,8 @@ def choose_attention(config: JobConfig, shape: LlamaShape, layout: Layout, world
         if asked != "auto":
             raise ConfigError('model.document_masking runs on FlexAttention; set training.attention_backend="auto"')
         return "flex"
+    if asked == "flash3":
+        _activate_flash3()
 
     heads = shape.n_heads // (layout.tp * layout.cp)
     kv_heads = math.lcm(shape.n_kv_heads // layout.tp, layout.cp) // layout.cp
@@ -43,6 +46,16 @@ def choose_attention(config: JobConfig, shape: LlamaShape, layout: Layout, world
         )
     # Timings vary, so a run that must repeat takes the first kernel that works.
     return usable[0] if config.debug.deterministic else min(usable, key=seconds.__getitem__)
+
+
+def _activate_flash3() -> None:
+    """It replaces PyTorch's own flash kernel for the whole process, so "auto" does not try it."""
+    try:
+        activate_flash_attention_impl("FA3")
+    except (ImportError, RuntimeError) as error:
+        raise ConfigError(
+            f'training.attention_backend="flash3" needs FlashAttention 3 ({error}); install it, or use "auto"'
+        ) from None
 
 
 def choose_matmul(config: JobConfig, device: torch.device, dtype: torch.dtype) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from titan.data.corpus import Corpus
@@ -59,7 +60,7 @@ class LlamaWorkload:
             split_context(part, mesh.cp)
         if not mesh.splits_tensors:
             return {}
-        return split_tensors(part, mesh.tp, split_vocabulary=not self.config.parallelism.disable_loss_parallel)
+        return split_tensors(part, self.config, mesh, onednn.mm if self.matmul_backend == "onednn" else torch.mm)
 
     def blocks(self, part: Llama) -> dict[int, nn.Module]:
         return {int(number): block for number, block in part.layers.items()}
@@ -73,6 +74,10 @@ class LlamaWorkload:
             *units,
             *([part.output] if part.stage.last else []),
         ]
+
+    def forward_only_units(self, part: Llama) -> list[nn.Module]:
+        head = [part.output] if part.stage.last and not part.output.is_plain else []
+        return [part.tok_embeddings, *head] if part.stage.first else [*head]
 
     def compile_loss(self, part: Llama, compiler: Callable[[Any], Any]) -> None:
         if part.stage.last:

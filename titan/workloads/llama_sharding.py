@@ -3,12 +3,17 @@
 from functools import partial
 
 import torch.distributed as dist
+from torch import nn
 
-from titan.models.llama import Block, Llama
-from titan.parallel.collectives import Collective, all_gather, reduce_scatter
+from titan.models.llama import Attention, Block, FeedForward, Llama
+from titan.parallel.collectives import Collective, all_gather
 from titan.parallel.context import HeadExchange
+from titan.parallel.mesh import Mesh
+from titan.parallel.projections import GatherThenProject, Matmul, OverlappedProjections, ProjectThenScatter
 from titan.parallel.shards import share
 from titan.parallel.tensor import SplitVocabularyEmbedding, keep_slice, merge_vocabulary_statistics, take_own_tokens
+from titan.spec.config import JobConfig
+from titan.spec.exchange import Exchange, choose_exchange
 
 # Weights are [out, in]. Cutting one layer's outputs and the next one's inputs needs no exchange between them.
 _LAYER_DIMS = {"wq": 0, "wk": 0, "wv": 0, "wo": 1, "w1": 0, "w3": 0, "w2": 1}
@@ -19,13 +24,16 @@ def _blocks(model: Llama) -> list[Block]:
     return [module for module in model.modules() if isinstance(module, Block)]
 
 
-def split_tensors(model: Llama, group: dist.ProcessGroup, split_vocabulary: bool) -> dict[str, int]:
+def split_tensors(model: Llama, config: JobConfig, mesh: Mesh, mm: Matmul) -> dict[str, int]:
+    group, split_vocabulary = mesh.tp, not config.parallelism.disable_loss_parallel
     by_module = _LAYER_DIMS | (_VOCABULARY_DIMS if split_vocabulary else {})
     dims = {name: by_module[key] for name, _ in model.named_parameters() if (key := name.split(".")[-2]) in by_module}
     for name, dim in dims.items():
         keep_slice(model, name, dim, group)
-    for block in _blocks(model):
-        block.enter, block.leave = Collective(all_gather, group), Collective(reduce_scatter, group)
+    for path, half in list(model.named_modules()):
+        if isinstance(half, Attention | FeedForward):
+            entering, leaving = (choose_exchange(config, mesh.layout, _sizes(half, path, dim)) for dim in (0, 1))
+            half.enter, half.leave = _way_in(entering, group, mm), _way_out(leaving, group)
 
     first_row = share(range(model.shape.vocab_size), group.size(), group.rank()).start
     if model.stage.first and split_vocabulary:
@@ -38,6 +46,28 @@ def split_tensors(model: Llama, group: dist.ProcessGroup, split_vocabulary: bool
     elif model.stage.last:
         take_own_tokens(model.output, 1, group)
     return dims
+
+
+def _sizes(half: nn.Module, path: str, dim: int) -> dict[str, tuple[int, int]]:
+    """Of the layers that are cut along `dim`."""
+    layers = {name: layer for name, layer in half.named_children() if isinstance(layer, nn.Linear)}
+    return {f"{path}.{n}": (one.out_features, one.in_features) for n, one in layers.items() if _LAYER_DIMS[n] == dim}
+
+
+def _way_in(exchange: Exchange, group: dist.ProcessGroup, mm: Matmul) -> nn.Module:
+    if exchange.in_float8:
+        from titan.parallel.float8_exchange import CastThenGather  # it needs torchao
+
+        return CastThenGather(group)
+    return OverlappedProjections(group, exchange, mm) if exchange.overlapped else GatherThenProject(group)
+
+
+def _way_out(exchange: Exchange, group: dist.ProcessGroup) -> nn.Module:
+    if exchange.in_float8:
+        from titan.parallel.float8_exchange import ScatterWithCastGradient
+
+        return ScatterWithCastGradient(group)
+    return ProjectThenScatter(group)
 
 
 def split_context(model: Llama, group: dist.ProcessGroup) -> None:

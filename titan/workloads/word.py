@@ -58,6 +58,9 @@ class WordWorkload:
             return list(part.layers)
         return [part.tok_embeddings, *part.layers, part.output]
 
+    def forward_only_units(self, part: WordModel) -> list[nn.Module]:
+        return [part.tok_embeddings] if part.output.is_plain else [part.tok_embeddings, part.output]
+
     def compile_loss(self, part: WordModel, compiler: Callable[[Any], Any]) -> None:
         part.output.compile_kernels(compiler)
 

@@ -1,0 +1,28 @@
+"""Which linear layers run in float8."""
+
+from titan.spec.config import Float8, JobConfig
+
+# An entry of `filter_fqns` that stands for the layers too small to gain, under torchtitan's name.
+SMALL_LAYERS = "auto_filter_small_kn"
+
+
+def name_filters(settings: Float8) -> list[str]:
+    return [pattern for pattern in settings.filter_fqns if pattern != SMALL_LAYERS]
+
+
+def is_filtered(name: str, outputs: int, inputs: int, settings: Float8) -> bool:
+    """The sizes are those of one rank's matmul."""
+    if any(pattern in name for pattern in name_filters(settings)):
+        return True
+    if SMALL_LAYERS not in settings.filter_fqns:
+        return False
+    # The limits are torchao's, which measured them on an H100.
+    if outputs % 16 or inputs % 16:
+        return True
+    if settings.recipe_name == "tensorwise":
+        return outputs <= 1024 and inputs <= 4096
+    return outputs <= 2048 or inputs <= 1024 or (outputs <= 4096 and inputs <= 2048)
+
+
+def in_float8(name: str, outputs: int, inputs: int, config: JobConfig) -> bool:
+    return "float8" in config.model.converters and not is_filtered(name, outputs, inputs, config.quantize.linear.float8)
