@@ -68,6 +68,9 @@ SMALL = {
         "FSDP2, few tokens": settings(seq=8, dim=128, vocabulary=3000),
         "FSDP2, kept weights, accumulating": settings(reshard="never", batch=12, layers=2),
         "FSDP2, bfloat16, per-op": settings(dtype="bfloat16", reduce="bfloat16", option="op", batch=8, seq=32),
+        "FSDP2, kept weights, bfloat16 reductions": settings(reshard="never", reduce="bfloat16", batch=12, seq=16),
+        "FSDP2, Muon": settings(optimizer="Muon", seq=8),
+        "TP, joined weights": settings(tp=2, seq=128),
         "DDP, every second layer": settings(replicas=2, option="2", layers=7),
         "TP": settings(tp=2, vocabulary=1001),
         "TP, whole vocabulary, per-op": settings(tp=2, whole_vocabulary=True, option="op", chunks=0),
@@ -81,6 +84,7 @@ SMALL = {
         "FSDP2 x TP, full recomputation": settings(tp=2, mode="full", seq=256),
         "TP x CP, pointwise": settings(tp=2, cp=2, option="pointwise", seq=128, layers=2),
         "PP x FSDP2, two rounds": settings(pp=2, batch=8, layers=2),
+        "PP x FSDP2, GPipe, three rounds": settings(pp=2, batch=12, layers=2, schedule="GPipe"),
         "PP x TP, interleaved, recomputed": settings(
             pp=2, tp=2, local=6, layers=4, schedule="Interleaved1F1B", mode="full"
         ),
@@ -90,7 +94,7 @@ LARGE = {
     "8B preset": ("llama_8b", 8, {}),
     "8B, eager, plain loss, per-op": ("llama_8b", 64, settings(compile=False, chunks=0, option="op")),
     "70B preset": ("llama_70b", 64, {}),
-    "70B, FSDP2 x TP 2, per-op": ("llama_70b", 64, settings(tp=2, local=1, option="op", chunks=1)),
+    "70B, FSDP2 x TP 8, full": ("llama_70b", 64, settings(tp=8, local=8, batch=64, mode="full", chunks=8)),
 }
 
 

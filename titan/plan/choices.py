@@ -53,12 +53,12 @@ class Choices:
 
     @property
     def global_batch(self) -> int:
-        """Unless it is set, one local batch for each data-parallel rank that the config's own degrees leave."""
+        """Unless it is set, it grows with the data-parallel ranks that the config's own degrees leave."""
         training = self.config.training
         if training.global_batch_size > 0:
             return training.global_batch_size
         sharing = math.prod(setting_of(self.config, key) for key in (TP, CP, PP))
-        return training.local_batch_size * max(1, self.ranks // sharing)
+        return training.local_batch_size * training.default_accumulation * max(1, self.ranks // sharing)
 
     def cuts(self) -> Iterator[Settings]:
         """The ways to cut the model and the batch. Each still leaves open how its data-parallel ranks shard."""

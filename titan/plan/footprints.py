@@ -78,7 +78,7 @@ def _kept(part: Slice, recomputation: str, budget: float, attention: int, whole:
     if recomputation == "memory_budget":
         return stream + budget * (whole - stream), 0
     every = recomputation == "pointwise"
-    projections = stream + part.projected_keys * (2 if every else 1)
+    projections = stream + part.projected_keys * (2 if every or part.exchanges[0].joined_forward else 1)
     scattered = stream if part.tp > 1 else 0
     if part.cp > 1:  # the exchanged tensors are kept, so the compiler drops the projections that they came from
         mixing = attention + (0 if part.fused else projections)

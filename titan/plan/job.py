@@ -4,14 +4,18 @@ import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from titan.spec.check import check_job
+from titan.spec.check import check_job, fsdp_levers
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
-from titan.spec.layout import Layout, keeps_weights, needs_fsdp
+from titan.spec.exchange import Exchange, choose_exchange
+from titan.spec.float8 import in_float8
+from titan.spec.layout import Layout, keeps_gradients, keeps_weights, needs_fsdp
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name, split_stages
 from titan.spec.shapes import FLAVORS, LlamaShape
 
 BYTES = {"bfloat16": 2, "float32": 4}
+# The layers at a block's ways off and back onto the residual stream.
+WAYS = (("wq", "wk", "wv"), ("wo",), ("w1", "w3"), ("w2",))
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Slice:
     float8: frozenset[str]  # the matmuls that run in it
     fast_float8: bool  # it is not emulated
     rowwise_float8: bool
+    exchanges: tuple[Exchange, ...]  # for each of `WAYS`
+    async_tp: bool
 
     @property
     def tokens(self) -> int:
@@ -92,6 +98,7 @@ class Job:
     microbatches: int  # of one local batch
     fsdp: bool
     keeps_weights: bool
+    keeps_gradients: bool
 
     @property
     def shape(self) -> LlamaShape:
@@ -104,7 +111,7 @@ class Job:
     @property
     def reshards(self) -> bool:
         """Whether a layer's weights are freed after its forward pass, and gathered again for the backward pass."""
-        return not self.keeps_weights and self.config.parallelism.fsdp_reshard_after_forward != "never"
+        return not self.keeps_weights
 
     @property
     def reduce_width(self) -> int:
@@ -113,8 +120,8 @@ class Job:
     @property
     def gather_width(self) -> int:
         """Bytes of a block's gathered weight."""
-        in_float8 = self.slice.float8 and self.config.quantize.linear.float8.enable_fsdp_float8_all_gather
-        return 1 if in_float8 else self.slice.width
+        narrow = self.slice.float8 and self.config.quantize.linear.float8.enable_fsdp_float8_all_gather
+        return 1 if narrow else self.slice.width
 
     @cached_property
     def recomputation(self) -> tuple[str, int]:
@@ -154,6 +161,7 @@ def check_plannable(config: JobConfig, pipelined: bool) -> None:
         ("training.enable_cpu_offload=true", config.training.enable_cpu_offload, "turn it off"),
         ('training.attention_backend="math"', config.training.attention_backend == "math", 'use "auto"'),
         ("the InterleavedZeroBubble schedule", zero_bubble, "use Interleaved1F1B"),
+        *((key, True, "unset it") for key in fsdp_levers(config)),
     ):
         if asked:
             raise ConfigError(f"the planner has no model of {setting}; {remedy}, or measure it with `titan bench`")
@@ -179,6 +187,8 @@ def describe_job(config: JobConfig, shape: LlamaShape, ranks: int, gpu: bool) ->
         float8=_float8_matmuls(config, shape, layout.tp),
         fast_float8=not config.quantize.linear.float8.emulate,
         rowwise_float8=config.quantize.linear.float8.recipe_name != "tensorwise",
+        exchanges=_exchanges(config, shape, layout),
+        async_tp=parallelism.enable_async_tensor_parallel,
     )
     split = layout.tp > 1 and not parallelism.disable_loss_parallel
     loss = Loss(
@@ -198,7 +208,19 @@ def describe_job(config: JobConfig, shape: LlamaShape, ranks: int, gpu: bool) ->
         microbatches=microbatches,
         fsdp=needs_fsdp(config, layout, mixed_precision=width != 4),
         keeps_weights=keeps_weights(config, layout),
+        keeps_gradients=keeps_gradients(config, layout),
     )
+
+
+def _path(name: str) -> str:
+    return f".{'feed_forward' if name[1].isdigit() else 'attention'}.{name}"
+
+
+def _exchanges(config: JobConfig, shape: LlamaShape, layout: Layout) -> tuple[Exchange, ...]:
+    if layout.tp == 1:
+        return (Exchange(),) * len(WAYS)
+    sizes = layer_weights(shape, layout.tp)
+    return tuple(choose_exchange(config, layout, {_path(name): sizes[name] for name in way}) for way in WAYS)
 
 
 def _float8_matmuls(config: JobConfig, shape: LlamaShape, tp: int) -> frozenset[str]:
@@ -207,8 +229,7 @@ def _float8_matmuls(config: JobConfig, shape: LlamaShape, tp: int) -> frozenset[
         return frozenset()
     chosen = set()
     for name, size in layer_weights(shape, tp).items():
-        path = f".{'feed_forward' if name[1].isdigit() else 'attention'}.{name}"
-        if not any(pattern in path for pattern in config.quantize.linear.float8.filter_fqns):
+        if in_float8(_path(name), *size, config):
             if size[0] % 16 or size[1] % 16 or (name[1].isdigit() and shape.ffn_dim % tp):
                 raise ConfigError(
                     f"float8 needs sizes that are multiples of 16, and a rank's {name} is {list(size)}; "

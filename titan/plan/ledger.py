@@ -34,18 +34,20 @@ class Ledger:
     def __init__(self, job: Job, stage: Stage, units: list[Unit], has_gradients: bool) -> None:
         self._job, self._stage, self._units, self._root = job, stage, units, root_unit(job, stage)
         weights = stage_weights(job, stage)
-        # Either weights and whole gradients stay until the last micro-batch, or gradients are reduced after each.
-        stays = job.keeps_weights or job.layout.pp > 1 or not job.fsdp
+        # Either whole gradients stay until the last micro-batch, or they are reduced after each.
+        stays = job.keeps_gradients or job.layout.pp > 1 or not job.fsdp
         self._sums, has_reduced = has_gradients and stays, has_gradients and not stays
+        self._holds = has_gradients and (stays or job.keeps_weights)  # the gathered weights, from before
+        self._outlasts_reduction = job.keeps_weights and not job.keeps_gradients and job.layout.accumulation > 1
         self._frees = job.reshards and not stays
         always = job.config.parallelism.fsdp_reshard_after_forward == "always"
         self._last = -1 if always else max(place for place, unit in enumerate(units) if unit.weights)
 
         self._activations = self._logits = self._gathering = 0.0
         self._gradients: float = self._sums * weights * job.reduce_width
-        self._gathered = job.fsdp * (self._root.gathered + self._sums * sum(u.gathered * u.repeats for u in units))
+        self._gathered = job.fsdp * (self._root.gathered + self._holds * sum(u.gathered * u.repeats for u in units))
         self._all_reduced = 4 * weights / job.shards
-        after_a_round = job.fsdp and job.layout.pp > 1 and job.layout.accumulation > 1
+        after_a_round = job.fsdp and job.layout.pp > 1 and job.layout.accumulation > 1 and not job.keeps_gradients
         self._reduced = (has_reduced or after_a_round) * self._all_reduced
         # The buffer of the micro-batch before, which ended with the embedding, lives until another takes its place.
         self._reducing = has_reduced * (units[0].weights or self._root.weights) * job.reduce_width
@@ -62,7 +64,7 @@ class Ledger:
 
     def forward(self) -> Peak:
         self._peak = Peak()
-        gathers = self._job.fsdp and not self._sums
+        gathers = self._job.fsdp and not self._holds
         exchanges = gathers and self._job.shards > 1
         self._gathering = exchanges * self._root.gathered
         for place, unit in enumerate(self._units):
@@ -84,11 +86,14 @@ class Ledger:
         in_place = self._sums and width == job.reduce_width  # each gradient is added as soon as it is made
         tied = 0
         for place, unit in reversed(list(enumerate(self._units))):
+            if unit.forward_only and self._reshards(place):
+                unit = unit._replace(gathered=0)
             self._activations -= unit.repeats * unit.footprint.kept.activations
             self._logits -= unit.repeats * unit.footprint.kept.logits
             self._gathered += self._reshards(place) * unit.gathered * unit.repeats
             prefetches = place > 0 and job.shards > 1 and self._reshards(place - 1)
-            self._gathering = prefetches * self._units[place - 1].gathered
+            following = self._units[place - 1]
+            self._gathering = (prefetches and not following.forward_only) * following.gathered
             added = 0.0
             for activations, logits, gradients in unit.footprint.backward:
                 waiting = min(gradients - added, unit.largest * width) if in_place else gradients
@@ -121,7 +126,7 @@ class Ledger:
             if made and job.slice.width < job.reduce_width:  # they are widened one at a time
                 self._note(Moment(0, gradients=unit.largest * job.slice.width))
         elif weights:
-            self._gathered -= count * unit.gathered
+            self._gathered -= (not self._outlasts_reduction) * count * unit.gathered
             self._gradients -= (not made) * count * weights * job.reduce_width
             self._reducing = weights * job.reduce_width
             share = 4 * weights / job.shards

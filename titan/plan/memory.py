@@ -23,7 +23,7 @@ def _plain_peaks(job: Job) -> list[Peak]:
     stage, rounds = job.stages[0], job.layout.accumulation
     units, peaks = stage_units(job, stage), []
     # The step's first micro-batch, one in between, and the last.
-    kinds = {(number > 0, number == rounds - 1 or not job.keeps_weights) for number in (0, rounds // 2, rounds - 1)}
+    kinds = {(number > 0, number == rounds - 1 or not job.keeps_gradients) for number in (0, rounds // 2, rounds - 1)}
     for has_gradients, reduces in sorted(kinds):
         ledger = Ledger(job, stage, units, has_gradients)
         peaks += [ledger.forward(), ledger.backward(reduces)]
@@ -54,7 +54,11 @@ def _pipeline_peaks(job: Job, rank: int) -> list[Peak]:
     receiving = sum(directions) * job.microbatches
 
     peaks = []
-    for state in fullest_states(job.schedule, job.layout.pp, rank, job.microbatches):
+    states = fullest_states(job.schedule, job.layout.pp, rank, job.microbatches)
+    if job.keeps_gradients and job.layout.accumulation > 1:  # later rounds start from the sums of earlier ones
+        later_rounds = [state for state in states if state.action != "reduce"]
+        states = [*states, *(state._replace(gradients=("summed",) * len(stages)) for state in later_rounds)]
+    for state in states:
         action, active, gradients, in_flight, finished = state
         running = action != "reduce"
         # The interleaved schedule waits for its sends, and so lets go of them, only when the round ends.

@@ -12,8 +12,6 @@ from titan.spec.pipeline import Stage
 
 # Of communication that runs beside computation, the share that is free: its kernels take some of the GPU.
 _OVERLAP = 0.9
-# Of tensor parallelism's time, the share that its asynchronous form hides.
-_ASYNC_OVERLAP = 0.5
 # FSDP's hooks, as operators for each unit and pass; and what the trainer does once a step.
 _HOOK_OPERATORS, _STEP_OPERATORS = 100, 200
 
@@ -32,8 +30,6 @@ def _passes(job: Job, stage: Stage, rates: Rates) -> list[Seconds]:
         total = Seconds(host=hooks)
         for seconds, count in pieces:
             total = total.plus(seconds[side], count)
-        if job.config.parallelism.enable_async_tensor_parallel:
-            total = total.plus(Seconds(tensor_parallel=min(_ASYNC_OVERLAP * total.tensor_parallel, total.matmul)), -1)
         if part.gpu:  # the host runs ahead, and shows only where it is the slower of the two
             total = total._replace(host=max(0.0, 2 * total.host - sum(total)))
         passes.append(total)
@@ -55,9 +51,9 @@ class _Sharding:
         self.reduce = sum(n * seconds("reduce_scatter", size * wide, job.shards, layout.tp) for n, size, _ in units)
         across = (layout.dp_replicate, job.shards * layout.tp)
         self.replicas = sum(n * seconds("all_reduce", size * wide / job.shards, *across) for n, size, _ in units)
-        # Nothing runs beside the first unit's gather and reduction, and the last unit is not gathered twice.
+        # Nothing runs beside the first unit's gather and reduction, and only blocks are gathered twice.
         self.first = units[0][1] / weights
-        self.again = job.reshards * (1 - stage.last * vocabulary_weights(job) / weights)
+        self.again = job.reshards * units[-1][0] * units[-1][1] / weights
         self.copy_out = job.fsdp * weights * ((4 + width) / job.shards + 2 * width) / rates.streaming
         self.copy_in = job.fsdp * weights * (width + wide + 8 / job.shards) / rates.streaming
         self.add = weights * (width + 2 * wide) / rates.streaming
@@ -67,15 +63,22 @@ class _Sharding:
         return communication - gpu * _OVERLAP * min(communication * (1 - self.first), sum(computation))
 
 
+def _times_a_step(job: Job) -> tuple[int, int]:
+    """That weights are gathered for a forward pass, and that gradients are reduced."""
+    rounds = job.layout.accumulation
+    return 1 if job.keeps_weights else rounds, 1 if job.keeps_gradients else rounds
+
+
 def _without_pipeline(job: Job, rates: Rates) -> Seconds:
     stage, rounds, gpu = job.stages[0], job.layout.accumulation, job.slice.gpu
     (forward, backward), fsdp = _passes(job, stage, rates), _Sharding(job, stage, rates)
-    times = 1 if job.keeps_weights else rounds  # that weights are gathered and gradients reduced
+    gathers, reductions = _times_a_step(job)
     in_backward = fsdp.reduce + fsdp.again * fsdp.gather
-    exposed = times * fsdp.exposed(fsdp.gather, forward, gpu) + (times - 1) * fsdp.exposed(in_backward, backward, gpu)
+    exposed = gathers * fsdp.exposed(fsdp.gather, forward, gpu)
+    exposed += (reductions - 1) * fsdp.exposed(in_backward, backward, gpu)
     exposed += fsdp.exposed(in_backward + fsdp.replicas, backward, gpu)
-    copies = times * ((1 + fsdp.again) * fsdp.copy_out + fsdp.copy_in)
-    copies += (rounds - 1) * fsdp.add / (1 if job.keeps_weights or not job.fsdp else job.shards)
+    copies = gathers * (1 + fsdp.again) * fsdp.copy_out + reductions * fsdp.copy_in
+    copies += (rounds - 1) * fsdp.add / (1 if job.keeps_gradients or not job.fsdp else job.shards)
     return Seconds(memory_traffic=copies, data_parallel=exposed).plus(forward.plus(backward), rounds)
 
 
@@ -86,8 +89,8 @@ def _between_stages_s(collective: str, message_bytes: float, job: Job, cluster: 
 
 
 def _pipeline_round(job: Job, rates: Rates) -> tuple[Seconds, Seconds]:
-    """Its micro-batches with the bubble, and the gathering and reducing around them."""
-    layout, gpu = job.layout, job.slice.gpu
+    """A round's micro-batches with the bubble, and the gathering and reducing of all the step's rounds."""
+    layout, gpu, (gathers, reductions) = job.layout, job.slice.gpu, _times_a_step(job)
     send = _between_stages_s("all_to_all", 2 * job.slice.stream, job, rates.cluster)
     per_microbatch, per_round = [], []
     for rank in job.pipeline_ranks:
@@ -99,8 +102,9 @@ def _pipeline_round(job: Job, rates: Rates) -> tuple[Seconds, Seconds]:
             sends = send * ((not stage.first) + (not stage.last))
             each = each.plus(both).plus(Seconds(memory_traffic=fsdp.add, data_parallel=regather, pipeline=sends))
             # Gradients are reduced after the stage's last backward pass, with nothing to hide behind.
-            exposed = fsdp.exposed(fsdp.gather, forward, gpu) + fsdp.reduce + fsdp.replicas
-            once = once.plus(Seconds(memory_traffic=fsdp.copy_out + fsdp.copy_in, data_parallel=exposed))
+            exposed = gathers * fsdp.exposed(fsdp.gather, forward, gpu) + reductions * fsdp.reduce + fsdp.replicas
+            copies = gathers * fsdp.copy_out + reductions * fsdp.copy_in
+            once = once.plus(Seconds(memory_traffic=copies, data_parallel=exposed))
         per_microbatch.append(each)
         per_round.append(once)
     # While the pipeline fills and drains, one micro-batch passes all ranks but the slowest.
@@ -111,7 +115,7 @@ def _pipeline_round(job: Job, rates: Rates) -> tuple[Seconds, Seconds]:
 
 def _with_pipeline(job: Job, rates: Rates) -> Seconds:
     flowing, around = _pipeline_round(job, rates)
-    return Seconds().plus(flowing.plus(around), job.layout.accumulation)
+    return around.plus(flowing, job.layout.accumulation)
 
 
 def step_seconds(job: Job, cluster: Cluster) -> Seconds:

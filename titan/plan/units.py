@@ -17,6 +17,7 @@ class Unit(NamedTuple):
     largest: int  # elements of its largest weight
     footprint: Footprint
     repeats: int = 1
+    forward_only: bool = False  # its backward pass does not gather it again
 
 
 def _padded(matrices: Iterable[tuple[int, int]], shards: int) -> int:
@@ -69,10 +70,10 @@ def stage_units(job: Job, stage: Stage) -> list[Unit]:
             if count
         ]
 
-    def end(footprint: Footprint) -> Unit:
+    def end(footprint: Footprint, forward_only: bool) -> Unit:
         size = vocabulary_weights(job)
         own = 0 if job.shape.tie_embeddings else size
-        return Unit(own, own * part.width, size, footprint)
+        return Unit(own, own * part.width, size, footprint, forward_only=forward_only)
 
     recomputed, every = job.recomputation
     kinds = {kind: block(kind) for kind in ("none", recomputed)}
@@ -81,5 +82,5 @@ def stage_units(job: Job, stage: Stage) -> list[Unit]:
         units = one_by_one(layers)
     else:
         units = one_by_one(layers[:edge]) + in_bulk(layers[edge:-edge]) + one_by_one(layers[-edge:])
-    first = [end(footprints.embedding(part, job.loss))] if stage.first else []
-    return first + units + ([end(footprints.head(part, job.loss))] if stage.last else [])
+    first = [end(footprints.embedding(part, job.loss), True)] if stage.first else []
+    return first + units + ([end(footprints.head(part, job.loss), job.loss.chunks > 0)] if stage.last else [])

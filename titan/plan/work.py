@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 from titan.plan.cluster import Cluster
-from titan.plan.job import Job, Loss, Slice, layer_weights
+from titan.plan.exchanges import Transfer, block_transfers
+from titan.plan.job import WAYS, Job, Loss, Slice, layer_weights
 
 # The best float8 matmul on an H100 is 1.77 times the best bfloat16 one, where the datasheet says 2.
 _FLOAT8_SHARE = 0.88
@@ -13,6 +14,8 @@ _FLOAT8_SHARE = 0.88
 _TILE, _SOFTMAX_CHANNELS_GPU, _SOFTMAX_CHANNELS_CPU = 128, 64, 16
 # On a CPU, a tensor of this size gets fresh pages each time (`train/heap.cpp`), which doubles its cost.
 _FRESH_PAGES_BYTES = 32 * 2**20
+# Of a tensor-parallel collective that runs beside a matmul on a GPU, the share that is hidden.
+_TP_OVERLAP = 0.5
 _ENDS = ("reduce_scatter", "all_gather")  # tensor parallelism's way back onto the residual stream, and off it
 
 
@@ -65,8 +68,12 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
     scores = part.tokens * shape.n_heads / part.tp * (part.seq_len + min(_TILE, part.seq_len)) / 2
     softmax = _SOFTMAX_CHANNELS_GPU if part.gpu else _SOFTMAX_CHANNELS_CPU
     attention = 4 * scores * (shape.head_dim + softmax) * 128 / (128 + softmax) / rates.attention
-    scatter, gather = (cluster.collective_s(kind, part.gathered, part.tp, 1) for kind in _ENDS)
-    exchange = sum(2 * cluster.collective_s("all_to_all", size, part.cp, part.tp) for size in (part.stream, part.keys))
+    exposed = [
+        sum(_exposed_s(transfer, part, matmuls, cluster) for transfer in transfers)
+        for transfers in block_transfers(part, recomputation)
+    ]
+    traded = (part.stream + 2 * part.keys, part.stream)
+    exchange = sum(cluster.collective_s("all_to_all", size, part.cp, part.tp) for size in traded)
     traffic, operators = _traffic(part), _operators(part)
     forward, backward = (
         Seconds(
@@ -74,7 +81,7 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
             attention=attentions * attention,
             memory_traffic=traffic[side] / rates.pointwise,
             host=operators[side] * rates.operator_s,
-            tensor_parallel=2 * (gather + scatter),
+            tensor_parallel=exposed[side],
             context_parallel=exchange,
         )
         for side, (products, attentions) in enumerate([(1, 1), (2, 2.5)])
@@ -82,14 +89,21 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
     if recomputation == "none":
         return forward, backward
     if recomputation in ("full", "memory_budget"):  # it stops before the last matmul, whose result nothing needs
-        again = forward.plus(Seconds(matmul=matmuls["w2"], tensor_parallel=scatter), -1)
+        again = forward.plus(Seconds(matmul=matmuls["w2"]), -1)._replace(tensor_parallel=exposed[2])
         return forward, backward.plus(again, 1 if recomputation == "full" else 1 - budget)
     # The compiler skips a matmul whose result is kept in another form.
     skipped = {"wo": part.fused and part.tp > 1, "wk": part.fused and part.cp > 1, "w3": False}
+    skipped["wk"] |= part.exchanges[0].joined_forward
     redone = sum(matmuls[name] for name in skipped if recomputation == "op" and not skipped[name])
     policy = Seconds(host=0 if part.fused else 4 * forward.host)  # in eager mode, Python decides on every operator
-    again = Seconds(matmul=redone, memory_traffic=forward.memory_traffic, host=forward.host, tensor_parallel=2 * gather)
+    again = Seconds(matmul=redone, memory_traffic=forward.memory_traffic, host=forward.host, tensor_parallel=exposed[2])
     return forward.plus(policy), backward.plus(again).plus(policy)
+
+
+def _exposed_s(transfer: Transfer, part: Slice, matmuls: dict[str, float], cluster: Cluster) -> float:
+    seconds = cluster.collective_s(transfer.kind, transfer.bytes, part.tp, 1)
+    scale = cluster.collective_s("all_reduce", 0, part.tp, 1) if transfer.bytes < part.gathered else 0.0  # for float8
+    return scale + seconds - part.gpu * min(_TP_OVERLAP * seconds, sum(matmuls[name] for name in transfer.beside))
 
 
 def _traffic(part: Slice) -> tuple[float, float]:
@@ -100,16 +114,23 @@ def _traffic(part: Slice) -> tuple[float, float]:
     quantized = [size for name, size in part.matmuls.items() if name in part.float8]
     elements = sum(part.tokens * (rows + columns) + rows * columns for rows, columns in quantized)
     both += elements * (3 if part.fused else 20) * (2 if part.rowwise_float8 else 1)  # a scale, then a cast
+    forward = backward = both
+    for layers, way in zip(WAYS, part.exchanges, strict=True):
+        joining = 2 * part.width * sum(math.prod(part.matmuls[name]) for name in layers)
+        # Layers that share an input and are not joined each have a gradient for it, to be added up.
+        adding = (len(layers) if part.fused else 3 * (len(layers) - 1)) * gathered * (len(layers) > 1)
+        forward += way.joined_forward * joining
+        backward += joining if way.joined_backward else adding
     if part.fused:
-        return both + 7 * stream + 2 * rotated + 3 * gate, both + 20 * stream + 5 * gathered + 2 * rotated + 5 * gate
-    both += rotated / part.width * (48 if part.width == 2 else 36)  # RoPE runs in float32
+        return forward + 7 * stream + 2 * rotated + 3 * gate, backward + 20 * stream + 2 * rotated + 5 * gate
+    rope = rotated / part.width * (48 if part.width == 2 else 36)  # it runs in float32
     norms = (4, 10) if part.gpu else (14, 44)
-    return both + (6 + norms[0]) * stream + 5 * gate, both + (12 + norms[1]) * stream + 9 * gathered + 9 * gate
+    return forward + rope + (6 + norms[0]) * stream + 5 * gate, backward + rope + (12 + norms[1]) * stream + 9 * gate
 
 
 def _operators(part: Slice) -> tuple[float, float]:
     """Calls that the host makes, forward and backward. A collective counts as ten."""
-    more = 40 * (part.tp > 1) + 40 * (part.cp > 1) + len(part.float8) * (4 if part.fused else 40)
+    more = 40 * (part.tp > 1) + 20 * (part.cp > 1) + len(part.float8) * (4 if part.fused else 40)
     return (25 + more, 40 + more) if part.fused else (60 + more, 100 + more)
 
 
@@ -159,9 +180,15 @@ def optimizer(job: Job, weights: float, layers: int, rates: Rates) -> Seconds:
     )
     if settings.name != "Muon":
         return step
-    # Every rank gathers each whole matrix, and orthogonalizes it in five iterations.
-    sizes = [sorted(size) for size in layer_weights(shape, 1).values()]
-    products = sum(5 * (4 * short**2 * long + 2 * short**3) for short, long in sizes) / rates.matmul
-    ranks = job.shards * job.layout.tp
-    gathering = sum(rates.cluster.collective_s("all_gather", 4 * short * long, ranks, 1) for short, long in sizes)
-    return step.plus(Seconds(matmul=products, data_parallel=gathering), layers)
+    # In a round, each rank of the stage collects one matrix, orthogonalizes it in five iterations, and sends it to
+    # every replica. The largest matrices come first, and a round lasts as long as its largest.
+    sizes = sorted((sorted(size) for size in layer_weights(shape, 1).values()), key=math.prod, reverse=True)
+    ranks = job.layout.world_size // job.layout.pp
+    for start in range(0, len(sizes) * layers, ranks):
+        short, long = sizes[start // layers]
+        matrix = short * long * (2 if job.slice.gpu else 4)
+        sends = sum(
+            rates.cluster.collective_s("all_to_all", n * matrix, ranks, 1) for n in (1, job.layout.dp_replicate)
+        )
+        step = step.plus(Seconds(matmul=5 * (4 * short**2 * long + 2 * short**3) / rates.matmul, data_parallel=sends))
+    return step

@@ -1,0 +1,55 @@
+"""The presets and the sweeps for GPUs, against the planner."""
+
+import re
+
+import pytest
+
+from titan.bench.sweep import load_sweep
+from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.job import describe_job
+from titan.plan.predict import predict
+from titan.plan.search import TIE, Search
+from titan.spec.check import check_job
+from titan.spec.load import load_config, presets_folder
+from titan.spec.shapes import flavor_shape
+
+H100 = describe_cluster("h100", ByHand())
+# Sequences a step on the stated GPUs. Tuning a preset must not change what it trains.
+GLOBAL_BATCHES = {
+    "llama_1b": 64, "llama_3b": 64, "llama_8b": 8, "llama_8b_c4": 8, "llama_8b_32k": 2, "llama_8b_128k": 1,
+    "llama2_13b": 16, "llama_70b": 64, "llama_405b": 128,
+}  # fmt: skip
+
+
+def as_it_is(config, gpus):
+    return predict(describe_job(config, flavor_shape(config.model), gpus, gpu=True), H100)
+
+
+@pytest.mark.parametrize("path", sorted(presets_folder().glob("llama*.toml")), ids=lambda path: path.stem)
+def test_a_preset_fits_its_stated_gpus_and_is_the_planners_best_there(path):
+    gpus = int(re.match(r"# For (\d+) GPUs? of 80 GB", path.read_text())[1])
+    config = load_config(path)
+    own, best = as_it_is(config, gpus), Search(config, flavor_shape(config.model), H100, gpus).best(1)[0]
+    assert own.fits
+    assert own.job.layout.global_batch_size == best.prediction.job.layout.global_batch_size == GLOBAL_BATCHES[path.stem]
+    assert own.step_time_s <= TIE * best.prediction.step_time_s, best.settings
+
+
+@pytest.mark.parametrize("gpus", [64, 72, 1024])
+def test_the_70b_preset_takes_a_sequence_a_gpu_unless_the_batch_is_set(gpus):
+    assert check_job(load_config("llama_70b"), gpus).global_batch_size == gpus
+    assert check_job(load_config("llama_70b", {"training.global_batch_size": gpus // 2}), gpus).accumulation == 1
+
+
+@pytest.mark.parametrize("sweep", ["float8_3b", "one_gpu", "nvidia_8b", "levers_8gpu"])
+def test_every_case_of_a_gpu_sweep_fits(sweep):
+    for case in load_sweep(sweep, {}, {})[1]:
+        assert as_it_is(case.job.check(), case.job.nproc).fits, case.name
+
+
+def test_the_nvidia_sweep_does_the_published_work():
+    jobs = [as_it_is(case.job.check(), case.job.nproc).job for case in load_sweep("nvidia_8b", {}, {})[1]]
+    for job in jobs:
+        assert (job.layout.world_size, job.layout.seq_len, job.layout.global_batch_size) == (8, 8192, 128)
+        assert job.shape.parameters == 8_030_261_248 and job.slice.width == 2
+    assert [len(job.slice.float8) for job in jobs] == [0, 7]
