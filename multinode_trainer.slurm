@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=USR1@300
 set -euo pipefail
 
@@ -17,7 +18,8 @@ endpoint=$first_node:${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 # Slurm signals the batch shell too; it must stay until the ranks have saved.
 trap : TERM USR1
+# A node that fails ends the others, which would wait for it until comm.init_timeout_seconds.
 # SLURM_NODEID differs on each node, so the inner shell expands it.
-srun --cpu-bind=none bash -c 'exec "$@" --node-rank "$SLURM_NODEID"' titan \
+srun --cpu-bind=none --kill-on-bad-exit=1 bash -c 'exec "$@" --node-rank "$SLURM_NODEID"' titan \
     "$python" -m titan train --config "${CONFIG_FILE:-llama_8b}" --nproc "${NGPU:-auto}" \
     --nnodes "$SLURM_JOB_NUM_NODES" --rdzv-endpoint "$endpoint" "$@"

@@ -20,7 +20,7 @@ def test_a_wrong_interpreter_is_bad_input():
 def test_the_slurm_script_gives_each_node_its_rank_and_keeps_arguments_whole(tmp_path):
     for name, body in (
         ("scontrol", "printf 'node-a\\nnode-b\\n'"),
-        ("srun", 'shift; for n in 0 1; do SLURM_NODEID=$n "$@"; done'),
+        ("srun", 'while [ "$1" != bash ]; do echo "$1" >&2; shift; done; for n in 0 1; do SLURM_NODEID=$n "$@"; done'),
         ("python", f'[ "$1" = -c ] && exec "{sys.executable}" "$@"; printf "%s|" "$@"; echo'),
     ):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -38,3 +38,10 @@ def test_the_slurm_script_gives_each_node_its_rank_and_keeps_arguments_whole(tmp
     )
     shared = "-m|titan|train|--config|llama_70b|--nproc|8|--nnodes|2|--rdzv-endpoint|node-a:22345"
     assert done.stdout.splitlines() == [f"{shared}|--job.description=two $(words)|--node-rank|{n}|" for n in (0, 1)]
+    assert "--kill-on-bad-exit=1" in done.stderr.splitlines()
+
+
+def test_the_slurm_script_asks_for_all_of_a_nodes_memory():
+    # sbatch reads no directive after the first command.
+    head = (ROOT / "multinode_trainer.slurm").read_text().partition("\nset ")[0]
+    assert "#SBATCH --mem=0" in head.splitlines()
