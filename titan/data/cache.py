@@ -1,13 +1,17 @@
 """Work that is done once and kept: one process builds an entry while the others wait for it."""
 
+import errno
 import hashlib
 import json
 import logging
+import os
 import shutil
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock
 
 from titan.spec.errors import InputError, TitanError
@@ -24,21 +28,31 @@ def fingerprint_of(*parts: Any) -> str:
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
-    """`folder`, filled by `build` unless it exists. It appears whole or not at all."""
+    """`folder`, filled by `build` unless it exists. It appears whole or not at all.
+
+    The lock only saves work. On a shared file system it may hold within one node alone, and `folder` may seem to be
+    missing for a while after another node has made it. So each builder works apart, and the first to finish wins.
+    """
     if folder.exists():
         return folder
-    scratch = folder.with_name(f".{folder.name}.partial")
+    stem = f".{folder.name}.partial"
+    of_this_host = f"{stem}.{socket.gethostname()}"
+    scratch = folder.with_name(f"{of_this_host}.{os.getpid()}")
     lock = folder.with_name(f".{folder.name}.lock")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
             if not folder.exists():
                 # A process that was killed leaves its scratch folder behind.
-                shutil.rmtree(scratch, ignore_errors=True)
+                for entry in list(folder.parent.iterdir()):
+                    owner, _, pid = entry.name.rpartition(".")
+                    is_orphan = owner == of_this_host and pid.isdigit() and not psutil.pid_exists(int(pid))
+                    if is_orphan or entry.name in (stem, scratch.name):
+                        shutil.rmtree(entry, ignore_errors=True)
                 scratch.mkdir()
                 try:
                     build(scratch)
-                    scratch.rename(folder)
+                    _publish(scratch, folder)
                 finally:
                     shutil.rmtree(scratch, ignore_errors=True)
         # Safe only now: whoever gets a lock from here on finds the folder.
@@ -49,6 +63,14 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
             "(TITAN_CACHE moves the cache)"
         ) from None
     return folder
+
+
+def _publish(scratch: Path, folder: Path) -> None:
+    try:
+        scratch.rename(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
 
 
 def remembered(path: Path, topic: str, study: Callable[[], Any]) -> Any:
