@@ -13,16 +13,18 @@ import zipfile
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self, cast
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX, FileSystem, _StorageInfo
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
+from torch.futures import Future
 
 from titan.checkpoint.manifest import Checkpoint, Checksum, new_digest
 from titan.spec.errors import InputError
@@ -46,35 +48,56 @@ class Piece(NamedTuple):
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
 
 
-def write_pieces(pieces: Mapping[str, Piece], folder: Path, group: dist.ProcessGroup) -> dict[str, Checksum]:
-    """All ranks of `group` call it; a piece that several hold is written once. Returns this rank's files."""
+def write_pieces(
+    pieces: Mapping[str, Piece], folder: Path, group: dist.ProcessGroup, dtype: torch.dtype | None = None
+) -> dict[str, Checksum]:
+    """All ranks of `group` call it; a piece that several hold is written once. Returns this rank's files.
+
+    One piece at a time is copied to host memory, and converted to `dtype` if that is given.
+    """
     files = _SummingFiles()
-    # Without copying ahead the writer makes no CUDA stream, which from another thread would land on device 0.
-    writer = _Writer(folder, overwrite=False, per_thread_copy_ahead=0)
+    writer = _Writer(folder, overwrite=False)
     writer.fs = files
-    dcp.save({}, storage_writer=writer, planner=_Planner(pieces), process_group=group)
+    dcp.save({}, storage_writer=writer, planner=_Planner(pieces, dtype), process_group=group)
     return files.checksums
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+    def __init__(self, pieces: Mapping[str, Piece], dtype: torch.dtype | None) -> None:
         super().__init__(flatten_state_dict=False)
-        self._pieces = pieces
+        self._pieces, self._dtype = pieces, dtype
 
     def create_local_plan(self) -> SavePlan:
-        return SavePlan([_write_item(name, piece) for name, piece in self._pieces.items() if piece.values.numel()])
+        held = ((name, piece) for name, piece in self._pieces.items() if piece.values.numel())
+        return SavePlan([_write_item(name, piece, self._dtype or piece.values.dtype) for name, piece in held])
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._pieces[write_item.index.fqn].values.contiguous()
+        values = self._pieces[write_item.index.fqn].values.detach().to("cpu", self._dtype).contiguous()
+        # `torch.save` writes all the memory that a view lies in.
+        return values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
 
 
-def _write_item(name: str, piece: Piece) -> WriteItem:
+def _write_item(name: str, piece: Piece, dtype: torch.dtype) -> WriteItem:
     chunk = ChunkStorageMetadata(torch.Size(piece.corner), piece.values.shape)
-    data = TensorWriteData(chunk, TensorProperties(piece.values.dtype), torch.Size(piece.whole))
+    data = TensorWriteData(chunk, TensorProperties(dtype), torch.Size(piece.whole))
     return WriteItem(MetadataIndex(name, piece.corner), WriteItemType.SHARD, tensor_data=data)
 
 
 class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        """The file that DCP would write. Its own loop keeps each tensor's host copy until the file is whole."""
+        name, results = f"{plan.storage_data.prefix}0{DEFAULT_SUFFIX}", []
+        with self.fs.create_stream(Path(self.path) / name, "wb") as file:
+            for item in plan.items:
+                offset = file.tell()
+                torch.save(planner.resolve_data(item), cast(IO[bytes], file))
+                length = file.tell() - offset
+                results.append(WriteResult(item.index, length, _StorageInfo(name, offset, length)))
+            os.fsync(file.fileno())
+        written: Future[list[WriteResult]] = Future()
+        written.set_result(results)
+        return written
+
     def finish(self, metadata: Any, results: Any) -> None:
         super().finish(metadata, results)
         places = {result.index: result.storage_data for of_a_rank in results for result in of_a_rank}
@@ -133,7 +156,7 @@ class _SummingFile(io.BufferedWriter):
         return written
 
     def fileno(self) -> int:
-        self.flush()  # DCP asks for it to sync the file, and does not always flush first
+        self.flush()  # whoever asks is about to sync the file
         return super().fileno()
 
 

@@ -44,9 +44,6 @@ class Saver:
         resumable = not (self._settings.last_save_model_only and trainer.step == trainer.config.training.steps)
         if resumable:
             pieces |= moment_pieces(trainer)
-        else:
-            dtype = DTYPES[self._settings.export_dtype]
-            pieces = {name: piece._replace(values=piece.values.to("cpu", dtype)) for name, piece in pieces.items()}
         self._require_finite(pieces, resumable)
         pieces |= random_pieces(trainer) if resumable else {}
         manifest = describe(trainer, self.series, self._context_length, resumable)
@@ -69,10 +66,15 @@ class Saver:
 
     def _require_finite(self, pieces: dict[str, Piece], resumable: bool) -> None:
         """The loss shows a broken update only one step later, and by then this save could have displaced a good one."""
-        extremes = [value.float() for p in pieces.values() if p.values.numel() for value in p.values.aminmax()]
+        dtype = self._stored_dtype(resumable)
+        ends = (value for piece in pieces.values() if piece.values.numel() for value in piece.values.aminmax())
+        extremes = [value.to(dtype=dtype).float() for value in ends]
         if self._trainer.world.largest(int(bool(extremes) and not torch.stack(extremes).isfinite().all())):
             remedy = "lower optimizer.lr" + ("" if resumable else ", or use a wider checkpoint.export_dtype")
             raise TitanError(f"step {self._trainer.step} is not saved: it holds NaN or infinite values; {remedy}")
+
+    def _stored_dtype(self, resumable: bool) -> torch.dtype | None:
+        return None if resumable else DTYPES[self._settings.export_dtype]
 
     def _copied(self, pieces: dict[str, Piece]) -> dict[str, Piece]:
         if self._settings.async_mode == "async":
@@ -88,7 +90,7 @@ class Saver:
         began, step, first = time.perf_counter(), manifest.step, self._trainer.world.rank == 0
         problem = None
         try:
-            own = write_pieces(pieces, self._store.hidden(step), self._group)
+            own = write_pieces(pieces, self._store.hidden(step), self._group, self._stored_dtype(manifest.resumable))
             files = {name: checksum for each in self._gather(own) for name, checksum in each.items()}
             if first:
                 self._publish(manifest, files)
