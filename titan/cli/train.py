@@ -10,7 +10,7 @@ from titan.cli.ranks import finish_for_killed_ranks, said_once
 from titan.data.precheck import check_inputs
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
-from titan.spec.errors import InputError
+from titan.spec.errors import ConfigError, InputError
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
 from titan.train.start import check_saving, find_start
 
@@ -61,8 +61,10 @@ def _check_means(config: JobConfig, resolved: JobConfig, local_ranks: int) -> No
 
     if fake:
         check_stand_in(config)
-    else:
-        check_saving(config, check_machine(config, local_ranks))
+        return
+    check_saving(config, device := check_machine(config, local_ranks))
+    if config.job.numa_binding and device != "cuda":
+        raise ConfigError("job.numa_binding keeps each rank beside its GPU, and this job runs on the CPU; turn it off")
 
 
 def _count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bool) -> tuple[int, int]:

@@ -47,6 +47,7 @@ class Job(Section):
     print_config: bool = False
     device: Literal["auto", "cuda", "cpu"] = "auto"
     cpu_allocator: Literal["auto", "heap", "system"] = "auto"
+    numa_binding: bool = False
 
 
 class Model(Section):

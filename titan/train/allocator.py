@@ -1,4 +1,4 @@
-"""Where CPU tensors get their memory: the heap of `heap.cpp`, or the system's malloc."""
+"""Where tensors get their memory: on CPU the heap of `heap.cpp` or the system's malloc, on a GPU PyTorch's cache."""
 
 import ctypes
 import logging
@@ -17,7 +17,21 @@ from titan.spec.files import cache_folder
 log = logging.getLogger(__name__)
 
 _SOURCE = Path(__file__).with_name("heap.cpp")
+_GROWING_SEGMENTS = "expandable_segments:True"
 _heap: ctypes.CDLL | None = None
+
+
+def use_cuda_allocator() -> str:
+    """Returns the settings of PyTorch's allocator: the user's, else segments that grow, and so fragment less.
+
+    Call it before the first tensor is on the GPU. Symmetric memory is not affected: it maps its own from the driver.
+    """
+    for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # PyTorch's order
+        if variable in os.environ:
+            return os.environ[variable]
+    # PyTorch reads the variables once, and a mere question about the GPU may have made it do so already.
+    torch._C._accelerator_setAllocatorSettings(_GROWING_SEGMENTS)
+    return _GROWING_SEGMENTS
 
 
 def use_allocator(asked: str) -> str:

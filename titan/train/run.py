@@ -12,13 +12,14 @@ from titan.metrics.ceiling import find_peak
 from titan.metrics.memory import is_out_of_memory
 from titan.metrics.profiler import Profiler
 from titan.parallel.watchdog import Failure, Watchdog
-from titan.parallel.world import World, join_world
+from titan.parallel.world import World, device_type, join_world
 from titan.spec.config import JobConfig
 from titan.spec.errors import TitanError
-from titan.train.allocator import use_allocator
+from titan.train.allocator import use_allocator, use_cuda_allocator
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop
+from titan.train.numa import bind_beside, gpu_folder
 from titan.train.preflight import compute_dtype
 from titan.train.saving import Saver
 from titan.train.signals import on_stop_signal
@@ -34,8 +35,10 @@ def run_rank(config: JobConfig, command: list[str], simulated_size: int | None =
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(config.comm.trace_buf_size))
     timeout_s = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds) + _BACKSTOP_S
     device = "cpu" if config.comm.mode == "fake_tensors" else config.job.device
+    applied = {"cuda_allocator": use_cuda_allocator()} if device_type(device) == "cuda" else {}
     world = join_world(device, timeout_s, simulated_size, config.comm.simulated_rank)
     journal = Journal(config, world, command)
+    journal.record.applied |= applied
     watchdog = Watchdog(world, journal.fail)
     watchdog.allow(config.comm.init_timeout_seconds, "comm.init_timeout_seconds")
     try:
@@ -73,6 +76,8 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
         return 0
     if world.device.type == "cpu":
         journal.record.applied["cpu_allocator"] = use_allocator(config.job.cpu_allocator)
+    elif config.job.numa_binding:
+        journal.record.applied["numa_nodes"] = world.gather(bind_beside(gpu_folder(world.device)))
     peak = find_peak(world.device, compute_dtype(config, world.device.type), config.metrics.peak_tflops, world.gather)
     profiler = Profiler(config.profiling, Path(config.job.dump_folder), world.device, world.rank)
     try:

@@ -1,0 +1,41 @@
+"""Keeps a rank on the cores beside its GPU. Linux then takes the rank's new host memory from that node too.
+
+torchrun's `--numa-binding` does the same, but only from its own command line, and only where numactl is installed.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from titan.spec.errors import ConfigError
+
+
+def gpu_folder(device: torch.device) -> Path:
+    """Where the kernel describes the GPU."""
+    gpu = torch.cuda.get_device_properties(device)
+    return Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
+
+
+def bind_beside(folder: Path) -> int:
+    """Binds every thread to the NUMA node of the PCI device in `folder`, and returns the node's number."""
+    try:
+        node, listing = int((folder / "numa_node").read_text()), (folder / "local_cpulist").read_text().strip()
+    except OSError as error:
+        raise _refusal(f"cannot read {error.filename} ({error.strerror})") from None
+    if node < 0:
+        raise _refusal(f"finds no NUMA node for the GPU at {folder.name}, as on a machine that has only one")
+    spans = [[int(end) for end in span.split("-")] for span in listing.split(",") if span]
+    cores = {core for span in spans for core in range(span[0], span[-1] + 1)} & os.sched_getaffinity(0)
+    if not cores:
+        raise _refusal(f"needs a core of NUMA node {node} ({listing}), and this process may use none of them")
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):  # it has ended meanwhile
+            os.sched_setaffinity(thread.id, cores)
+    return node
+
+
+def _refusal(cause: str) -> ConfigError:
+    return ConfigError(f"job.numa_binding {cause}; turn it off")
