@@ -24,7 +24,10 @@ def said_once() -> Iterator[None]:
 def finish_for_killed_ranks(path: Path, exit_code: int) -> None:
     """Ends a record that no rank lived to end."""
     if exit_code and path.exists() and (record := read_record(path)).status == "running":
-        record.finish("interrupted" if exit_code > 128 else "failed", "the ranks were killed before they could say why")
+        record.finish("interrupted" if exit_code > 128 else "failed", "the ranks ended before they could say why")
         record.write(path)
         if exit_code <= 128:
-            raise TitanError(f"{record.error}; see the kernel's log (dmesg) and the scheduler's")
+            raise TitanError(
+                f"{record.error}; see the signal or the stacks above. Stacks under `Timeout` show where the job hung "
+                "beyond its limit. After SIGKILL, see the kernel's log (dmesg) and the scheduler's"
+            )

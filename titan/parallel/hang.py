@@ -56,7 +56,7 @@ def diagnose(reports: dict[int, Report], world_size: int) -> str:
     # A rank that waits in one collective is missing from the next through no fault of its own.
     waiting = {rank for _, _, present in gaps for rank in present}
     causes = [gap for gap in gaps if not waiting.issuperset(gap[1])] or gaps
-    lines = [f"{name_ranks(silent)} did not answer (dead, stopped or cut off)"] if silent else []
+    lines = [f"{name_ranks(silent)} did not answer (dead, stopped, cut off or stuck in native code)"] if silent else []
     for group, behind, present in causes[:3]:
         culprits = [rank for rank in behind if rank not in waiting] or behind
         lines.append(

@@ -1,6 +1,7 @@
 """Ends all ranks, with one message, when any of them fails, dies or hangs.
 
 The ranks talk through the rendezvous store, from a thread each, since their main threads may be stuck.
+That thread needs the interpreter lock. A rank that hangs while it holds the lock is ended by a backstop.
 """
 
 import json
@@ -18,8 +19,12 @@ import psutil
 import torch.distributed as dist
 
 from titan.parallel.hang import diagnose, name_ranks, own_report
+from titan.parallel.last_words import Backstop, CrashNote, Neighbour
 from titan.parallel.world import World
 from titan.spec.record import Status
+
+# In polls: how long after the limit the backstop waits for the watching thread, and then for it to explain.
+_GRACE_POLLS, _EXPLAINING_POLLS = 10, 120
 
 
 class Failure(NamedTuple):
@@ -41,7 +46,8 @@ class Watchdog:
         if self.active:
             self._store = dist.PrefixStore("watchdog", world.store.clone())  # type: ignore[attr-defined]
             self._poll_s = 0.5 * max(1, world.size / 256)
-            self._neighbours = _local_processes(world)
+            self._backstop, self._note = Backstop(), CrashNote()
+            self._neighbours = _neighbours(world, self._note)
             threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def allow(self, seconds: float, setting: str) -> None:
@@ -51,12 +57,18 @@ class Watchdog:
 
     def progress(self) -> None:
         self._deadline = time.monotonic() + self._seconds
+        if self.active and not self._ending.locked():
+            self._backstop.fire_in(self._seconds + _GRACE_POLLS * self._poll_s)
 
     def stop(self) -> None:
         self._stopped.set()
+        if self.active:
+            self._backstop.cancel()
+            self._note.close()
 
     def fail(self, failure: Failure) -> NoReturn:
         self._ending.acquire()  # never released: the other thread waits here for the exit
+        self._backstop.fire_in(_EXPLAINING_POLLS * self._poll_s)
         # A peer's death shows here as some error of the transport, or as the launcher's signal.
         if failure.details or failure.status == "interrupted":
             time.sleep(0.2)
@@ -88,6 +100,8 @@ class Watchdog:
                 failure = Failure("failed", f"the watchdog failed: {error!r}", details=traceback.format_exc())
             if failure and not self._stopped.is_set():
                 self.fail(failure)
+        for neighbour in self._neighbours.values():
+            neighbour.close()
 
     def _look(self) -> Failure | None:
         if self._store.check(["failure"]):
@@ -97,15 +111,23 @@ class Watchdog:
         return self._death()
 
     def _death(self) -> Failure | None:
-        if dead := [rank for rank, process in self._neighbours.items() if not _alive(process)]:
+        dead = [rank for rank, neighbour in self._neighbours.items() if not neighbour.is_alive()]
+        for rank in dead:
+            if crash := self._neighbours[rank].crash():
+                name, stacks = crash
+                cause = "which is how NCCL ends on a CUDA or network error" if name == "SIGABRT" else "in native code"
+                message = f"rank {rank} died of {name}, {cause}; see what it printed last, and its stacks above"
+                return Failure("failed", message, details=stacks)
+        if dead:
             return Failure(
                 "failed",
-                f"{name_ranks(dead)} died without an error, as when the system kills a process for lack of "
-                "host memory; see the kernel's log (dmesg) and the scheduler's",
+                f"{name_ranks(dead)} died, and the other ranks cannot see of what; the launcher names the signal or the "
+                "exit code. After SIGKILL, see the kernel's log (dmesg) and the scheduler's",
             )
         return None
 
     def _hang(self) -> Failure | None:
+        self._backstop.fire_in(_EXPLAINING_POLLS * self._poll_s)
         self._store.set(f"report-{self._world.rank}", json.dumps(own_report()))
         rank = str(self._world.rank)
         if self._store.compare_set("roll-call", "", rank).decode() != rank and self._await(
@@ -123,7 +145,7 @@ class Watchdog:
         self._store.compare_set("failure", "", json.dumps([self._world.rank, *failure]))
         for silent in self._neighbours.keys() - reports.keys():
             with suppress(psutil.Error):
-                self._neighbours[silent].kill()  # a stopped rank would not heed the launcher's SIGTERM
+                self._neighbours[silent].process.kill()  # a stopped rank would not heed the launcher's SIGTERM
         return failure
 
     def _await(self, keys: list[str], seconds: float) -> bool:
@@ -133,18 +155,13 @@ class Watchdog:
         return present
 
 
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def _local_processes(world: World) -> dict[int, psutil.Process]:
+def _neighbours(world: World, note: CrashNote) -> dict[int, Neighbour]:
     """The other ranks on this machine. Start times tell them from strangers in another container."""
     here, found = socket.gethostname(), {}
-    for rank, (host, pid, started) in enumerate(world.gather((here, os.getpid(), psutil.Process().create_time()))):
+    everyone = world.gather((here, os.getpid(), psutil.Process().create_time(), note.path))
+    for rank, (host, pid, started, note_path) in enumerate(everyone):
         with suppress(psutil.Error):
             if host == here and rank != world.rank and (process := psutil.Process(pid)).create_time() == started:
-                found[rank] = process
+                found[rank] = Neighbour(process, note_path)
+    world.largest(0)  # no rank may close its note before its neighbours hold it
     return found

@@ -73,7 +73,9 @@ def launch(module: str, args: list[str], nproc: int, nodes: Nodes | None = None,
                 forwarded_early = False
                 forward(signal.SIGTERM)
     if isinstance(error := agent.exception(), ChildFailedError):
-        code = error.get_first_failure()[1].exitcode
+        rank, failure = error.get_first_failure()
+        if (code := failure.exitcode) < 0 and not received:
+            log.warning(f"rank {rank} was ended by {failure.signal_name()}")
         return code if code > 0 else 128 + received[0] if received else 1
     if error is not None:
         raise TitanError(f"could not start the ranks: {error}; check that every node reaches the rendezvous endpoint")
