@@ -1,4 +1,4 @@
-"""What a rank leaves behind when Python gets no chance to speak. `faulthandler` writes it without the interpreter lock."""
+"""What a rank leaves behind when Python cannot speak. `faulthandler` writes it without the interpreter lock."""
 
 import faulthandler
 import os

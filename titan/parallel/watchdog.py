@@ -121,8 +121,8 @@ class Watchdog:
         if dead:
             return Failure(
                 "failed",
-                f"{name_ranks(dead)} died, and the other ranks cannot see of what; the launcher names the signal or the "
-                "exit code. After SIGKILL, see the kernel's log (dmesg) and the scheduler's",
+                f"{name_ranks(dead)} died, and the other ranks cannot see of what; the launcher names the signal or "
+                "the exit code. After SIGKILL, see the kernel's log (dmesg) and the scheduler's",
             )
         return None
 
