@@ -8,10 +8,13 @@ from fractions import Fraction
 from pathlib import Path
 
 from titan.data.cache import fingerprint_of
+from titan.data.hub import HubDataset
+from titan.data.peers import ALONE, Peers
 from titan.data.prepared import TOKENIZER_FOLDER, open_prepared
 from titan.data.preparing import Reading, prepare
 from titan.data.sampling import Mixture, Synthetic, Tokens
-from titan.data.sources import Source, Split, configured_sources, named_source
+from titan.data.sources import Source, Split, configured_sources, is_hub_name, named_source
+from titan.data.stream import Stream
 from titan.data.token_files import StoredTokens, open_token_file, survey
 from titan.data.tokenizer import Tokenizer, load_tokenizer
 from titan.data.tokenizer_files import named_tokenizer
@@ -32,6 +35,7 @@ class Corpus:
     n_tokens: int | None  # Unknown for a stream; synthetic data has no end.
     needed_vocab_size: int
     is_endless: bool = False
+    is_streamed: bool = False  # In whole or in part.
 
     @property
     def document_start_id(self) -> int | None:
@@ -43,10 +47,12 @@ class Corpus:
         return self.tokenizer.eos_id if self.tokenizer and self.tokenizer.bos_id is None else None
 
 
-def open_corpus(config: JobConfig, vocab_size: int, split: Split) -> Corpus:
-    """Every rank may call this at once: one tokenizes, and the others wait for it."""
-    sources = configured_sources(config, split)
-    tokenizer = choose_tokenizer(config, vocab_size, [source for _, source in sources])
+def open_corpus(config: JobConfig, vocab_size: int, split: Split, peers: Peers = ALONE) -> Corpus:
+    """Every rank may call this at once: one tokenizes, and the others wait. Of `peers`, only one asks the hub."""
+    sources, reading = configured_sources(config, split), configured_reading(config, split)
+    unweighted = [source for _, source in sources]
+    tokenizer, datasets = peers.once(lambda: _from_the_hub(config, vocab_size, unweighted, reading))
+    tokenizer = tokenizer or choose_tokenizer(config, vocab_size, unweighted)
     if any(source.kind == "builtin" for _, source in sources):
         texts = [source for _, source in configured_sources(config, "train") if source.kind != "synthetic"]
         if texts and all(text.kind != "builtin" for text in texts):
@@ -56,10 +62,21 @@ def open_corpus(config: JobConfig, vocab_size: int, split: Split) -> Corpus:
                 texts[0].name,
             )
     parts = [
-        (weight, _open(source, configured_reading(config, split), tokenizer, vocab_size, config.debug.seed))
+        (weight, _open(source, reading, tokenizer, vocab_size, config.debug.seed, datasets.get(source.name)))
         for weight, source in sources
     ]
     return parts[0][1] if len(parts) == 1 else _mix(parts, tokenizer)
+
+
+def _from_the_hub(
+    config: JobConfig, vocab_size: int, sources: list[Source], reading: Reading
+) -> tuple[Tokenizer | None, dict[str, HubDataset]]:
+    """What takes requests to the hub. Each rank opens local files itself, so that a node with others is found out."""
+    texts = [source for _, source in configured_sources(config, "train")] if config.model.name in WORD_SHAPES else []
+    needs_hub = is_hub_name(named_tokenizer(config) or "") or any(source.is_remote for source in texts)
+    tokenizer = choose_tokenizer(config, vocab_size, sources) if needs_hub else None
+    names = dict.fromkeys(source.name for source in sources if source.is_remote)
+    return tokenizer, {name: HubDataset(name, reading.split, reading.column) for name in names}
 
 
 def configured_reading(config: JobConfig, split: Split) -> Reading:
@@ -95,7 +112,14 @@ def choose_tokenizer(config: JobConfig, vocab_size: int, sources: list[Source]) 
     return word_tokenizer(texts, configured_reading(config, "train"), vocab_size)
 
 
-def _open(source: Source, reading: Reading, tokenizer: Tokenizer | None, vocab_size: int, seed: int) -> Corpus:
+def _open(
+    source: Source,
+    reading: Reading,
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
+    seed: int,
+    dataset: HubDataset | None,
+) -> Corpus:
     report_files(source, reading.split)
     if source.kind == "synthetic":
         description = f"synthetic (random ids below {vocab_size:,})"
@@ -105,14 +129,12 @@ def _open(source: Source, reading: Reading, tokenizer: Tokenizer | None, vocab_s
         return _open_token_files(source, tokenizer)
     assert tokenizer is not None
     if source.kind == "hub":
-        from titan.data.hub import HubDataset
-        from titan.data.stream import Stream
-
-        dataset = HubDataset(source.name, reading.split, reading.column)
+        dataset = dataset or HubDataset(source.name, reading.split, reading.column)
         revision = f" at revision {dataset.revision}" if dataset.revision else ""
         description = f"{source.name} (streamed{revision}, {dataset.n_shards:,} shards; tokenizer {tokenizer.name})"
         fingerprint = fingerprint_of(dataset.fingerprint, tokenizer.fingerprint)
-        return Corpus(Stream(dataset, tokenizer), description, fingerprint, tokenizer, None, tokenizer.vocab_size)
+        stream = Stream(dataset, tokenizer)
+        return Corpus(stream, description, fingerprint, tokenizer, None, tokenizer.vocab_size, is_streamed=True)
     folder = source.files[0] if source.kind == "prepared" else prepare(source, reading, tokenizer)
     return _open_folder(folder, source, tokenizer)
 
@@ -175,4 +197,5 @@ def _mix(parts: list[tuple[Fraction, Corpus]], tokenizer: Tokenizer | None) -> C
         n_tokens=None if None in counts else sum(filter(None, counts)),
         needed_vocab_size=max(corpus.needed_vocab_size for _, corpus in parts),
         is_endless=any(corpus.is_endless for _, corpus in parts),
+        is_streamed=any(corpus.is_streamed for _, corpus in parts),
     )

@@ -5,15 +5,21 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from titan.data.cache import content_hash, fingerprint_of
 from titan.data.records import BadRecord, checked_text, choose_field
 from titan.data.sources import Split
 from titan.spec.errors import InputError, TitanError
 
+BATCH_RECORDS = 256
+
 
 class HubDataset:
-    """`name` is OWNER/NAME[@REVISION][:SUBSET[:SPLIT]]. `datasets` itself retries a lost connection."""
+    """`name` is OWNER/NAME[@REVISION][:SUBSET[:SPLIT]]. `datasets` itself retries a lost connection.
+
+    A pickled copy holds the list of files, and asks the hub for nothing until it reads a shard.
+    """
 
     def __init__(self, name: str, default_split: Split, column: str | None) -> None:
         import datasets
@@ -56,10 +62,11 @@ class HubDataset:
         """The texts of one shard after the first `skip`."""
         number = skip
         try:
-            with contextlib.closing(iter(self._dataset.shard(self.n_shards, shard))) as records:
-                for record in itertools.islice(records, skip, None):
+            with contextlib.closing(self._dataset.shard(self.n_shards, shard).iter(BATCH_RECORDS)) as batches:
+                values = itertools.chain.from_iterable(map(self._values, batches))
+                for value in itertools.islice(values, skip, None):
                     number += 1
-                    yield checked_text(record.get(self._column), self._column)
+                    yield checked_text(value, self._column)
         except BadRecord as problem:
             raise problem.at(f"data set {self.name}, shard {shard + 1}, record {number:,}") from None
         except Exception as error:
@@ -67,6 +74,9 @@ class HubDataset:
                 f"reading data set {self.name} failed in shard {shard + 1} after record {number:,}: {_reason(error)}; "
                 "check the network and the shard, then run again, or make a local copy with `titan prepare`"
             ) from None
+
+    def _values(self, batch: dict[str, list[Any]]) -> list[Any]:
+        return batch[self._column] if self._column in batch else [None] * max(map(len, batch.values()), default=1)
 
 
 def _reason(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,9 @@ from torch import Tensor
 from torchdata.nodes import IterableWrapper, Prefetcher
 
 from titan.data.corpus import Corpus
+from titan.data.peers import ALONE, Peers
 from titan.data.sampling import Rows
+from titan.data.stream import Stream
 from titan.spec.errors import ConfigError, InputError, TitanError
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,13 @@ class Batch(NamedTuple):
     labels: Tensor
 
 
+class Team(NamedTuple):
+    """All the ranks that load together, and the data-parallel rank of each. Several may have the same."""
+
+    peers: Peers
+    dp_ranks: Sequence[int]
+
+
 class _Step(NamedTuple):
     batch: Batch
     rows_done: int
@@ -35,7 +44,10 @@ class _Step(NamedTuple):
 
 
 class TrainLoader:
-    """This rank's share of each step's global batch, without end, loaded ahead in a thread."""
+    """This rank's share of each step's global batch, without end, loaded ahead in a thread.
+
+    The ranks of a `team` take equally many batches and close together. The thread needs their peers for itself.
+    """
 
     def __init__(
         self,
@@ -47,6 +59,7 @@ class TrainLoader:
         dp_size: int,
         seed: int,
         pin_memory: bool = False,
+        team: Team | None = None,
     ) -> None:
         if global_batch_size % dp_size:
             raise ConfigError(
@@ -59,6 +72,9 @@ class TrainLoader:
         self._seed = seed
         self._global_batch_size = global_batch_size
         self._own_rows = range(dp_rank * share, (dp_rank + 1) * share)
+        self._peers, dp_ranks = team or Team(ALONE, [dp_rank])
+        self._first_rows = [rank * share for rank in dp_ranks]
+        self._end_row: int | None = None
         # A new thread would pin through device 0, and so make a context there from every rank.
         self._pin_device = torch.cuda.current_device() if pin_memory else None
         self._rows_done = 0
@@ -71,14 +87,14 @@ class TrainLoader:
 
     def __next__(self) -> Batch:
         if self._ahead is None:
-            rows = self._corpus.tokens.shuffled(self._seq_len, self._seed)
+            rows = self._corpus.tokens.shuffled(self._seq_len, self._seed, self._peers)
             if self._bookmark is not None:
                 rows.restore(self._bookmark)
             steps = IterableWrapper(self._steps(rows, self._rows_done))
             self._ahead = Prefetcher(steps, STEPS_AHEAD, snapshot_frequency=0)
         step = next(self._ahead)
         if isinstance(step, TitanError):
-            self.close()
+            self._ahead = None
             raise step
         self._rows_done, self._bookmark = step.rows_done, step.bookmark
         for name in sorted(set(step.repeated) - self._announced):
@@ -89,6 +105,10 @@ class TrainLoader:
     def _steps(self, rows: Rows, rows_done: int) -> Iterator[_Step | TitanError]:
         try:
             for first in itertools.count(rows_done, self._global_batch_size):
+                if self._end_row is not None and first >= self._end_row:
+                    return
+                firsts = [first + place for place in self._first_rows]
+                rows.fetch(firsts, [row + len(self._own_rows) for row in firsts])
                 block = np.stack([rows.row(first + place) for place in self._own_rows], dtype=np.int64)
                 batch = Batch(torch.from_numpy(block[:, :-1].copy()), torch.from_numpy(block[:, 1:].copy()))
                 if self._pin_device is not None:
@@ -119,30 +139,73 @@ class TrainLoader:
 
     def close(self) -> None:
         """Stops the thread. The position stays."""
+        if self._ahead is not None and self._peers.size > 1:
+            # A thread that stopped now could leave another rank's waiting for it. All go on to the same step, which
+            # none can have passed.
+            self._end_row = self._rows_done + (STEPS_AHEAD + 1) * self._global_batch_size
+            for _ in self._ahead:
+                pass
         # torchdata stops it when the last reference goes.
-        self._ahead = None
+        self._ahead = self._end_row = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:  # the other ranks may know nothing of it, so there is no waiting for them
+            self._ahead = None
+        self.close()
+
+
+class ValidationLoader:
+    """The corpus in order, for at most `steps` batches (-1: all). Every token but the first is a label once.
+
+    All ranks get equally many batches of full shape; where the data has ended, the labels are IGNORE_INDEX.
+    A stream is read once, by the `team` together, and each rank keeps its own ids for later passes.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        *,
+        seq_len: int,
+        local_batch_size: int,
+        dp_rank: int,
+        dp_size: int,
+        steps: int,
+        team: Team | None = None,
+    ) -> None:
+        if steps == -1 and corpus.is_endless:
+            raise ConfigError("validation.steps=-1 reads the whole set, and synthetic data has no end; give a count")
+        self._corpus, self._seq_len, self._share = corpus, seq_len, local_batch_size * seq_len
+        self._dp_rank, self._dp_size, self._steps = dp_rank, dp_size, None if steps == -1 else steps
+        self._kept: Iterator[np.ndarray] | None = None
+        if isinstance(corpus.tokens, Stream):
+            peers, dp_ranks = team or Team(ALONE, [dp_rank])
+            self._kept = itertools.islice(corpus.tokens.runs(self._share, dp_ranks, dp_size, peers), self._steps)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._kept is not None:
+            self._kept, runs = itertools.tee(self._kept)
+            return map(self._batch, runs)
+        own = slice(self._dp_rank * self._share, (self._dp_rank + 1) * self._share + 1)
+        windows = _windows(self._corpus.tokens.in_order(), self._dp_size * self._share)
+        return (self._batch(window[own]) for window in itertools.islice(windows, self._steps))
+
+    def _batch(self, run: np.ndarray) -> Batch:
+        own = torch.from_numpy(run.astype(np.int64))
+        real = max(len(own) - 1, 0)
+        tokens, labels = torch.zeros(self._share, dtype=torch.int64), torch.full((self._share,), IGNORE_INDEX)
+        tokens[:real], labels[:real] = own[:real], own[1:]
+        return Batch(tokens.view(-1, self._seq_len), labels.view(-1, self._seq_len))
 
 
 def validation_batches(
     corpus: Corpus, *, seq_len: int, local_batch_size: int, dp_rank: int, dp_size: int, steps: int
 ) -> Iterator[Batch]:
-    """The corpus in order, for at most `steps` batches (-1: all). Every token but the first is a label once.
-
-    All ranks get equally many batches of full shape; where the data has ended, the labels are IGNORE_INDEX.
-    """
-    if steps == -1 and corpus.is_endless:
-        raise ConfigError("validation.steps=-1 reads the whole set, and synthetic data has no end; give a count")
-    share = local_batch_size * seq_len
-
-    def own_batch(window: np.ndarray) -> Batch:
-        own = torch.from_numpy(window[dp_rank * share : (dp_rank + 1) * share + 1].astype(np.int64))
-        real = max(len(own) - 1, 0)
-        tokens, labels = torch.zeros(share, dtype=torch.int64), torch.full((share,), IGNORE_INDEX)
-        tokens[:real], labels[:real] = own[:real], own[1:]
-        return Batch(tokens.view(-1, seq_len), labels.view(-1, seq_len))
-
-    windows = _windows(corpus.tokens.in_order(), dp_size * share)
-    return map(own_batch, itertools.islice(windows, None if steps == -1 else steps))
+    """One pass of a rank on its own."""
+    sizes = {"seq_len": seq_len, "local_batch_size": local_batch_size, "dp_size": dp_size}
+    return iter(ValidationLoader(corpus, dp_rank=dp_rank, steps=steps, team=None, **sizes))
 
 
 def _windows(chunks: Iterator[np.ndarray], labels: int) -> Iterator[np.ndarray]:

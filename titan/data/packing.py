@@ -23,15 +23,22 @@ class Passage(NamedTuple):
 
 
 def pack(passages: Sequence[Passage], tokenizer: Tokenizer) -> np.ndarray:
+    return pack_each(passages, tokenizer)[0]
+
+
+def pack_each(passages: Sequence[Passage], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
+    """The ids, and how many of them each passage has."""
     bos = np.array([] if tokenizer.bos_id is None else [tokenizer.bos_id], np.uint32)
     eos = np.array([tokenizer.eos_id], np.uint32)
     whole = iter(tokenizer.encode_batch([passage.text for passage in passages if passage.starts]))
-    parts = []
+    parts, lengths = [np.empty(0, np.uint32)], []
     for passage in passages:
-        parts += [bos, next(whole)] if passage.starts else [_continued(passage.text, tokenizer)]
+        own = [bos, next(whole)] if passage.starts else [_continued(passage.text, tokenizer)]
         if passage.ends:
-            parts.append(eos)
-    return np.concatenate(parts)
+            own.append(eos)
+        parts += own
+        lengths.append(sum(map(len, own)))
+    return np.concatenate(parts), lengths
 
 
 def _continued(text: str, tokenizer: Tokenizer) -> np.ndarray:

@@ -1,16 +1,23 @@
-"""The order of training rows. Row k follows from the seed and k, so no rank needs to ask another."""
+"""The order of training rows. Row k follows from the seed and k, whichever rank asks for it."""
 
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+
+from titan.data.peers import ALONE, Peers
+
+_Index = TypeVar("_Index", int, np.ndarray)
 
 
 class Rows:
     """An endless, numbered series of rows of seq_len + 1 tokens. Ask for them in rising order."""
+
+    def fetch(self, firsts: Sequence[int], ends: Sequence[int]) -> None:
+        """All peers say together which rows come next: rank r will ask for those from `firsts[r]` up to `ends[r]`."""
 
     def row(self, index: int) -> np.ndarray:
         raise NotImplementedError
@@ -30,7 +37,8 @@ class Rows:
 class Tokens(Protocol):
     """Where a corpus's tokens come from."""
 
-    def shuffled(self, seq_len: int, seed: int) -> Rows: ...
+    def shuffled(self, seq_len: int, seed: int, peers: Peers = ALONE) -> Rows:
+        """Only a stream has work to share with `peers`."""
 
     def in_order(self) -> Iterator[np.ndarray]:
         """Every token once, in pieces of any length."""
@@ -38,18 +46,35 @@ class Tokens(Protocol):
 
 def shuffled_index(index: int, size: int, key: str) -> int:
     """Where a permutation of range(size), chosen by `key`, sends `index`. It takes no table."""
-    # A Feistel network permutes the next even power of two; repeating it walks back into range.
-    half = max(((size - 1).bit_length() + 1) // 2, 2)
+    half = _half_bits(size)
+    while (index := _permuted(index, half, key)) >= size:
+        pass
+    return index
+
+
+def shuffled_order(size: int, key: str) -> np.ndarray:
+    """`shuffled_index` of all of range(size)."""
+    half = _half_bits(size)
+    table = _permuted(np.arange(4**half, dtype=np.uint64), half, key).astype(np.int64)
+    order = table[:size].copy()
+    while (outside := order >= size).any():
+        order[outside] = table[order[outside]]
+    return order
+
+
+def _half_bits(size: int) -> int:
+    return max(((size - 1).bit_length() + 1) // 2, 2)
+
+
+def _permuted(index: _Index, half: int, key: str) -> _Index:
+    """A Feistel network permutes the next even power of two; repeating it walks back into range."""
     mask = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & mask
-        for round_key in _round_keys(key):
-            mixed = ((right + round_key) * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
-            mixed = ((mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9) >> 32
-            left, right = right, left ^ (mixed & mask)
-        index = (left << half) | right
-        if index < size:
-            return index
+    left, right = index >> half, index & mask
+    for round_key in _round_keys(key):
+        mixed = ((right + round_key) * 0x9E3779B97F4A7C15) & 0xFFFFFFFFFFFFFFFF
+        mixed = ((mixed ^ (mixed >> 29)) * 0xBF58476D1CE4E5B9) >> 32
+        left, right = right, left ^ (mixed & mask)
+    return (left << half) | right
 
 
 @functools.lru_cache(maxsize=64)
@@ -65,7 +90,7 @@ class Synthetic:
         self._vocab_size = vocab_size
         self._seed = seed
 
-    def shuffled(self, seq_len: int, seed: int) -> Rows:
+    def shuffled(self, seq_len: int, seed: int, peers: Peers = ALONE) -> Rows:
         return _RandomRows(self._vocab_size, seq_len, seed)
 
     def in_order(self) -> Iterator[np.ndarray]:
@@ -89,9 +114,9 @@ class Mixture:
     def __init__(self, parts: Sequence[tuple[Fraction, Tokens]]) -> None:
         self._parts = parts
 
-    def shuffled(self, seq_len: int, seed: int) -> Rows:
+    def shuffled(self, seq_len: int, seed: int, peers: Peers = ALONE) -> Rows:
         # A seed for each part, or a source named twice would give every row twice in a row.
-        rows = [tokens.shuffled(seq_len, seed + (place << 64)) for place, (_, tokens) in enumerate(self._parts)]
+        rows = [part.shuffled(seq_len, seed + (place << 64), peers) for place, (_, part) in enumerate(self._parts)]
         weights = [weight for weight, _ in self._parts]
         mixed = rows[-1]
         for place in reversed(range(len(rows) - 1)):
@@ -109,6 +134,11 @@ class _Interleaved(Rows):
 
     def _from_first(self, count: int) -> int:
         return count * self._share.numerator // self._share.denominator
+
+    def fetch(self, firsts: Sequence[int], ends: Sequence[int]) -> None:
+        taken = {count: self._from_first(count) for count in {*firsts, *ends}}
+        self._first.fetch([taken[count] for count in firsts], [taken[count] for count in ends])
+        self._rest.fetch([count - taken[count] for count in firsts], [count - taken[count] for count in ends])
 
     def row(self, index: int) -> np.ndarray:
         taken = self._from_first(index)

@@ -34,6 +34,11 @@ class Source:
     files: tuple[Path, ...] = ()
     left_out: tuple[Path, ...] = ()
 
+    @property
+    def is_remote(self) -> bool:
+        """On the hub, and no local folder that is laid out like a data set there."""
+        return self.kind == "hub" and not Path(re.split("[:@]", self.name)[0]).is_dir()
+
 
 def configured_sources(config: JobConfig, split: Split) -> list[tuple[Fraction, Source]]:
     """Each source of a split with its weight."""

@@ -1,34 +1,21 @@
 """Rows from a data set that is tokenized as it arrives.
 
-Every rank reads the whole stream and keeps its own rows. So the position is the same everywhere, and a run
-resumes on any number of ranks.
+The ranks share the work through a `Tape`, and which rank does what never shows in a row or a bookmark. So the
+position is the same everywhere, and a run resumes on any number of ranks.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from titan.data.packing import Passage, pack
-from titan.data.sampling import Rows, shuffled_index
+from titan.data.peers import ALONE, Peers
+from titan.data.sampling import Rows, shuffled_index, shuffled_order
+from titan.data.tape import Position, Shards, Tape, Visit
 from titan.data.tokenizer import Tokenizer
-from titan.spec.errors import InputError
 
 BLOCK_TOKENS = 1 << 20
-
-
-class Shards(Protocol):
-    name: str
-    n_shards: int
-
-    def shard_texts(self, shard: int, skip: int = 0) -> Iterator[str]: ...
-
-
-class _Position(NamedTuple):
-    epoch: int = 0
-    shard: int = 0  # Counted in the epoch's order.
-    record: int = 0
-    token: int = 0
 
 
 class Stream:
@@ -37,88 +24,128 @@ class Stream:
         self.block_tokens = block_tokens
         self._tokenizer = tokenizer
 
-    def shuffled(self, seq_len: int, seed: int) -> Rows:
-        return _StreamRows(self, seq_len, seed)
+    def shuffled(self, seq_len: int, seed: int, peers: Peers = ALONE) -> Rows:
+        return _StreamRows(self, seq_len, seed, peers)
 
     def in_order(self) -> Iterator[np.ndarray]:
-        for shard in range(self.shards.n_shards):
-            yield from (ids for _, ids in self.documents(shard))
+        tape, start = self._in_order(ALONE), 0
+        while tape.grow():
+            yield tape.deal(np.array([start]), np.array([0]), tape.end - start)[start]
+            tape.forget(start := tape.end)
 
-    def documents(self, shard: int, skip: int = 0) -> Iterator[tuple[int, np.ndarray]]:
-        """The ids of each record that holds text, with the record's number in the shard."""
-        for record, text in enumerate(self.shards.shard_texts(shard, skip), skip):
-            if text.strip():
-                yield record, pack([Passage(text)], self._tokenizer)
+    def runs(self, labels: int, places: Sequence[int], per_window: int, peers: Peers) -> Iterator[np.ndarray]:
+        """Cuts the tokens, in order, into runs of `labels` + 1, each starting with the last token of the one before.
+
+        Of each window of runs, rank r gets number `places[r]`. In the last window it may be short or empty.
+        """
+        tape = self._in_order(peers)
+        for start in itertools.count(0, per_window * labels):
+            tape.forget(start)
+            while tape.end <= start + per_window * labels and tape.grow():
+                pass
+            if tape.end <= start + 1:
+                return
+            [run] = tape.deal(start + labels * np.array(places), np.arange(peers.size), labels + 1).values()
+            yield run
+
+    def _in_order(self, peers: Peers) -> Tape:
+        return self.tape((Visit(0, shard, shard) for shard in range(self.shards.n_shards)), 0, peers)
+
+    def tape(self, visits: Iterator[Visit], start: int, peers: Peers) -> Tape:
+        return Tape(self.shards, self._tokenizer, visits, start, peers, part_size=max(self.block_tokens // 4, 1))
+
+
+class _Block(NamedTuple):
+    first_row: int
+    end_row: int
+    epoch: int
 
 
 class _StreamRows(Rows):
     """Shuffles the shards each epoch, and the rows within each block. A bookmark is where a block starts."""
 
-    def __init__(self, stream: Stream, seq_len: int, seed: int) -> None:
-        self._stream, self._seq_len, self._seed = stream, seq_len, seed
+    def __init__(self, stream: Stream, seq_len: int, seed: int, peers: Peers) -> None:
+        self._stream, self._seq_len, self._seed, self._peers = stream, seq_len, seed, peers
         self._block_rows = max(stream.block_tokens // seq_len, 1)
-        self._go_to(0, _Position())
+        self._latest_order: tuple[tuple[int, int], np.ndarray] | None = None
+        self._go_to(0, Position())
 
-    def _go_to(self, row: int, position: _Position) -> None:
-        self._documents = self._read(position)
-        self._held: list[tuple[_Position, np.ndarray]] = []
-        self._block = np.empty(0, np.uint32)
-        self._block_position = position
-        self._first_row = self._end_row = row
+    def _go_to(self, row: int, position: Position) -> None:
+        visits = _visits(self._stream.shards.n_shards, self._seed, position)
+        self._tape = self._stream.tape(visits, row * self._seq_len - position.token, self._peers)
+        self._blocks = [_Block(row, row, position.epoch)]
+        self._marked = self._blocks[0], position
+        self._fetched: dict[int, np.ndarray] = {}
 
-    def _read(self, start: _Position) -> Iterator[tuple[_Position, np.ndarray]]:
-        epoch, first_shard, skip, token = start
-        count = self._stream.shards.n_shards
-        while True:
-            is_empty = True
-            for place in range(first_shard, count):
-                shard = shuffled_index(place, count, f"{self._seed} shards {epoch}")
-                for record, ids in self._stream.documents(shard, skip):
-                    yield _Position(epoch, place, record, token), ids[token:]
-                    is_empty, token = False, 0
-                skip = 0
-            if is_empty:
-                raise InputError(f"{self._stream.shards.name} holds no text; give data that is not empty")
-            epoch, first_shard = epoch + 1, 0
-
-    def _next_block(self) -> None:
+    def _next_block(self) -> _Block:
         """Takes rows until the block is full or the epoch ends. An epoch's last row runs on into the next."""
-        held = self._held or [next(self._documents)]
-        start = held[0][0]
-        size = sum(len(ids) for _, ids in held)
-        rows = self._block_rows
+        tape, first, rows = self._tape, self._blocks[-1].end_row, self._block_rows
+        start = first * self._seq_len
+        while tape.end <= start:
+            tape.grow()
+        epoch = tape.epoch_at(start)
         while True:
-            position, ids = held[-1]
-            if position.epoch > start.epoch:
-                rows = min(rows, -(-(size - len(ids)) // self._seq_len))
-            if size > rows * self._seq_len:
-                break
-            held.append(next(self._documents))
-            size += len(held[-1][1])
-        self._block = np.concatenate([ids for _, ids in held])
-        self._block_position = start
-        self._first_row, self._end_row = self._end_row, self._end_row + rows
-        # The block's last token, which lies in the last document, is also the first of the next block.
-        used = rows * self._seq_len - (size - len(ids))
-        self._held = [(position._replace(token=position.token + used), ids[used:])]
+            if epoch in tape.epoch_ends:
+                rows = min(rows, -(-(tape.epoch_ends[epoch] - start) // self._seq_len))
+            # The block's last token is also the first of the next block.
+            if tape.end > start + rows * self._seq_len:
+                return _Block(first, first + rows, epoch)
+            tape.grow()
 
-    def _reach(self, count: int) -> None:
-        while self._end_row < count:
-            self._next_block()
+    def _reach(self, count: int, keep_from: int) -> None:
+        while True:
+            while len(self._blocks) > 1 and self._blocks[0].end_row <= keep_from:
+                del self._blocks[0]
+                self._tape.forget(self._blocks[0].first_row * self._seq_len)
+            if self._blocks[-1].end_row >= count:
+                return
+            self._blocks.append(self._next_block())
+
+    def fetch(self, firsts: Sequence[int], ends: Sequence[int]) -> None:
+        self._reach(max(ends), keep_from=min(firsts))
+        length, rank, wanted_from, wanted_to = self._seq_len, self._peers.rank, np.array(firsts), np.array(ends)
+        found = [np.empty((3, 0), np.int64)]
+        for first, end, _ in self._blocks:
+            takes = max(firsts[rank], first) < min(ends[rank], end)
+            if not (takes or self._tape.holds_any(first * length, end * length + 1)):
+                continue
+            low = wanted_from.clip(first, end)
+            counts = wanted_to.clip(first, end) - low
+            takers = np.repeat(np.arange(len(counts)), counts)
+            rows = (low + counts - counts.cumsum())[takers] + np.arange(len(takers))
+            found.append(np.stack([rows, (first + self._order(first, end)[rows - first]) * length, takers]))
+        rows, starts, takers = np.concatenate(found, axis=1)
+        runs, own = self._tape.deal(starts, takers, length + 1), takers == rank
+        self._fetched = {row: runs[start] for row, start in zip(rows[own].tolist(), starts[own].tolist(), strict=True)}
+
+    def _order(self, first: int, end: int) -> np.ndarray:
+        """The latest is kept, since a block of short rows lasts for many steps."""
+        if self._latest_order is None or self._latest_order[0] != (first, end):
+            self._latest_order = (first, end), shuffled_order(end - first, f"{self._seed} block {first}")
+        return self._latest_order[1]
 
     def row(self, index: int) -> np.ndarray:
-        self._reach(index + 1)
-        key = f"{self._seed} block {self._first_row}"
-        start = shuffled_index(index - self._first_row, self._end_row - self._first_row, key) * self._seq_len
-        return self._block[start : start + self._seq_len + 1].copy()
+        if index not in self._fetched:
+            assert self._peers.size == 1, "ranks that share a stream fetch their rows together"
+            self.fetch([index], [index + 1])
+        return self._fetched[index]
 
     def repeated(self, count: int) -> list[str]:
-        self._reach(count)
-        return [self._stream.shards.name] if self._block_position.epoch else []
+        self._reach(count, keep_from=count)
+        return [self._stream.shards.name] if self._blocks[-1].epoch else []
 
     def bookmark(self, count: int) -> Any:
-        self._reach(count)
-        return {"row": self._first_row, **self._block_position._asdict()}
+        self._reach(count, keep_from=count)
+        if (block := self._blocks[-1]) != self._marked[0]:
+            self._marked = block, self._tape.position(block.first_row * self._seq_len)
+        return {"row": block.first_row, **self._marked[1]._asdict()}
 
     def restore(self, bookmark: Any) -> None:
-        self._go_to(bookmark["row"], _Position(*(bookmark[field] for field in _Position._fields)))
+        self._go_to(bookmark["row"], Position(*(bookmark[field] for field in Position._fields)))
+
+
+def _visits(count: int, seed: int, start: Position) -> Iterator[Visit]:
+    for number in itertools.count(first := start.epoch * count + start.shard):
+        epoch, place = divmod(number, count)
+        shard = shuffled_index(place, count, f"{seed} shards {epoch}")
+        yield Visit(epoch, place, shard, start.record if number == first else 0)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from titan.data.cache import remembered
+from titan.data.peers import ALONE, Peers
 from titan.data.sampling import Rows, shuffled_index
 from titan.spec.errors import InputError
 
@@ -59,7 +60,7 @@ class StoredTokens:
             start, length = start + len(part), length - len(part)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64)
 
-    def shuffled(self, seq_len: int, seed: int) -> Rows:
+    def shuffled(self, seq_len: int, seed: int, peers: Peers = ALONE) -> Rows:
         return _StoredRows(self, seq_len, seed)
 
     def in_order(self) -> Iterator[np.ndarray]:

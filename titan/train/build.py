@@ -5,7 +5,6 @@ import os
 import torch
 
 from titan.data.corpus import Corpus, open_corpus
-from titan.data.loader import TrainLoader
 from titan.optim.optimizer import Optimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -16,6 +15,7 @@ from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.shapes import Shape, model_shape
+from titan.train.loaders import host_peers, train_loader, validation_loader
 from titan.train.preflight import compute_dtype
 from titan.train.trainer import Trainer
 from titan.workloads.workload import Workload, choose_workload, fit_to_data
@@ -29,10 +29,10 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     if torch.are_deterministic_algorithms_enabled() != config.debug.deterministic:  # an earlier run may have set it
         torch.use_deterministic_algorithms(config.debug.deterministic)
     shape = shape or model_shape(config.model)
-    corpus = _agreed(open_corpus(config, shape.vocab_size, "train"), config, world)
+    corpus = _agreed(open_corpus(config, shape.vocab_size, "train", host_peers(world)), config, world)
     validation = None
     if config.validation.enable:
-        validation = _agreed(open_corpus(config, shape.vocab_size, "validation"), config, world)
+        validation = _agreed(open_corpus(config, shape.vocab_size, "validation", host_peers(world)), config, world)
     shape = fit_to_data(shape, config, [corpus, validation] if validation else [corpus])
 
     layout = check_job(config, world.size, shape)
@@ -43,17 +43,10 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     allocate(model, workload)
     initialize(model.shards, workload.initial_std, config.debug.seed)
     model.weights_changed()
-    loader = TrainLoader(
-        corpus,
-        seq_len=layout.seq_len,
-        global_batch_size=layout.global_batch_size,
-        dp_rank=mesh.dp_rank,
-        dp_size=layout.dp,
-        seed=config.debug.seed,
-        pin_memory=world.device.type == "cuda",
-    )
+    loader = train_loader(corpus, mesh, config.debug.seed)
+    held_out = validation_loader(validation, mesh, config.validation.steps) if validation else None
     optimizer = Optimizer(model.shards, config.optimizer)
-    return Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, validation)
+    return Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, validation, held_out)
 
 
 def allocate(model: ParallelModel, workload: Workload) -> None:

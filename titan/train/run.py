@@ -86,7 +86,7 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
                 cleanup.enter_context(store_of(config).claim())
             start = find_start(config, world.size, world)
             trainer = build_trainer(start.config, world, start.shape)
-            cleanup.callback(trainer.loader.close)
+            cleanup.enter_context(trainer.loader)
             restore(trainer, start)
             journal.record.applied["resumed_from"] = str(start.resumed.folder) if start.resumed else None
             saver = Saver(trainer, start, journal.record.id) if config.checkpoint.enable else None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from titan.data.corpus import Corpus
-from titan.data.loader import Batch, TrainLoader, validation_batches
+from titan.data.loader import Batch, TrainLoader, ValidationLoader
 from titan.optim.optimizer import Optimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.model import Inputs, Loss, ParallelModel
@@ -41,6 +41,7 @@ class Trainer:
     corpus: Corpus
     loader: TrainLoader
     validation_corpus: Corpus | None
+    validation_loader: ValidationLoader | None = None
     step: int = 0  # steps done
     tokens_seen: int = 0
 
@@ -68,19 +69,11 @@ class Trainer:
         return norm, lr
 
     def validation_losses(self) -> Iterator[Loss]:
-        assert self.validation_corpus is not None
-        batches = validation_batches(
-            self.validation_corpus,
-            seq_len=self.layout.seq_len,
-            local_batch_size=self.layout.local_batch_size,
-            dp_rank=self.model.mesh.dp_rank,
-            dp_size=self.layout.dp,
-            steps=self.config.validation.steps,
-        )
+        assert self.validation_corpus is not None and self.validation_loader is not None
         for part in self.model.parts:
             part.eval()
         try:
-            for batch in batches:
+            for batch in self.validation_loader:
                 yield self.model.evaluate(*self._local_batches(batch, self.validation_corpus))
         finally:
             for part in self.model.parts:

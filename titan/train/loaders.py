@@ -1,0 +1,54 @@
+"""A rank's loaders, and the groups over which they share a stream with the other ranks."""
+
+import logging
+
+import torch.distributed as dist
+
+from titan.data.corpus import Corpus
+from titan.data.gloo_peers import GlooPeers
+from titan.data.loader import Team, TrainLoader, ValidationLoader
+from titan.data.peers import ALONE, Peers
+from titan.parallel.mesh import Mesh
+from titan.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+
+def host_peers(world: World) -> Peers:
+    """For the main thread."""
+    return ALONE if world.host_group is None else GlooPeers(world.host_group)
+
+
+def train_loader(corpus: Corpus, mesh: Mesh, seed: int) -> TrainLoader:
+    world, layout, team = mesh.world, mesh.layout, None
+    rows, dp_rank, dp_size = layout.global_batch_size, mesh.dp_rank, layout.dp
+    if corpus.is_streamed and world.simulated:
+        # Its true rows would cost it the tokenizing of all ranks, which no real rank pays.
+        log.info("simulated: with no peers to share the stream, this rank reads only as many rows as it trains on")
+        rows, dp_rank, dp_size = rows // dp_size, 0, 1
+    elif corpus.is_streamed and world.host_group is not None:
+        # Messages from the loading thread would interleave with those of training on any shared group.
+        group = dist.new_group(backend="gloo", timeout=world.timeout, group_desc="data")
+        team = Team(GlooPeers(group), world.gather(dp_rank))
+    return TrainLoader(
+        corpus,
+        seq_len=layout.seq_len,
+        global_batch_size=rows,
+        dp_rank=dp_rank,
+        dp_size=dp_size,
+        seed=seed,
+        pin_memory=world.device.type == "cuda",
+        team=team,
+    )
+
+
+def validation_loader(corpus: Corpus, mesh: Mesh, steps: int) -> ValidationLoader:
+    return ValidationLoader(
+        corpus,
+        seq_len=mesh.layout.seq_len,
+        local_batch_size=mesh.layout.local_batch_size,
+        dp_rank=mesh.dp_rank,
+        dp_size=mesh.layout.dp,
+        steps=steps,
+        team=Team(host_peers(mesh.world), mesh.world.gather(mesh.dp_rank)) if corpus.is_streamed else None,
+    )
