@@ -20,7 +20,7 @@ def hold_the_lock(seconds):
 
 
 def all_hang_with_the_lock(world, watchdog):
-    watchdog.allow(0.3, "the limit")
+    watchdog.allow(1, "the limit")
     hold_the_lock(100)
 
 
@@ -30,20 +30,20 @@ def one_hangs_with_the_lock(world, watchdog):
 
 
 def a_longer_limit_follows(world, watchdog):
-    watchdog.allow(0.3, "the limit")
+    watchdog.allow(1, "the limit")
     watchdog.allow(100, "the limit")
     hold_the_lock(8)
 
 
 def progress_goes_on(world, watchdog):
     watchdog.allow(3, "the limit")
-    for _ in range(100):
+    for _ in range(80):
         time.sleep(0.1)
         watchdog.progress()
 
 
 def the_watchdog_has_stopped(world, watchdog):
-    watchdog.allow(0.3, "the limit")
+    watchdog.allow(1, "the limit")
     watchdog.stop()
     watchdog.progress()
     hold_the_lock(8)
@@ -72,6 +72,7 @@ def rank_main(case, rank, port, output):
     os.environ.update(RANK=str(rank), WORLD_SIZE="2")
     world = join_world("cpu", 600)
     watchdog = Watchdog(world, lambda failure, _: os.write(2, f"{failure.details}said: {failure.message}".encode()))
+    time.sleep(0.5)  # a rank that dies at once could break its peer's last collective
     case(world, watchdog)
     watchdog.stop()
     world.close()

@@ -6,6 +6,7 @@ torchrun's `--numa-binding` does the same, but only from its own command line, a
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -15,7 +16,7 @@ from titan.spec.errors import ConfigError
 
 def gpu_folder(device: torch.device) -> Path:
     """Where the kernel describes the GPU."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)  # the stubs lack its PCI address
     return Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
 
 
