@@ -1,66 +1,58 @@
-"""Runs titan beside other trainers, in turns, on the same shape, precision, optimizer and batch.
+"""Runs titan beside other trainers on the same shape, precision, optimizer and batch.
 
     python benchmarks/versus.py cpu_small --out outputs/versus
     titan report outputs/versus --baseline 'torchtitan*' --out versus.html
 
-Each case has a folder of run records in OUT, so `titan compare` takes any two. Running again adds launches.
+In a CPU suite, a round is one duel for each layout: its trainers stay alive and take turns ten times a second. In the
+GPU suite, a round is one whole launch of each trainer. Each case has a folder of run records in OUT, so `titan compare`
+takes any two. Running again adds rounds. --section.key value overrides a setting of the job in every case.
 """
 
 import argparse
-import json
-import os
-import socket
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
-import torch
+from contestants import HERE, PEERS, Case, launch_alone, launch_duel
 
-from titan.bench.job import Job, describe_outcome, launch_job
+from titan.bench.interleave import in_turn
+from titan.bench.job import Job, describe_outcome
+from titan.bench.process import exit_on_termination
 from titan.bench.runner import slug
-from titan.metrics.environment import describe_environment
+from titan.cli.bench_options import at_least, parse_with_overrides, seconds
 from titan.models import onednn
-from titan.spec.check import check_job
-from titan.spec.hardware import find_device, utilization
-from titan.spec.record import RECORD_NAME, RunRecord
-from titan.spec.shapes import flavor_shape
+from titan.spec.errors import ConfigError, TitanError
+from titan.spec.record import RunRecord
 
-HERE = Path(os.path.relpath(Path(__file__).parent))
-PEERS = Path(os.environ.get("TITAN_PEER_DIR", "~/.cache/titan-peer")).expanduser()
-TIMEOUT_S = 900
+LIKE_FOR_LIKE = {"activation_checkpoint.mode": "none", "job.cpu_allocator": "system"}
+SECONDS, WARMUP_STEPS = 15.0, 2
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    job: Job
-    worker: str | None = None  # a file of peers/; None is titan
-    options: dict[str, Any] = field(default_factory=dict)
-
-
-def cpu_cases(config: str) -> list[Case]:
-    cases = []
+def cpu_duels(config: str) -> list[list[Case]]:
+    duels = []
     for layout, nproc, overrides in (
         ("1 rank", 1, {}),
         ("FSDP2", 2, {"training.local_batch_size": 1}),
         ("TP", 2, {"parallelism.tensor_parallel_degree": 2}),
     ):
         job = Job(config, overrides, nproc)
-        cases.append(Case(f"titan, {layout}", job))
+        cases = [
+            Case(f"titan, {layout}", job),
+            Case(f"titan like for like, {layout}", job).with_overrides(LIKE_FOR_LIKE),
+        ]
         if onednn.beats_blas():  # shows how much of the lead is that library's
-            on_mkl = Job(config, overrides | {"training.matmul_backend": "blas"}, nproc)
-            cases.append(Case(f"titan on MKL, {layout}", on_mkl))
+            cases.append(Case(f"titan on MKL, {layout}", job).with_overrides({"training.matmul_backend": "blas"}))
         for release in ("0.4.0", "0.3.0"):
             worker = f"torchtitan_{release.replace('.', '_')}.py"
             cases.append(Case(f"torchtitan {release}, {layout}", job, worker, {"loss_chunks": 8}))
             cases.append(Case(f"torchtitan {release} plain loss, {layout}", job, worker, {"loss_chunks": 0}))
         if layout != "TP":
             cases.append(Case(f"transformers, {layout}", job, "transformers_llama.py"))
-    return cases
+        duels.append(cases)
+    return duels
 
 
 def gpu_cases() -> list[Case]:
@@ -74,120 +66,84 @@ def gpu_cases() -> list[Case]:
     ]
 
 
+GPU_SUITE = "gpu_1b"
 SUITES = {
-    "cpu_small": lambda: cpu_cases(str(HERE / "configs/cpu_small.toml")),
-    "cpu_deep": lambda: cpu_cases(str(HERE / "configs/cpu_deep.toml")),
-    "gpu_1b": gpu_cases,
+    "cpu_small": lambda: cpu_duels(str(HERE / "configs/cpu_small.toml")),
+    "cpu_deep": lambda: cpu_duels(str(HERE / "configs/cpu_deep.toml")),
+    GPU_SUITE: lambda: [gpu_cases()],
 }
 
 
-def start_ranks(case: Case, folder: Path, python: str) -> list[subprocess.Popen[bytes]]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(case.job.nproc)}
-    shared["OMP_NUM_THREADS"] = os.environ.get(
-        "OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // case.job.nproc))
-    )
-    worker = HERE / "peers" / str(case.worker)
-    # Older releases lie beside the environment, which holds the newest.
-    if (release := PEERS / "pkgs" / worker.stem.partition("_")[2].replace("_", ".")).is_dir():
-        shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(release), os.environ.get("PYTHONPATH")]))
-    with (folder / "launch.log").open("wb") as log:
-        return [
-            subprocess.Popen(
-                [python, worker, folder / "job.txt"],
-                env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdout=log,
-                stderr=log,
-            )
-            for rank in range(case.job.nproc)
-        ]
-
-
-def run_peer(case: Case, folder: Path, python: str, command: list[str]) -> RunRecord:
-    config = case.job.check()
-    shape, layout, device = flavor_shape(config.model), check_job(config, case.job.nproc), config.job.device
-    applied = {
-        "device": device,
-        "dtype": "bfloat16" if device == "cuda" else "float32",
-        "shape": asdict(shape),
-        "layout": asdict(layout),
-    }
-    work = {"steps": config.training.steps, "warmup_steps": config.metrics.warmup_steps, "lr": config.optimizer.lr}
-    work |= {"accumulation": layout.accumulation, "folder": str(folder), "loss_chunks": 0, "recompute": False}
-    folder.mkdir(parents=True)
-    (folder / "job.txt").write_text(json.dumps(applied | work | case.options))
-    record = RunRecord(command=command, config=config.model_dump(mode="json"), applied=applied)
-
-    ranks, deadline = start_ranks(case, folder, python), time.monotonic() + TIMEOUT_S
-    try:
-        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
-            time.sleep(0.2)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    if set(codes) != {0}:
-        record.finish("failed", f"the ranks' exit codes were {codes}")
-        return record
-    results = [json.loads((folder / f"rank{rank}.result").read_text()) for rank in range(case.job.nproc)]
-    if results[0]["parameters"] != shape.parameters:
-        record.finish("failed", f"it built {results[0]['parameters']:,} parameters, not {shape.parameters:,}")
-        return record
-    record.applied["trainer"] = results[0]["trainer"]
-    record.environment = describe_environment(torch.device(device)) | {"world_size": case.job.nproc}
-    record.environment |= {key: results[0][key] for key in ("torch", "threads")}
-    step_time_s = max(result["step_time_s"] for result in results)
-    rate = layout.tokens_per_step / layout.world_size / step_time_s
-    record.summary = {
-        "parameters": shape.parameters,
-        "step_time_s": step_time_s,
-        "tokens_per_s_per_device": rate,
-        "peak_memory_bytes": max(result["peak_memory_bytes"] for result in results),
-    }
-    if known := find_device(record.environment["device_name"]):
-        peak = known.bf16_tflops * 1e12
-        record.summary |= {"peak_flops": peak, "peak_source": "table"}
-        for key, causal in (("mfu", False), ("mfu_causal", True)):
-            record.summary[key] = utilization(shape.flops_per_token(layout.seq_len, causal), rate, peak)
-    record.finish("ok")
-    return record
-
-
-def main() -> int:
+def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
+    """The arguments, and the chosen cases of each layout."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=at_least(1), default=7, help="rounds (default: 7)")
     parser.add_argument("--case", action="append", metavar="PATTERN", help="only these cases; may be repeated")
+    parser.add_argument(
+        "--seconds", type=seconds, help=f"of its own time, for each side of a duel (default: {SECONDS:g})"
+    )
+    parser.add_argument("--warmup", type=at_least(1), help=f"steps before a duel's turns (default: {WARMUP_STEPS})")
     parser.add_argument("--peer-python", help="an interpreter that has the peers (default: set one up from PyPI)")
-    args = parser.parse_args()
-    everything = SUITES[args.suite]()
-    cases = [case for case in everything if any(fnmatch(case.name, pattern) for pattern in args.case or ["*"])]
-    if not cases:
-        parser.error(f"no case matches; there are: {'; '.join(case.name for case in everything)}")
-    if not args.peer_python and any(case.worker for case in cases):
-        subprocess.run(["bash", HERE / "peers/setup.sh"], check=True)
+    args, overrides = parse_with_overrides(parser, argv)
+    if args.suite == GPU_SUITE and (args.seconds or args.warmup):
+        parser.error(f"--seconds and --warmup are for duels, and {GPU_SUITE} times whole launches; remove them")
+    layouts, patterns = SUITES[args.suite](), args.case or ["*"]
+    names = [case.name for cases in layouts for case in cases]
+    for pattern in patterns:
+        if not any(fnmatch(name, pattern) for name in names):
+            parser.error(f"no case matches {pattern!r}; there are: {'; '.join(names)}")
+    chosen = [
+        [case.with_overrides(overrides) for case in cases if any(fnmatch(case.name, one) for one in patterns)]
+        for cases in layouts
+    ]
+    for case in (case for cases in chosen for case in cases):
+        if (device := case.job.check().job.device) != "cpu" and args.suite != GPU_SUITE:
+            raise ConfigError(
+                f'job.device="{device}": a paused process does not pause a GPU; use the suite {GPU_SUITE}'
+            )
+    args.repeated = [*Job(None, overrides).override_words]
+    args.repeated += [f"--{key}={value:g}" for key in ("seconds", "warmup") if (value := getattr(args, key))]
+    return args, [cases for cases in chosen if cases]
 
-    failed = False
+
+def play(args: argparse.Namespace, cases: list[Case]) -> Iterator[tuple[Case, Path, Path, RunRecord]]:
+    """One round of one layout: each case with its folder, its record's path and its record."""
+    python = args.peer_python or str(PEERS / "venv/bin/python")
+    homes = [args.out / slug(case.name) for case in cases]
+    folders = [home / f"{len(list(home.glob('*'))) + 1:02}" for home in homes]
+    if args.suite == GPU_SUITE:
+        launches = (launch_alone(case, folder, python) for case, folder in zip(cases, folders, strict=True))
+    else:
+        launches = launch_duel(cases, folders, python, args.seconds or SECONDS, args.warmup or WARMUP_STEPS)
+    for case, folder, (path, record) in zip(cases, folders, launches, strict=True):
+        if case.worker or args.suite != GPU_SUITE:
+            record.command = ["python", "benchmarks/versus.py", args.suite, "--case", case.name, *args.repeated]
+            record.command += ["--out", "outputs/versus"]
+        yield case, folder, path, record
+
+
+def main(argv: list[str]) -> int:
+    args, layouts = parse(argv)
+    if not args.peer_python and any(case.worker for cases in layouts for case in cases):
+        subprocess.run(["bash", HERE / "peers/setup.sh"], check=True)
+    failed, began = False, time.monotonic()
     for repeat in range(args.repeats):
-        for case in cases[:: -1 if repeat % 2 else 1]:  # forward, then backward, so that drift favours none
-            home = args.out / slug(case.name)
-            folder = home / f"{len(list(home.glob('*'))) + 1:02}"
-            if case.worker is None:
-                path, record = launch_job(case.job, folder, TIMEOUT_S)
-            else:
-                command = ["python", "benchmarks/versus.py", args.suite, "--case", case.name, "--out", "outputs/versus"]
-                path, record = (
-                    folder / RECORD_NAME,
-                    run_peer(case, folder, args.peer_python or str(PEERS / "venv/bin/python"), command),
-                )
-            record.model_copy(update={"case": case.name}).write(path)
-            memory = f", {peak / 2**20:,.0f} MiB" if (peak := record.summary.get("peak_memory_bytes")) else ""
-            print(f"{case.name}: {describe_outcome(record, folder)}{memory}", flush=True)
-            failed |= record.status != "ok"
+        print(f"round {repeat + 1} of {args.repeats}, at {time.monotonic() - began:.0f} s", flush=True)
+        for cases in layouts:
+            for case, folder, path, record in play(args, list(in_turn(cases, repeat))):
+                record.model_copy(update={"case": case.name}).write(path)
+                memory = f", {peak / 2**20:,.0f} MiB" if (peak := record.summary.get("peak_memory_bytes")) else ""
+                print(f"{case.name}: {describe_outcome(record, folder)}{memory}", flush=True)
+                failed |= record.status != "ok"
     return int(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        with exit_on_termination():
+            sys.exit(main(sys.argv[1:]))
+    except TitanError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -30,33 +30,35 @@ def random_batches(job: Any) -> Iterator[tuple[Tensor, Tensor]]:
         yield rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
-def measure(job: Any, step: Callable[[], None], trainer: str, parameters: int) -> None:
-    """Times the steps after the warm-up as one stretch, as titan does, and writes this rank's result."""
-    on_gpu = job.device == "cuda"
+def measure(job: Any, step: Callable[[], None], trainer: str, parameters: int, **settings: Any) -> None:
+    """Says what was built, then times the steps after the warm-up as one stretch, as titan does.
 
-    def now() -> float:
+    `settings` are the trainer's `recomputation`, `loss_chunks`, `reshard_after_forward` and `compiled` parts. A duel
+    times the printed lines instead, and ends the process before its last step.
+    """
+    on_gpu = job.device == "cuda"
+    built = {
+        "applied": {"trainer": trainer, **settings, **({} if on_gpu else {"cpu_allocator": "system"})},
+        "environment": {"torch": torch.__version__, "threads": torch.get_num_threads()},
+        "parameters": parameters,
+    }
+    Path(job.folder, f"rank{RANK}.built").write_text(json.dumps(built))
+
+    def time_after(steps: range) -> float:
+        for number in steps:
+            step()
+            os.write(sys.stdout.fileno(), b"\nstep %d\n" % (number + 1))  # one write, as the ranks share the output
         if on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    for _ in range(job.warmup_steps):
-        step()
-    start = now()
-    for _ in range(job.steps - job.warmup_steps):
-        step()
-    seconds = now() - start
+    start = time_after(range(job.warmup_steps))
+    seconds = time_after(range(job.warmup_steps, job.steps)) - start
     if on_gpu:
         peak = torch.cuda.max_memory_reserved()
     else:
         peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-    result = {
-        "trainer": trainer,
-        "torch": torch.__version__,
-        "threads": torch.get_num_threads(),
-        "parameters": parameters,
-        "step_time_s": seconds / (job.steps - job.warmup_steps),
-        "peak_memory_bytes": peak,
-    }
+    result = {"step_time_s": seconds / (job.steps - job.warmup_steps), "peak_memory_bytes": peak}
     Path(job.folder, f"rank{RANK}.result").write_text(json.dumps(result))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -1,17 +1,22 @@
-"""One rank of torchtitan 0.2.2's own Trainer on a GPU, unpatched. It is the last release that runs on torch 2.11."""
+"""One rank of torchtitan 0.2.2's own Trainer, unpatched on a GPU. It is the last release that runs on torch 2.11."""
 
 from dataclasses import replace
 
-import torchtitan
 from harness import measure, random_batches, read_job
-from torchtitan.config import JobConfig
-from torchtitan.models import llama3
-from torchtitan.protocols.train_spec import register_train_spec
-from torchtitan.train import Trainer
 
 
 def main() -> None:
     job = read_job()
+    if job.device == "cpu":  # a rehearsal of the GPU suite
+        import torchtitan_cpu
+
+        torchtitan_cpu.load("0.2.2", job, trainer_module="train")
+    import torchtitan
+    from torchtitan.config import JobConfig
+    from torchtitan.models import llama3
+    from torchtitan.protocols.train_spec import register_train_spec
+    from torchtitan.train import Trainer
+
     shape, layout = job.shape, job.layout
     # The peer derives the feed-forward width and rounds it up to `multiple_of`; a tiny multiplier makes it just that.
     same = {key: getattr(shape, key) for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size")}
@@ -43,7 +48,16 @@ def main() -> None:
         trainer.train_step(batches)
 
     trainer.metrics_processor.should_log = lambda _step: False  # logging would reset the peak memory
-    measure(job, step, f"torchtitan {torchtitan.__version__}", sum(p.numel() for p in model.parameters()))
+    measure(
+        job,
+        step,
+        f"torchtitan {torchtitan.__version__}",
+        sum(p.numel() for p in model.parameters()),
+        recomputation=config.activation_checkpoint.mode,
+        loss_chunks=0,
+        reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
+        compiled=config.compile.components,
+    )
 
 
 if __name__ == "__main__":

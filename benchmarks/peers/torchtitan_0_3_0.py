@@ -33,6 +33,7 @@ def build_trainer(job: Any) -> Any:
     config.parallelism.spmd_backend = "partial_dtensor"  # its default needs a later FSDP than torch 2.13's
     config.activation_checkpoint, config.compile.enable = FullAC.Config() if job.recompute else None, True
     config.metrics.log_freq = job.steps + 1  # only the first step logs
+    config.comm.init_timeout_seconds = job.timeout_s  # a duel may pause it within a collective
     return config.build()
 
 
@@ -49,7 +50,17 @@ def main() -> None:
         trainer.gc_handler.run(trainer.step)
         trainer.train_step(batches)
 
-    measure(job, step, "torchtitan 0.3.0", sum(p.numel() for p in trainer.model_parts[0].parameters()))
+    config = trainer.config
+    measure(
+        job,
+        step,
+        "torchtitan 0.3.0",
+        sum(p.numel() for p in trainer.model_parts[0].parameters()),
+        recomputation="full" if config.activation_checkpoint else "none",
+        loss_chunks=cpu.loss_chunks(config),
+        reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
+        compiled=config.compile.components,
+    )
 
 
 if __name__ == "__main__":

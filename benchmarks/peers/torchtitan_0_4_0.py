@@ -131,6 +131,7 @@ def build_trainer(job: Any) -> Any:
     )
     config.debug.enable_structured_logging = False
     config.metrics.log_freq = job.steps + 1  # only the first step logs
+    config.comm.init_timeout_seconds = job.timeout_s  # a duel may pause it within a collective
     return config.build()
 
 
@@ -154,7 +155,17 @@ def main() -> None:
     trainer = build_trainer(job)
     batches = trainer.microbatch_generator(microbatches(job))
     parameters = sum(p.numel() for p in trainer.engine.model_parts[0].parameters())
-    measure(job, lambda: trainer.train_step(batches), "torchtitan 0.4.0", parameters)
+    config = trainer.config
+    measure(
+        job,
+        lambda: trainer.train_step(batches),
+        "torchtitan 0.4.0",
+        parameters,
+        recomputation="full" if config.activation_remat else "none",
+        loss_chunks=cpu.loss_chunks(config),
+        reshard_after_forward=config.parallelism.fsdp_reshard_after_forward,
+        compiled=config.model.local_compile_regions,
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What torchtitan 0.3.0 and 0.4.0 both need to train a job on a CPU. Nothing here changes their arithmetic."""
+"""What torchtitan's releases need to train a job on a CPU. Nothing here changes their arithmetic."""
 
 import importlib
 import logging
@@ -15,7 +15,7 @@ from torch.utils._triton import has_triton_package
 UNUSED = SimpleNamespace(build=lambda **_: None, max_num_documents=None)
 
 
-def load(version: str, job: Any) -> None:
+def load(version: str, job: Any, trainer_module: str = "trainer") -> None:
     """Imports torchtitan's trainer and Llama, and points them at the CPU."""
     if (job.device, job.dtype) != ("cpu", "float32"):
         sys.exit(f"this worker trains in float32 on a CPU, not in {job.dtype} on {job.device}")
@@ -25,7 +25,7 @@ def load(version: str, job: Any) -> None:
     sys.modules.update(stand_ins)
     if (found := importlib.import_module("torchtitan").__version__) != version:
         sys.exit(f"this worker is for torchtitan {version}, but {found} was imported; check PYTHONPATH")
-    for name in ("torchtitan.trainer", "torchtitan.models.llama3"):
+    for name in (f"torchtitan.{trainer_module}", "torchtitan.models.llama3"):
         importlib.import_module(name)
     for name in stand_ins:
         del sys.modules[name]
@@ -62,6 +62,11 @@ def resize(model: Any, flavors: Any, shape: Any, rope: Any, **layer_options: Any
     model.layers = flavors._build_llama3_layers(
         **same, hidden_dim=shape.ffn_dim, rope=rope, attn_backend="sdpa", **layer_options
     )
+
+
+def loss_chunks(config: Any) -> int:
+    """Of a trainer's config; 0 is the plain loss."""
+    return getattr(config.loss, "num_chunks", 0)
 
 
 def loss_config(job: Any) -> Any:

@@ -1,6 +1,7 @@
 """One rank of `transformers`' Llama under FSDP2, with compiled layers and loss and fused AdamW."""
 
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ def main() -> None:
     shape, layout = job.shape, job.layout
     if job.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if job.device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=timedelta(seconds=job.timeout_s))
     config = transformers.LlamaConfig(
         hidden_size=shape.dim,
         num_hidden_layers=shape.n_layers,
@@ -58,7 +59,16 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-    measure(job, step, f"transformers {transformers.__version__}", parameters)
+    measure(
+        job,
+        step,
+        f"transformers {transformers.__version__}",
+        parameters,
+        recomputation="full" if model.is_gradient_checkpointing else "none",
+        loss_chunks=0,
+        reshard_after_forward="never",
+        compiled=["model", "loss"],
+    )
 
 
 if __name__ == "__main__":

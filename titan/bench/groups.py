@@ -66,8 +66,9 @@ def as_text(value: Any) -> str:
 
 
 def facts_of(record: RunRecord) -> dict[str, str]:
-    # A record from before a key existed ran with its default.
-    config = (DEFAULTS if record.kind == "train" else {}) | flatten(record.config)
+    # A record from before a key existed ran with its default. Another trainer does not share titan's defaults.
+    ours = record.kind == "train" and record.applied.get("trainer", "titan") == "titan"
+    config = (DEFAULTS if ours else {}) | flatten(record.config)
     facts = config | flatten({"kind": record.kind, "applied": record.applied, "environment": record.environment})
     if record.applied.get("device") == "cuda":
         # A GPU run on another host processor is the same hardware for our purpose, so only list it.

@@ -152,17 +152,34 @@ def ratios_table(report: Report) -> list[Block]:
         change = (stats.ratio_in_turns if paired else stats.ratio)(x, y, stats.ALPHA / len(family))
         what = {THROUGHPUT: "WPS", MEMORY: "Memory"}.get(metric, Code(metric))
         shown = [f"{change.value:.3f}", interval_text(change.interval, ".3f")]
-        rows.append(
-            [Code(group.label), Code(base.label), what, *shown, stats.verdict(change, higher_is_better(metric))]
-        )
+        verdict: str = stats.verdict(change, higher_is_better(metric))
+        rows.append([Code(group.label), Code(base.label), what, *shown, verdict, _settings(group), _settings(base)])
     for group in others:
         if bases and not _fitting(bases, group):
             verdict = f"incomparable ({why_incomparable(bases[0], group).partition(':')[0]})"
-            rows.append([Code(group.label), Code(bases[0].label), "-", "-", "-", verdict])
+            rows.append([Code(group.label), Code(bases[0].label), "-", "-", "-", verdict, "-", "-"])
     if not rows:
         return []
     note = Paragraph("Ratio is case / baseline. The intervals of this table hold together with 95% confidence.")
-    return [Table(["Case", "Baseline", "Metric", "Ratio", "Interval", "Verdict"], rows), note]
+    titles = ["Case", "Baseline", "Metric", "Ratio", "Interval", "Verdict", "The case ran", "The baseline ran"]
+    width = 6 if all(row[6:] == ["-", "-"] for row in rows) else 8
+    return [Table(titles[:width], [row[:width] for row in rows]), note]
+
+
+def _settings(group: Group) -> str:
+    """What decides speed and memory, in the terms that titan's and other trainers' records share."""
+    applied = group.record.applied
+    if "recomputation" not in applied:
+        return "-"
+    chunks, compiled = applied.get("loss_chunks"), applied.get("compiled")
+    parts = [
+        "no recomputation" if applied["recomputation"] == "none" else f"{applied['recomputation']} recomputation",
+        f"loss in {chunks} chunks" if chunks else "plain loss",
+        f"reshard {applied.get('reshard_after_forward')}",
+        f"compiled {', '.join(compiled)}" if compiled else "not compiled",
+        *([f"{applied['cpu_allocator']} allocator"] if "cpu_allocator" in applied else []),
+    ]
+    return "; ".join(parts)
 
 
 def _fitting(bases: list[Group], group: Group) -> list[Group]:

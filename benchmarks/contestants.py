@@ -1,0 +1,193 @@
+"""How a case of versus.py is started, alone or in a duel, and the record of what it ran."""
+
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from titan.bench.duel import TURN_S, Outcome, Side, duel
+from titan.bench.job import LOG_NAME, Job, launch_job, new_record
+from titan.bench.ranks import Command, start_ranks
+from titan.metrics.environment import describe_environment
+from titan.spec.check import check_job
+from titan.spec.hardware import find_device, utilization
+from titan.spec.load import flatten
+from titan.spec.record import RECORD_NAME, RunRecord, read_record
+from titan.spec.shapes import flavor_shape
+
+HERE = Path(os.path.relpath(Path(__file__).parent))
+PEERS = Path(os.environ.get("TITAN_PEER_DIR", "~/.cache/titan-peer")).expanduser()
+TIMEOUT_S = 1800
+# The keys of titan's config that a peer is given too. Its record holds no others.
+SHARED_KEYS = {
+    "training": {"local_batch_size", "global_batch_size", "seq_len", "steps"},
+    "optimizer": {"name", "lr"},
+    "parallelism": {"tensor_parallel_degree"},
+    "metrics": {"warmup_steps"},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    job: Job
+    worker: str | None = None  # a file of peers/; None is titan
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def with_overrides(self, overrides: dict[str, Any]) -> "Case":
+        return replace(self, job=replace(self.job, overrides={**self.job.overrides, **overrides}))
+
+
+def launch_alone(case: Case, folder: Path, peer_python: str) -> tuple[Path, RunRecord]:
+    """A whole launch, which the trainer times itself."""
+    if case.worker is None:
+        path, record = launch_job(case.job, folder, TIMEOUT_S)
+        return path, _with_settings(record)
+    commands, deadline = _commands(case, folder, peer_python), time.monotonic() + TIMEOUT_S
+    path, record = new_record(case.job, folder)
+    with (folder / LOG_NAME).open("wb") as log, start_ranks(commands, log) as ranks:
+        while None in (codes := ranks.exit_codes) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.2)
+    if set(codes) != {0}:
+        record.finish("failed", f"the ranks' exit codes were {codes}")
+    elif _describe_peer(record, case, folder):
+        results = [json.loads((folder / f"rank{rank}.result").read_text()) for rank in range(case.job.nproc)]
+        _finish(record, case, *(max(one[key] for one in results) for key in ("step_time_s", "peak_memory_bytes")))
+    return path, record
+
+
+def launch_duel(
+    cases: Sequence[Case], folders: Sequence[Path], peer_python: str, seconds: float, warmup_steps: int
+) -> list[tuple[Path, RunRecord]]:
+    """One round with fresh processes."""
+    endless = {
+        "training.steps": 1_000_000,
+        "metrics.warmup_steps": warmup_steps,
+        "metrics.log_freq": 1,
+        "metrics.disable_color_printing": True,
+        "comm.train_timeout_seconds": 2 * TIMEOUT_S,  # its watchdog also counts the time that it is paused
+    }
+    entries = [(case.with_overrides(endless), folder) for case, folder in zip(cases, folders, strict=True)]
+    blanks = [new_record(case.job, folder) for case, folder in entries]
+    sides = [
+        Side(_commands(case, folder, peer_python), folder / LOG_NAME, case.job.nproc if case.worker else 1)
+        for case, folder in entries
+    ]
+    outcomes = duel(sides, seconds, warmup_steps, TIMEOUT_S)
+    return [
+        _duel_record(*entry, *blank, len(sides), one)
+        for entry, blank, one in zip(entries, blanks, outcomes, strict=True)
+    ]
+
+
+def _duel_record(
+    case: Case, folder: Path, path: Path, record: RunRecord, sides: int, outcome: Outcome
+) -> tuple[Path, RunRecord]:
+    # titan wrote its record before the first step. The times that it took itself include the pauses, so they go.
+    if written := list(folder.glob(f"runs/*/{RECORD_NAME}")):
+        path, record = written[0], _with_settings(read_record(written[0]))
+        record.summary, record.windows = {}, []
+        path.with_name("metrics.jsonl").unlink(missing_ok=True)
+    if outcome.failure:
+        record.finish("failed", record.error or outcome.failure)
+    elif case.worker is None or _describe_peer(record, case, folder):
+        _finish(record, case, outcome.timed_s / outcome.timed_steps, max(outcome.peak_bytes))
+        ends = [round(end, 4) for end in outcome.step_ends_s]
+        record.summary["duel"] = {"sides": sides, "turn_s": TURN_S, "timed_s": outcome.timed_s, "step_ends_s": ends}
+    return path, record
+
+
+def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
+    """Every trainer's ranks start alike, with torchrun's variables but without its agent, which would take a core."""
+    nproc = case.job.nproc
+    folder.mkdir(parents=True)
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_new_port()), "WORLD_SIZE": str(nproc)}
+    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // nproc)))
+    if case.worker is None:
+        words = [sys.executable, "-u", "-m", "titan", "train", f"--config={case.job.config}"]
+        words += [*case.job.override_words, f"--job.dump_folder={folder}"]
+    else:
+        worker = HERE / "peers" / case.worker
+        # Older releases lie beside the environment, which holds the newest.
+        if (release := PEERS / "pkgs" / worker.stem.partition("_")[2].replace("_", ".")).is_dir():
+            shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(release), os.environ.get("PYTHONPATH")]))
+        config = case.job.check()
+        work = {"steps": config.training.steps, "warmup_steps": config.metrics.warmup_steps, "lr": config.optimizer.lr}
+        work |= {"accumulation": check_job(config, nproc).accumulation, "folder": str(folder)}
+        work |= {"loss_chunks": 0, "recompute": False, "timeout_s": 2 * TIMEOUT_S}
+        (folder / "job.txt").write_text(json.dumps(_work(case) | work | case.options))
+        words = [peer_python, str(worker), str(folder / "job.txt")]
+    return [Command(words, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(nproc)]
+
+
+_ports_given: set[int] = set()
+
+
+def _new_port() -> int:
+    """The sides of a duel get their ports before any has bound its own, so the system could offer one twice."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            if (port := probe.getsockname()[1]) not in _ports_given:
+                _ports_given.add(port)
+                return port
+
+
+def _work(case: Case) -> dict[str, Any]:
+    config = case.job.check()
+    return {
+        "device": config.job.device,
+        "dtype": "bfloat16" if config.job.device == "cuda" else "float32",
+        "shape": asdict(flavor_shape(config.model)),
+        "layout": asdict(check_job(config, case.job.nproc)),
+    }
+
+
+def _with_settings(record: RunRecord) -> RunRecord:
+    """Names titan's settings as the peers' workers name theirs."""
+    if config := flatten(record.config):
+        mode = config["activation_checkpoint.mode"]
+        option = config["activation_checkpoint.selective_ac_option"]
+        record.applied |= {
+            "recomputation": f"selective ({option})" if mode == "selective" else mode,
+            "loss_chunks": config["training.loss_chunks"],
+            "reshard_after_forward": config["parallelism.fsdp_reshard_after_forward"],
+        }
+    return record
+
+
+def _describe_peer(record: RunRecord, case: Case, folder: Path) -> bool:
+    """Fills in what the peer says that it built. If that is another model, the record ends as failed."""
+    config, built = case.job.check(), json.loads((folder / "rank0.built").read_text())
+    record.config = config.model_dump(mode="json", include=SHARED_KEYS)
+    record.applied = _work(case) | built["applied"]
+    record.environment = describe_environment(torch.device(config.job.device))
+    record.environment |= {"world_size": case.job.nproc} | built["environment"]
+    if built["parameters"] != (expected := flavor_shape(config.model).parameters):
+        record.finish("failed", f"it built {built['parameters']:,} parameters, not {expected:,}")
+    return record.status != "failed"
+
+
+def _finish(record: RunRecord, case: Case, step_time_s: float, peak_memory_bytes: int) -> None:
+    config = case.job.check()
+    shape, layout = flavor_shape(config.model), check_job(config, case.job.nproc)
+    rate = layout.tokens_per_step / layout.world_size / step_time_s
+    record.summary = {
+        "parameters": shape.parameters,
+        "step_time_s": step_time_s,
+        "tokens_per_s_per_device": rate,
+        "peak_memory_bytes": peak_memory_bytes,
+    }
+    if known := find_device(record.environment["device_name"]):
+        peak = known.bf16_tflops * 1e12
+        record.summary |= {"peak_flops": peak, "peak_source": "table"}
+        for key, causal in (("mfu", False), ("mfu_causal", True)):
+            record.summary[key] = utilization(shape.flops_per_token(layout.seq_len, causal), rate, peak)
+    record.finish("ok")

@@ -1,0 +1,66 @@
+"""A trainer's processes, which are paused, resumed and ended together, and never outlive their starter."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import IO
+
+from titan.spec.errors import InputError
+
+# Its input ends when the starter closes it or dies, even by SIGKILL. A paused process could not notice that itself.
+_REAPER = 'for group in $(cat); do kill -s KILL -- "-$group"; done 2>/dev/null'
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Ranks:
+    processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
+
+    def send(self, number: signal.Signals) -> None:
+        """Also reaches the children of each rank, such as a compiler."""
+        for process in self.processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+
+    @property
+    def exit_codes(self) -> list[int | None]:
+        return [process.poll() for process in self.processes]
+
+
+@contextmanager
+def start_ranks(commands: Sequence[Command], output: IO[bytes]) -> Iterator[Ranks]:
+    ranks = Ranks()
+    reaper = subprocess.Popen(["sh", "-c", _REAPER], stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    assert reaper.stdin is not None
+    try:
+        for command in commands:
+            ranks.processes.append(_start(command, output))
+            reaper.stdin.write(b"%d\n" % ranks.processes[-1].pid)
+        yield ranks
+    finally:
+        ranks.send(signal.SIGKILL)
+        reaper.communicate()
+        for process in ranks.processes:
+            process.wait()
+
+
+def _start(command: Command, output: IO[bytes]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command.words,
+            env={**os.environ, **command.variables},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+        )
+    except OSError as error:
+        raise InputError(f"cannot start a rank: {error}; check that path and its permissions") from None
