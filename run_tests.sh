@@ -1,7 +1,14 @@
 #!/usr/bin/env bash
-# Runs the tests, after setting up .venv with the development tools if needed. Arguments go to pytest.
+# Runs the tests, after setting up .venv with the development tools if needed. Arguments go to pytest;
+# `-n 0` runs them in one process instead of on two workers.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"
 use_environment dev
 cd "$titan_root"
-exec "$python" -m pytest "$@"
+workers=()
+if "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("xdist"))'; then
+    # A file stays on one worker, so the ranks that its tests share start once. Threads would only fight for the cores.
+    workers=(-n 2 --dist loadfile --no-loadscope-reorder)
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+fi
+exec "$python" -m pytest "${workers[@]}" "$@"

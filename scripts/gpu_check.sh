@@ -1,39 +1,136 @@
 #!/usr/bin/env bash
-# Checks and measures titan on one GPU of 80 GB, with no network, and leaves the run records in FOLDER.
-#   scripts/gpu_check.sh FOLDER [PART]       each part is sized to take under 10 minutes
-#     core     (default) the GPU tests, the 1B preset, and the 8B preset as one of 8 simulated ranks
-#     versus   the 1B preset beside torchtitan 0.2.2 and transformers, which the environment must hold
-#     float8   the 3B preset in float8 and in bfloat16
+# Checks and measures titan on GPUs of 80 GB, with no network, and leaves the run records in FOLDER.
+#   scripts/gpu_check.sh FOLDER [PART] [--rehearse]
+#     core     (default) one GPU: the GPU tests, the 1B preset, and the 8B preset as one of 8 simulated ranks
+#     versus   one GPU: the 1B preset beside torchtitan 0.2.2 and transformers, which the environment must hold
+#     float8   one GPU: the 3B model in float8 and in bfloat16
+#     multi    2 to 8 GPUs: the layouts against one process, async TP, float8, a save and a resume, and on 8 the 8B job
+#   --rehearse runs the same lines on the CPU with narrowed shapes, and lists what that leaves unchecked.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
-[[ $# -ge 1 ]] || refuse "give a folder for the records: scripts/gpu_check.sh FOLDER [core|versus|float8]"
-use_environment dev
-mkdir -p "$1"
-out=$(realpath --relative-to="$titan_root" "$1")
-cd "$titan_root"
-"$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
-    refuse "torch finds no GPU; run this on a GPU node, with a CUDA build of torch"
 
-failed=()
+usage="scripts/gpu_check.sh FOLDER [core|versus|float8|multi] [--rehearse]"
+rehearse=false words=()
+for word in "$@"; do
+    case $word in
+    --rehearse) rehearse=true ;;
+    -*) refuse "unknown option $word; use $usage" ;;
+    *) words+=("$word") ;;
+    esac
+done
+[[ ${#words[@]} == [12] ]] || refuse "give a folder for the records, and at most one part: $usage"
+folder=${words[0]} part=${words[1]:-core}
+[[ $part =~ ^(core|versus|float8|multi)$ ]] || refuse "unknown part $part; use core, versus, float8 or multi"
+use_environment dev
+
+# What sets a rehearsal apart. A job's overrides end with `on_device`, so that it has the last word.
+if $rehearse; then
+    export CUDA_VISIBLE_DEVICES=""
+    gpus=8 ranks=2 repeats=1 test_workers=2
+    on_device=(--job.device cpu --model.dim 64 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2
+        --model.ffn_dim 128 --model.vocab_size 512 --training.seq_len 32 --quantize.linear.float8.emulate true)
+    bfloat16=(--training.mixed_precision_param bfloat16) backend=(--compile.backend aot_eager)
+    async_tp=false save_mode=async peers=() layouts=(-k "2-fsdp or 2-cp or 2-pp+gpipe or bfloat16-tp")
+else
+    gpus=$("$python" -c 'import torch; print(torch.cuda.device_count() * torch.cuda.is_available())')
+    ((gpus > 0)) || refuse "torch finds no GPU; run this on a GPU node with a CUDA build of torch, or add --rehearse"
+    [[ $part != multi ]] || ((gpus > 1)) || refuse "multi needs several GPUs, and torch finds one; run core here"
+    ranks=$((gpus >= 8 ? 8 : gpus >= 4 ? 4 : 2)) repeats=3 test_workers=12
+    on_device=(--job.device cuda) bfloat16=() backend=()
+    async_tp=true save_mode=async_with_pinned_mem peers=(--peer-python "$python") layouts=()
+fi
+mkdir -p "$folder"
+out=$(realpath --relative-to="$titan_root" "$folder")
+cd "$titan_root"
+
+failed=() unchecked=()
 check() {
     echo "== $1 (at $SECONDS s)"
     "${@:2}" || failed+=("$1")
 }
-train() { "$python" -m titan train --job.device cuda --metrics.enable_tensorboard false "$@"; }
+not_checked() {
+    unchecked+=("$1")
+    echo "NOT CHECKED: $1"
+}
+not_on_cpu() { if $rehearse; then not_checked "$1"; fi; }
+run_tests() { "$python" -m pytest -q --tb=short -m "$1" "${@:2}" $(grep -rl "mark\.$1" tests --include='test_*.py'); }
+train() {
+    "$python" -m titan train --job.dump_folder "$out/$1" --metrics.enable_tensorboard false --metrics.log_freq 1 \
+        "${bfloat16[@]}" "${@:2}" "${on_device[@]}"
+}
 
-case ${2:-core} in
+# The 1B preset with the given settings: a small model against one plain process, then ten steps at full size.
+verify_and_train() {
+    local job=(--config llama_1b --nproc "$ranks" --training.local_batch_size 2 --training.global_batch_size -1
+        "${backend[@]}" "${@:2}")
+    check "$1 against one process" "$python" -m titan verify "${job[@]}" "${bfloat16[@]}" "${on_device[@]}"
+    check "$1" train "$1" "${job[@]}" --training.steps 10
+}
+
+# In float32, so that another rank count gives the same losses.
+save_and_resume() {
+    checkpoints=$(mktemp -d "$(realpath "$out")/.checkpoints-XXXXXX")
+    trap 'rm -rf "$checkpoints"' EXIT
+    local count job=(--config llama_1b --training.mixed_precision_param float32 --compile.enable false
+        --training.seq_len 1024 --training.local_batch_size 1 --training.global_batch_size "$ranks" --training.steps 6
+        --lr_scheduler.warmup_steps 6 --checkpoint.enable true --checkpoint.folder "$checkpoints"
+        --checkpoint.interval 3 --checkpoint.async_mode "$save_mode")
+    check save train saved "${job[@]}" --nproc "$ranks"
+    for count in "$ranks" $((ranks / 2)); do
+        check "resume on $count" train "resumed_on_$count" "${job[@]}" --nproc "$count" --checkpoint.load_step 3
+        check "losses on $count" "$python" scripts/check_records.py resumed "$out/saved" "$out/resumed_on_$count" 3
+    done
+}
+
+not_on_cpu "CUDA's kernels, and every figure of speed or memory: the shapes are narrowed and run on the CPU"
+case $part in
 core)
+    not_on_cpu "the tests' assertions about pinned memory, offloading, memory snapshots and waits for the GPU"
     # The tests spend their time compiling, so they gain from running side by side.
-    workers=$("$python" -c 'import importlib.util as u; print("-n 12" if u.find_spec("xdist") else "")')
-    check tests "$python" -m pytest -q --tb=short -m gpu $workers $(grep -rl 'mark\.gpu' tests --include='test_*.py')
-    check llama_1b train --config llama_1b --job.dump_folder "$out/llama_1b" --training.steps 4 \
-        --metrics.warmup_steps 1 --metrics.log_freq 1 --profiling.enable_profiling --profiling.profile_freq 4
-    check llama_8b train --config llama_8b --job.dump_folder "$out/llama_8b" --training.steps 4 \
-        --nproc 8 --comm.mode fake_backend
+    workers=$("$python" -c "import importlib.util as u; print('-n $test_workers' if u.find_spec('xdist') else '')")
+    OMP_NUM_THREADS=1 check tests run_tests gpu $workers
+    check llama_1b train llama_1b --config llama_1b --training.seq_len 4096 --training.global_batch_size 64 \
+        --training.steps 6 --profiling.enable_profiling --profiling.profile_freq 6
+    check llama_8b train llama_8b --config llama_8b --training.seq_len 8192 --training.global_batch_size 128 \
+        --training.steps 4 --nproc 8 --comm.mode fake_backend
     ;;
-versus) check versus "$python" benchmarks/versus.py gpu_1b --out "$out/versus" --repeats 3 --peer-python "$python" ;;
-float8) check float8 "$python" -m titan bench float8_3b --out "$out/float8" ;;
-*) refuse "unknown part $2; use core, versus or float8" ;;
+versus)
+    not_on_cpu "bfloat16, and the peers in this environment: they run in float32, from benchmarks/peers/setup.sh"
+    check versus "$python" benchmarks/versus.py gpu_1b --out "$out/versus" --repeats "$repeats" "${peers[@]}" \
+        "${on_device[@]}"
+    check ratios "$python" -m titan report "$out/versus" --baseline 'torchtitan*' --out "$out/versus.md"
+    ;;
+float8)
+    not_on_cpu "float8 matmuls, which are emulated, and inductor, for which aot_eager stands in"
+    check float8 "$python" -m titan bench float8_3b --out "$out/float8" --repeats "$repeats" "${bfloat16[@]}" \
+        "${backend[@]}" "${on_device[@]}"
+    ;;
+multi)
+    not_on_cpu "NCCL, and most layouts: a few run on gloo here, and ./run_tests.sh runs all"
+    ((gpus >= 8)) || not_checked "NCCL in the layouts of more than $gpus ranks, which run on gloo"
+    check layouts run_tests multi_gpu "${layouts[@]}"
+
+    not_on_cpu "async TP, which needs GPUs: the step async_tp runs plain TP"
+    not_on_cpu "inductor before the 8B job, for which aot_eager stands in"
+    tp=(--parallelism.tensor_parallel_degree 2)
+    verify_and_train async_tp "${tp[@]}" --parallelism.enable_async_tensor_parallel "$async_tp"
+    check "fused collectives" "$python" scripts/check_records.py async-tp "$out/async_tp"
+
+    not_on_cpu "float8 matmuls, which are emulated"
+    verify_and_train float8 --model.converters float8 --quantize.linear.float8.enable_fsdp_float8_all_gather
+    verify_and_train float8_tp --model.converters float8 "${tp[@]}"
+
+    not_on_cpu "saving through pinned memory"
+    save_and_resume
+
+    if ((gpus >= 8)); then
+        check llama_8b "$python" -m torch.distributed.run --nproc_per_node=8 train.py --config llama_8b.toml \
+            --job.dump_folder "$out/llama_8b_on_8" --training.steps 12 "${bfloat16[@]}" "${on_device[@]}"
+    else
+        not_checked "the 8B job, which needs 8 GPUs; this node has $gpus"
+    fi
+    ;;
 esac
-[[ ${#failed[@]} == 0 ]] || { echo "failed after $SECONDS s: ${failed[*]}" >&2; exit 1; }
-echo "passed in $SECONDS s; the records are in $1"
+[[ ${#unchecked[@]} == 0 ]] || printf 'NOT CHECKED: %s\n' "${unchecked[@]}"
+[[ ${#failed[@]} == 0 ]] || { printf "failed after $SECONDS s: %s\n" "${failed[@]}" >&2; exit 1; }
+echo "$($rehearse && echo "the rehearsal of $part" || echo "$part") passed in $SECONDS s; the records are in $folder"

@@ -3,21 +3,20 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.devices import device, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# Workers take whole files in order. These go first, so that no worker ends alone on a long one.
+LONG_FILES = ("parallel/test_parity.py", "train/test_end_to_end.py", "gpu/test_cuda.py", "plan/test_memory.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests share one cache of their own, and never touch the user's."""
+    """Each worker's tests share one cache of their own, and never touch the user's."""
     os.environ["TITAN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_collection_modifyitems(items):
-    needing = [item for item in items if item.get_closest_marker("gpu")]
-    if needing:
-        import torch
-
-        if not torch.cuda.is_available():
-            for item in needing:
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    items.sort(key=lambda item: not item.path.as_posix().endswith(LONG_FILES))

@@ -1,4 +1,4 @@
-"""Runs a function on real gloo ranks over loopback."""
+"""Runs a function on real ranks over loopback: on gloo, or on NCCL with a GPU each."""
 
 import multiprocessing
 import os
@@ -6,6 +6,8 @@ import pickle
 import socket
 import traceback
 from multiprocessing.connection import wait
+
+from tests.devices import device_for
 
 # Ranks fork from one process that has done the slow imports.
 _context = multiprocessing.get_context("forkserver")
@@ -18,7 +20,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _rank(pipe, environment, function, args):
+def on_device_of(world):
+    """The settings that put a job on the ranks' device, in the float32 that a CPU would choose."""
+    return {"job.device": world.device.type, "training.mixed_precision_param": "float32"}
+
+
+def _rank(pipe, environment, device, function, args):
     try:
         os.environ.clear()
         os.environ.update(environment)
@@ -27,7 +34,7 @@ def _rank(pipe, environment, function, args):
         from titan.parallel.world import join_world
 
         torch.set_num_threads(1)
-        world = join_world("cpu", 600)
+        world = join_world(device, 600)
         result = function(world, *args)
         world.close()
         pipe.send_bytes(pickle.dumps((None, result)))
@@ -35,20 +42,27 @@ def _rank(pipe, environment, function, args):
         pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
 
 
-def run_ranks(function, nproc, *args):
-    """Each rank's result of the module-level `function(world, *args)`. Raises the first error of any rank."""
+def run_ranks(function, nproc, *args, gpus=False):
+    """Each rank's result of the module-level `function(world, *args)`. Raises the first error of any rank.
+
+    With `gpus`, the ranks take a GPU each if there are enough. That is for tests marked `multi_gpu`, whose function
+    follows `world.device` (see `on_device_of`) and returns no GPU tensor.
+    """
     from torch.distributed import TCPStore
 
+    device = device_for(nproc) if gpus else "cpu"
+    # CUDA does not survive a fork from a process whose imports have touched it.
+    context = multiprocessing.get_context("spawn") if device == "cuda" else _context
     # As under torchrun, the launcher hosts the store: a port that is only chosen here could be taken meanwhile.
     store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    shared = os.environ | meeting | {"WORLD_SIZE": str(nproc)}
+    shared = os.environ | meeting | {"WORLD_SIZE": str(nproc), "LOCAL_WORLD_SIZE": str(nproc)}
     processes, pending, results = [], {}, [None] * nproc
     try:
         for rank in range(nproc):
-            ours, theirs = _context.Pipe(duplex=False)
-            environment = shared | {"RANK": str(rank), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-            processes.append(_context.Process(target=_rank, args=(theirs, environment, function, args)))
+            ours, theirs = context.Pipe(duplex=False)
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+            processes.append(context.Process(target=_rank, args=(theirs, environment, device, function, args)))
             processes[-1].start()
             theirs.close()
             pending[ours] = rank

@@ -1,4 +1,4 @@
-"""Saving and resuming on a GPU, with the debug model in bfloat16."""
+"""Saving and resuming in bfloat16: the debug model on a GPU, and a tiny one on a CPU."""
 
 import pytest
 import torch
@@ -10,7 +10,16 @@ from titan.cli.main import main
 pytestmark = pytest.mark.gpu
 
 DEBUG_SHAPE = {f"model.{key}": None for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "vocab_size")}
-ON_GPU = DEBUG_SHAPE | {"job.device": "cuda", "debug.deterministic": True, "training.attention_backend": "math"}
+EXACT = {
+    "debug.deterministic": True,
+    "training.attention_backend": "math",
+    "training.mixed_precision_param": "bfloat16",
+}
+
+
+@pytest.fixture
+def on_device(device):
+    return EXACT | {"job.device": device} | (DEBUG_SHAPE if device == "cuda" else {})
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +31,10 @@ def leave_determinism_off():
 @pytest.mark.parametrize(
     ("mode", "offload"), [("async", False), ("async_with_pinned_mem", False), ("async_with_pinned_mem", True)]
 )
-def test_resuming_from_a_save_in_the_background_changes_no_bit(tmp_path, mode, offload):
-    options = ON_GPU | {"training.enable_cpu_offload": offload}
+def test_resuming_from_a_save_in_the_background_changes_no_bit(tmp_path, device, on_device, mode, offload):
+    if device == "cpu":  # it has no pinned memory, and nowhere to offload to
+        mode, offload = "async", False
+    options = on_device | {"training.enable_cpu_offload": offload}
     straight = train(tmp_path / "straight", options)
     train(tmp_path / "parts", options, {"checkpoint.async_mode": mode})
     for step in (3, 6):
@@ -31,11 +42,11 @@ def test_resuming_from_a_save_in_the_background_changes_no_bit(tmp_path, mode, o
     resumed = train(tmp_path / "parts", options, {"checkpoint.load_step": 6})
     assert curve(resumed) == {step: curve(straight)[step] for step in (7, 8, 9)}
     assert_identical(saved_tensors(tmp_path / "parts", 9, ""), saved_tensors(tmp_path / "straight", 9, ""))
-    assert "random.0.cuda" in saved_tensors(tmp_path / "parts", 9, "random.")
+    assert f"random.0.{device}" in saved_tensors(tmp_path / "parts", 9, "random.")
 
 
-def test_a_run_moves_between_cpu_and_gpu_and_through_an_export(tmp_path):
-    exact = ON_GPU | {"training.mixed_precision_param": "float32", "optimizer.lr": 1e-3}
+def test_a_run_moves_between_cpu_and_gpu_and_through_an_export(tmp_path, on_device):
+    exact = on_device | {"training.mixed_precision_param": "float32", "optimizer.lr": 1e-3}
     on_cpu = {"job.device": "cpu"}
     straight = train(tmp_path / "straight", exact, on_cpu)
     moves = ((on_cpu, 3), ({}, 6), (on_cpu, 9))
@@ -44,7 +55,7 @@ def test_a_run_moves_between_cpu_and_gpu_and_through_an_export(tmp_path):
 
     assert main(["export", str(tmp_path / "moved"), str(tmp_path / "out")]) == 0
     frozen = {"checkpoint.initial_load_path": str(tmp_path / "out"), "optimizer.lr": 0, "training.steps": 1}
-    train(tmp_path / "again", ON_GPU, frozen)
+    train(tmp_path / "again", on_device, frozen)
     weights = saved_tensors(tmp_path / "again", 1, "model.")
     assert_identical(weights, saved_tensors(tmp_path / "moved", 9, "model."))
     assert_identical(weights["model.output.weight"], load_file(tmp_path / "out/model.safetensors")["lm_head.weight"])

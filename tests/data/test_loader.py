@@ -141,9 +141,13 @@ def test_loading_leaves_the_global_generator_and_no_thread_behind(numbers):
 
 
 @pytest.mark.gpu
-def test_batches_can_be_pinned(numbers):
-    loader = TrainLoader(numbers(75), seq_len=4, global_batch_size=4, dp_rank=0, dp_size=1, seed=0, pin_memory=True)
-    assert all(tensor.is_pinned() for tensor in next(loader))
+def test_batches_for_a_gpu_are_pinned_and_otherwise_the_same(numbers, device):
+    sizes = {"seq_len": 4, "global_batch_size": 4, "dp_rank": 0, "dp_size": 1, "seed": 0}
+    loaders = TrainLoader(numbers(75), **sizes, pin_memory=device == "cuda"), TrainLoader(numbers(75), **sizes)
+    for tensor, plain in zip(*map(next, loaders), strict=True):
+        assert torch.equal(tensor, plain) and tensor.is_pinned() == (device == "cuda")
+    for loader in loaders:
+        loader.close()
 
 
 def test_synthetic_tokens_cover_the_vocabulary_and_follow_the_seed():

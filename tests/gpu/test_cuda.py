@@ -1,7 +1,12 @@
-"""The CUDA path on one GPU, against one plain float64 process."""
+"""The CUDA path on one GPU, against one plain float64 process. A CPU runs the same bodies with stand-ins."""
 
+import math
 import pickle
+import resource
+from contextlib import contextmanager, nullcontext
+from statistics import mean
 
+import psutil
 import pytest
 import torch
 
@@ -10,6 +15,7 @@ from titan.cli.main import main
 from titan.parallel.world import join_world
 from titan.spec.shapes import flavor_shape
 from titan.train.build import build_trainer
+from titan.train.trace import trace_trainer
 from titan.train.verify import verify
 from titan.workloads.llama import LlamaWorkload
 from titan.workloads.llama_sharding import split_context
@@ -25,28 +31,52 @@ SMALL = {
     "training.global_batch_size": 4,
     "training.loss_chunks": 3,
 }
+SMALL_ON_CPU = SMALL | {
+    "job.device": "cpu",
+    "model.dim": 64,
+    "model.ffn_dim": 64,
+    "model.vocab_size": 200,
+    "training.seq_len": 16,
+    "training.mixed_precision_param": "bfloat16",
+    "compile.backend": "aot_eager",
+    "quantize.linear.float8.emulate": True,
+}
+# What a CPU runs in place of a setting that it lacks. The parity tests have the memory budget, which needs inductor.
+STAND_INS = {
+    ("training.attention_backend", "cudnn"): "math",
+    ("training.enable_cpu_offload", True): False,
+    ("profiling.enable_memory_snapshot", True): False,
+    ("activation_checkpoint.mode", "memory_budget"): "full",
+}
 FLOAT32 = {"training.mixed_precision_param": "float32"}
 COMPILED = {"compile.enable": True}
 SELECTIVE = {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}
 FLOAT8 = {"model.converters": "float8"}
+ROWWISE = FLOAT8 | COMPILED | {"quantize.linear.float8.recipe_name": "rowwise"}
 FLOAT8_GATHER = FLOAT8 | {
     "quantize.linear.float8.enable_fsdp_float8_all_gather": True,
     "quantize.linear.float8.precompute_float8_dynamic_scale_for_fsdp": True,
 }
 
 
+def settings(device, overrides):
+    if device == "cuda":
+        return SMALL | overrides
+    return SMALL_ON_CPU | {key: STAND_INS.get((key, value), value) for key, value in overrides.items()}
+
+
 @pytest.fixture
-def world():
+def world(device):
     torch._dynamo.reset()
-    joined = join_world("cuda", 300)
+    joined = join_world(device, 300)
     yield joined
     joined.close()
     torch.use_deterministic_algorithms(False)
     torch._inductor.config._micro_pipeline_tp = False
 
 
-def assert_verifies(world, *overrides):
-    config = tiny_config(SMALL, *overrides)
+def assert_verifies(world, overrides):
+    config = tiny_config(settings(world.device.type, overrides))
     result = verify(config, flavor_shape(config.model), world)
     assert result["passed"], result["first_off"]
     return result
@@ -63,7 +93,7 @@ CASES = {
     "documents": {"model.document_masking": True},
     "documents-compiled": {"model.document_masking": True} | COMPILED | SELECTIVE,
     "float8-tensorwise": FLOAT8 | COMPILED,
-    "float8-rowwise": FLOAT8 | COMPILED | {"quantize.linear.float8.recipe_name": "rowwise"},
+    "float8-rowwise": ROWWISE,
     "float8-gather": FLOAT8_GATHER | COMPILED,
     "muon-bfloat16-states": {"optimizer.name": "Muon", "optimizer.state_dtype": "bfloat16"},
 }
@@ -75,7 +105,7 @@ def test_training_matches_a_plain_process(world, case):
 
 
 @pytest.mark.parametrize("case", ["float32", "flash-compiled-recomputed"])
-def test_fsdp_tensor_and_context_parallelism_on_a_one_rank_nccl_mesh(world, monkeypatch, case):
+def test_fsdp_tensor_and_context_parallelism_on_a_one_rank_mesh(world, monkeypatch, case):
     split, cuts = LlamaWorkload.split, []
 
     def split_regardless(self, part, on):
@@ -85,54 +115,92 @@ def test_fsdp_tensor_and_context_parallelism_on_a_one_rank_nccl_mesh(world, monk
         return cuts[-1]
 
     monkeypatch.setattr(LlamaWorkload, "split", split_regardless)
-    monkeypatch.setattr("titan.parallel.apply.needs_fsdp", lambda *_: True)
+    monkeypatch.setattr("titan.parallel.apply.needs_fsdp", lambda *_, **__: True)
     assert_verifies(world, CASES[case])
     assert cuts[0]["output.weight"] == 0
-    assert torch.distributed.get_backend() == "nccl"
+    assert torch.distributed.get_backend() == {"cuda": "nccl", "cpu": "gloo"}[world.device.type]
 
 
 def test_a_deterministic_run_repeats_bit_for_bit(world):
     assert assert_verifies(world, {"debug.deterministic": True})["repeatable"]
 
 
-def test_a_step_computes_in_bfloat16_and_never_makes_the_host_wait(world):
-    trainer, seen = build_trainer(tiny_config(SMALL), world), []
-    trainer.model.parts[0].layers["0"].feed_forward.w1.register_forward_hook(lambda _m, _i, out: seen.append(out.dtype))
-    trainer.train_step(next(trainer.loader))
+def test_compiled_rowwise_float8_keeps_learning_for_100_steps(world, device):
+    """Where inductor drops the roundings between RMSNorm and the scales, the loss stalls and turns NaN near step 40."""
+    longer = {"training.dataset": "builtin", "training.steps": 100, "training.global_batch_size": -1}
+    longer |= {"optimizer.lr": 2e-3, "lr_scheduler.warmup_steps": 10, "lr_scheduler.decay_ratio": 0}
+    cheap = (
+        {"model.n_layers": 1, "training.local_batch_size": 8} if device == "cpu" else {"training.local_batch_size": 16}
+    )
+    trainer = build_trainer(tiny_config(settings(device, ROWWISE | longer | cheap)), world)
+    assert trainer.model.float8_layers > 0
+    trace = trace_trainer(trainer)
+    assert len(trace.losses) == 100 and all(map(math.isfinite, trace.losses + trace.grad_norms))
+    first, middle, last = (mean(trace.losses[start : start + 20]) for start in (0, 30, 80))
+    assert first - 0.3 > middle > last + 0.1
+
+
+@contextmanager
+def host_may_not_wait():
     torch.cuda.set_sync_debug_mode("error")
     try:
-        trainer.train_step(next(trainer.loader))
+        yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_step_computes_in_bfloat16_and_never_makes_the_host_wait(world, device):
+    trainer, seen = build_trainer(tiny_config(settings(device, {})), world), []
+    trainer.model.parts[0].layers["0"].feed_forward.register_forward_hook(lambda _m, _i, out: seen.append(out.dtype))
+    trainer.train_step(next(trainer.loader))
+    with host_may_not_wait() if device == "cuda" else nullcontext():
+        trainer.train_step(next(trainer.loader))
+    trainer.loader.close()
     assert set(seen) == {torch.bfloat16}
     assert {shard.weight.dtype for shard in trainer.model.shards} == {torch.float32}
 
 
-def test_a_profiled_run_leaves_a_trace_a_snapshot_and_a_breakdown(tmp_path):
+def train(folder, device, overrides):
+    job = {"training.dataset": "synthetic", "training.steps": 5, "job.dump_folder": folder}
+    # A CPU is slow to measure its bfloat16 ceiling.
+    plain = FLOAT32 | {"model.n_layers": 1, "model.n_heads": 4, "model.n_kv_heads": 2} if device == "cpu" else {}
+    return main(["train", *flags(settings(device, job | plain | overrides))])
+
+
+def test_a_profiled_run_leaves_a_trace_a_snapshot_and_a_breakdown(tmp_path, device):
     profiled = {
         "profiling.enable_profiling": True,
         "profiling.enable_memory_snapshot": True,
         "profiling.profile_freq": 4,
     }
     validated = {"validation.enable": True, "validation.dataset": "synthetic", "validation.steps": 1}
-    assert main(["train", *flags(SMALL | profiled | validated), "--training.local_batch_size=2", "--training.steps=5",
-                 "--training.dataset=synthetic", f"--job.dump_folder={tmp_path}"]) == 0  # fmt: skip
-    torch.cuda.memory._record_memory_history(None)
+    assert train(tmp_path, device, profiled | validated | {"training.local_batch_size": 2}) == 0
     summary = last_record(tmp_path)["summary"]
     assert all(summary["breakdown"][part] > 0 for part in ("matmul", "attention", "loss", "optimizer"))
     assert (tmp_path / "profile_traces/iteration_4/rank0_trace.json").stat().st_size > 0
-    assert pickle.loads((tmp_path / "memory_snapshot/iteration_4/rank0_memory_snapshot.pickle").read_bytes())[
-        "segments"
-    ]
+    if device == "cuda":
+        torch.cuda.memory._record_memory_history(None)
+        snapshot = tmp_path / "memory_snapshot/iteration_4/rank0_memory_snapshot.pickle"
+        assert pickle.loads(snapshot.read_bytes())["segments"]
 
 
-def test_running_out_of_memory_names_the_settings_to_change(tmp_path, capsys):
-    huge = {"model.vocab_size": 200_000, "training.seq_len": 8192, "training.local_batch_size": 128}
-    words = flags(
-        SMALL
-        | huge
-        | {"training.global_batch_size": -1, "training.loss_chunks": 0, "model.n_layers": 1, "model.dim": 128}
-    )
-    assert main(["train", *words, "--training.dataset=synthetic", f"--job.dump_folder={tmp_path}"]) == 1
+@contextmanager
+def address_space(more_bytes):
+    """A host that overcommits would grant any allocation, and kill the process later."""
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + more_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def test_running_out_of_memory_names_the_settings_to_change(tmp_path, capsys, device):
+    huge = {"model.vocab_size": 200_000, "training.local_batch_size": 128, "training.global_batch_size": -1}
+    huge |= {"training.loss_chunks": 0, "model.n_layers": 1, "job.cpu_allocator": "system"}
+    # The logits take 420 GB on a GPU, and 26 GB on a CPU.
+    dim, seq_len = (128, 8192) if device == "cuda" else (16, 256)
+    with address_space(16 * 2**30) if device == "cpu" else nullcontext():
+        assert train(tmp_path, device, huge | {"model.dim": dim, "training.seq_len": seq_len}) == 1
     assert "training.loss_chunks" in capsys.readouterr().err
     assert last_record(tmp_path)["status"] == "oom"

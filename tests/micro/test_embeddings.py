@@ -124,8 +124,8 @@ def test_the_rate_is_all_ranks_samples_over_the_slowest_ranks_wall_time(ranks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES, ids="-".join)
-def test_a_step_on_a_gpu_equals_the_reference(case):
-    world = join_world("cuda", 60)
+def test_a_step_on_one_device_equals_the_reference(case, device):
+    world = join_world(device, 60)
     try:
         check_against_plain_torch([one_step(world, *case)])
     finally:

@@ -156,12 +156,16 @@ def test_a_compiled_step_runs_the_compilers_graph(alone):
 
 
 @pytest.mark.gpu
-def test_every_variant_steps_on_a_gpu():
-    world = join_world("cuda", 60)
+def test_every_variant_that_the_device_has_steps(device):
+    on_gpu, world = device == "cuda", join_world(device, 60)
+    # A CPU's own matrix is tested above.
+    variants = VARIANTS if on_gpu else [("AdamW", "fused"), ("SGD", "foreach")]
     try:
-        for variant, (_, moved) in watch_steps(world, VARIANTS).items():
-            assert moved and all(moved), variant
-        compiled = measure_optimizer(config_of("AdamW", "foreach", **{"compile.enable": True}), world)
+        for variant, found in watch_steps(world, variants).items():
+            assert not isinstance(found, str), f"{variant} was skipped: {found}"
+            assert found[1] and all(found[1]), variant
+        compiling = {"enable": True, "backend": "inductor" if on_gpu else "aot_eager"}
+        compiled = measure_optimizer(config_of("AdamW", "foreach", compile=compiling), world)
         assert 0 < compiled.summary["ceiling_share"] < 1
     finally:
         world.close()

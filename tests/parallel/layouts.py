@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.ranks import on_device_of
 from tests.tiny import tiny_config
 from titan.train.build import build_trainer
 from titan.train.trace import trace_plainly, trace_trainer
@@ -77,7 +78,7 @@ CASES = {
 }  # fmt: skip
 
 
-def case_config(case, world_size):
+def case_config(case, world_size, *overrides):
     """Without "accumulation" in the case, a rank takes its whole share of the batch at once."""
     parts = [BASE, *(PARTS[part] for part in case.split("+"))]
     degrees = tiny_config(*parts).parallelism
@@ -91,7 +92,7 @@ def case_config(case, world_size):
     local = share // 2 if "accumulation" in case else share
     microbatches = next(n for n in (4, 2, 3) if local % n == 0) if degrees.pipeline_parallel_degree > 1 else local
     sizes = {"training.local_batch_size": local, "parallelism.pipeline_parallel_microbatch_size": local // microbatches}
-    return tiny_config(*parts, sizes)
+    return tiny_config(*overrides, *parts, sizes)
 
 
 def trace_cases(world, cases):
@@ -100,7 +101,7 @@ def trace_cases(world, cases):
     for number, case in enumerate(cases):
         torch._dynamo.reset()
         try:
-            trainer = build_trainer(case_config(case, world.size), world)
+            trainer = build_trainer(case_config(case, world.size, on_device_of(world)), world)
             trace = trace_trainer(trainer)
         except Exception as error:
             error.add_note(f"in the case {case}")

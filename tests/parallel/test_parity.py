@@ -12,20 +12,24 @@ from titan.spec.errors import ConfigError
 from titan.train.preflight import check_machine, has_zero_bubble
 
 CASES = {ranks: [c for c in cases if has_zero_bubble() or "zerobubble" not in c] for ranks, cases in ALL_CASES.items()}
+PARITY = "test_weights_gradients_and_five_losses_match_one_plain_process["
 
 
 @cache
-def traces_on(ranks):
-    """One started group runs all its cases. Its error is kept too, or each case would start it again."""
+def traces_on(ranks, session):
+    """One started group runs all its selected cases. Its error is kept too, or each case would start it again."""
+    selected = [item.callspec.params for item in session.items if item.name.startswith(PARITY)]
+    cases = [params["case"] for params in selected if params["ranks"] == ranks]
     try:
-        return {case: pair for found in run_ranks(trace_cases, ranks, CASES[ranks]) for case, pair in found.items()}
+        return {case: pair for found in run_ranks(trace_cases, ranks, cases, gpus=True) for case, pair in found.items()}
     except AssertionError as error:
         return str(error)
 
 
+@pytest.mark.multi_gpu
 @pytest.mark.parametrize(("ranks", "case"), [(ranks, case) for ranks, cases in CASES.items() for case in cases])
-def test_weights_gradients_and_five_losses_match_one_plain_process(ranks, case, record_property):
-    traces = traces_on(ranks)
+def test_weights_gradients_and_five_losses_match_one_plain_process(ranks, case, record_property, request):
+    traces = traces_on(ranks, request.session)
     assert isinstance(traces, dict), traces
     record_property("errors", assert_same_training(*traces[case]))
 

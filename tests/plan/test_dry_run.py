@@ -28,7 +28,7 @@ def test_fake_tensors_stand_for_a_gpu_and_are_never_a_measurement(tmp_path, caps
     assert "is simulated" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.gpu
 def test_a_fake_backend_times_the_last_stage_of_a_pipeline(tmp_path, device):
     simulated = {"job.device": device, "comm.mode": "fake_backend", "comm.simulated_rank": 15, "training.steps": 3}
     assert train(tmp_path, PIPELINE | simulated) == 0

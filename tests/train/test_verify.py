@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.parallel.layouts import PARTS
-from tests.ranks import run_ranks
+from tests.ranks import on_device_of, run_ranks
 from tests.tiny import run_python, tiny_config
 from titan.cli.verify import _lines
 from titan.spec.check import check_job
@@ -42,10 +42,11 @@ def verify_with(world, overrides, fault=None):
         return result
 
     Trainer.backward, Trainer.update = faulty_backward, faulty_update
-    config = tiny_config(overrides)
+    config = tiny_config(on_device_of(world), overrides)
     return verify(config, flavor_shape(config.model), world)
 
 
+@pytest.mark.multi_gpu
 @pytest.mark.parametrize(
     ("overrides", "fault", "what", "name"),
     [
@@ -56,11 +57,12 @@ def verify_with(world, overrides, fault=None):
     ],
 )
 def test_a_planted_fault_fails_with_its_parameter_named(overrides, fault, what, name):
-    result = run_ranks(verify_with, 2, overrides, fault)[0]
+    result = run_ranks(verify_with, 2, overrides, fault, gpus=True)[0]
     assert not result["passed"]
     assert _lines(result)[-1].startswith(f"FAILED: the {what} of {name} is off")
 
 
+@pytest.mark.multi_gpu
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -73,7 +75,7 @@ def test_a_planted_fault_fails_with_its_parameter_named(overrides, fault, what, 
     ids=["bfloat16-tp", "bfloat16-pp", "bfloat16-reduction", "float8-gather", "float8-rowwise-tp"],
 )
 def test_reduced_precision_passes_though_it_misses_float32s_limits(overrides):
-    result = run_ranks(verify_with, 2, overrides)[0]
+    result = run_ranks(verify_with, 2, overrides, gpus=True)[0]
     assert result["passed"] and result["repeatable"], result["first_off"]
     assert max(check["error"] for check in result["checks"]) > 1e-4
 

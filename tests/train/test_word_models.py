@@ -125,7 +125,7 @@ def test_verify_passes_the_preset_with_dropout_off(two_ranks, name):
     assert result["passed"] and result["repeatable"] and result["shape"]["dropout"] == 0, result["first_off"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", MODELS)
 def test_with_dropout_one_rank_resumes_exactly(tmp_path, small, name, device):
     settings = small | {"job.device": device, "debug.deterministic": device == "cuda"}
@@ -139,9 +139,10 @@ def test_with_dropout_one_rank_resumes_exactly(tmp_path, small, name, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", MODELS)
-def test_verify_passes_on_a_gpu(name, dtype):
-    config = load_config(name, {"training.mixed_precision_param": dtype})
-    with one_rank("cuda") as world:
+def test_verify_passes_in_each_precision(name, dtype, device):
+    tiny = {"model.dim": 16, "training.seq_len": 7, "training.local_batch_size": 4} if device == "cpu" else {}
+    config = load_config(name, tiny | {"job.device": device, "training.mixed_precision_param": dtype})
+    with one_rank(device) as world:
         result = verify(config, model_shape(config.model), world)
     assert result["passed"], result["first_off"]
 
