@@ -98,7 +98,7 @@ versus)
     not_on_cpu "bfloat16, and the peers in this environment: they run in float32, from benchmarks/peers/setup.sh"
     check versus "$python" benchmarks/versus.py gpu_1b --out "$out/versus" --repeats "$repeats" "${peers[@]}" \
         "${on_device[@]}"
-    check ratios "$python" -m titan report "$out/versus" --baseline 'torchtitan*' --out "$out/versus.md"
+    check ratios "$python" -m titan report "$out/versus" --baseline 'torchtitan*'
     ;;
 float8)
     not_on_cpu "float8 matmuls, which are emulated, and inductor, for which aot_eager stands in"
@@ -117,7 +117,7 @@ multi)
     check "fused collectives" "$python" scripts/check_records.py async-tp "$out/async_tp"
 
     not_on_cpu "float8 matmuls, which are emulated"
-    verify_and_train float8 --model.converters float8 --quantize.linear.float8.enable_fsdp_float8_all_gather
+    verify_and_train float8_fsdp --model.converters float8 --quantize.linear.float8.enable_fsdp_float8_all_gather
     verify_and_train float8_tp --model.converters float8 "${tp[@]}"
 
     not_on_cpu "saving through pinned memory"

@@ -33,12 +33,14 @@ SMALL = {
 }
 SMALL_ON_CPU = SMALL | {
     "job.device": "cpu",
-    "model.dim": 64,
-    "model.ffn_dim": 64,
+    "model.dim": 32,
+    "model.n_layers": 1,
+    "model.ffn_dim": 32,
     "model.vocab_size": 200,
     "training.seq_len": 16,
     "training.mixed_precision_param": "bfloat16",
     "compile.backend": "aot_eager",
+    "compile.components": "model",  # tracing takes most of the time, so one case compiles the loss
     "quantize.linear.float8.emulate": True,
 }
 # What a CPU runs in place of a setting that it lacks. The parity tests have the memory budget, which needs inductor.
@@ -85,7 +87,7 @@ def assert_verifies(world, overrides):
 CASES = {
     "float32": FLOAT32,
     "bfloat16-plain-loss": {"training.loss_chunks": 0},
-    "compiled-tied": COMPILED | {"model.tie_embeddings": True},
+    "compiled-tied": COMPILED | {"model.tie_embeddings": True, "compile.components": "model,loss"},
     "cudnn-recomputed": {"training.attention_backend": "cudnn"} | SELECTIVE,
     "flash-compiled-recomputed": {"training.attention_backend": "flash"} | COMPILED | SELECTIVE,
     "memory-budget": COMPILED | {"activation_checkpoint.mode": "memory_budget"},
@@ -129,10 +131,8 @@ def test_compiled_rowwise_float8_keeps_learning_for_100_steps(world, device):
     """Where inductor drops the roundings between RMSNorm and the scales, the loss stalls and turns NaN near step 40."""
     longer = {"training.dataset": "builtin", "training.steps": 100, "training.global_batch_size": -1}
     longer |= {"optimizer.lr": 2e-3, "lr_scheduler.warmup_steps": 10, "lr_scheduler.decay_ratio": 0}
-    cheap = (
-        {"model.n_layers": 1, "training.local_batch_size": 8} if device == "cpu" else {"training.local_batch_size": 16}
-    )
-    trainer = build_trainer(tiny_config(settings(device, ROWWISE | longer | cheap)), world)
+    longer["training.local_batch_size"] = 16 if device == "cuda" else 8
+    trainer = build_trainer(tiny_config(settings(device, ROWWISE | longer)), world)
     assert trainer.model.float8_layers > 0
     trace = trace_trainer(trainer)
     assert len(trace.losses) == 100 and all(map(math.isfinite, trace.losses + trace.grad_norms))
@@ -163,7 +163,7 @@ def test_a_step_computes_in_bfloat16_and_never_makes_the_host_wait(world, device
 def train(folder, device, overrides):
     job = {"training.dataset": "synthetic", "training.steps": 5, "job.dump_folder": folder}
     # A CPU is slow to measure its bfloat16 ceiling.
-    plain = FLOAT32 | {"model.n_layers": 1, "model.n_heads": 4, "model.n_kv_heads": 2} if device == "cpu" else {}
+    plain = FLOAT32 | {"model.n_heads": 4, "model.n_kv_heads": 2} if device == "cpu" else {}
     return main(["train", *flags(settings(device, job | plain | overrides))])
 
 
