@@ -26,7 +26,7 @@ use_environment dev
 # What sets a rehearsal apart. A job's overrides end with `on_device`, so that it has the last word.
 if $rehearse; then
     export CUDA_VISIBLE_DEVICES=""
-    gpus=8 ranks=2 repeats=1 test_workers=2
+    gpus=8 ranks=2 repeats=1 steps=4 test_workers=2
     on_device=(--job.device cpu --model.dim 64 --model.n_layers 2 --model.n_heads 4 --model.n_kv_heads 2
         --model.ffn_dim 128 --model.vocab_size 512 --training.seq_len 32 --quantize.linear.float8.emulate true)
     bfloat16=(--training.mixed_precision_param bfloat16) backend=(--compile.backend aot_eager)
@@ -35,7 +35,7 @@ else
     gpus=$("$python" -c 'import torch; print(torch.cuda.device_count() * torch.cuda.is_available())')
     ((gpus > 0)) || refuse "torch finds no GPU; run this on a GPU node with a CUDA build of torch, or add --rehearse"
     [[ $part != multi ]] || ((gpus > 1)) || refuse "multi needs several GPUs, and torch finds one; run core here"
-    ranks=$((gpus >= 8 ? 8 : gpus >= 4 ? 4 : 2)) repeats=3 test_workers=12
+    ranks=$((gpus >= 8 ? 8 : gpus >= 4 ? 4 : 2)) repeats=3 steps=12 test_workers=12
     on_device=(--job.device cuda) bfloat16=() backend=()
     async_tp=true save_mode=async_with_pinned_mem peers=(--peer-python "$python") layouts=()
 fi
@@ -59,21 +59,21 @@ train() {
         "${bfloat16[@]}" "${@:2}" "${on_device[@]}"
 }
 
-# The 1B preset with the given settings: a small model against one plain process, then ten steps at full size.
+# The 1B preset with the given settings: a small model against one plain process, then a few steps at full size.
 verify_and_train() {
     local job=(--config llama_1b --nproc "$ranks" --training.local_batch_size 2 --training.global_batch_size -1
         "${backend[@]}" "${@:2}")
     check "$1 against one process" "$python" -m titan verify "${job[@]}" "${bfloat16[@]}" "${on_device[@]}"
-    check "$1" train "$1" "${job[@]}" --training.steps 10
+    check "$1" train "$1" "${job[@]}" --training.steps "$steps"
 }
 
-# In float32, so that another rank count gives the same losses.
+# In float32, so that another rank count gives the same losses; and two layers, so that the checkpoints stay small.
 save_and_resume() {
     checkpoints=$(mktemp -d "$(realpath "$out")/.checkpoints-XXXXXX")
     trap 'rm -rf "$checkpoints"' EXIT
     local count job=(--config llama_1b --training.mixed_precision_param float32 --compile.enable false
-        --training.seq_len 1024 --training.local_batch_size 1 --training.global_batch_size "$ranks" --training.steps 6
-        --lr_scheduler.warmup_steps 6 --checkpoint.enable true --checkpoint.folder "$checkpoints"
+        --model.n_layers 2 --training.seq_len 1024 --training.local_batch_size 1 --training.global_batch_size "$ranks"
+        --training.steps 6 --lr_scheduler.warmup_steps 6 --checkpoint.enable true --checkpoint.folder "$checkpoints"
         --checkpoint.interval 3 --checkpoint.async_mode "$save_mode")
     check save train saved "${job[@]}" --nproc "$ranks"
     for count in "$ranks" $((ranks / 2)); do
@@ -125,7 +125,7 @@ multi)
 
     if ((gpus >= 8)); then
         check llama_8b "$python" -m torch.distributed.run --nproc_per_node=8 train.py --config llama_8b.toml \
-            --job.dump_folder "$out/llama_8b_on_8" --training.steps 12 "${bfloat16[@]}" "${on_device[@]}"
+            --job.dump_folder "$out/llama_8b_on_8" --training.steps "$steps" "${bfloat16[@]}" "${on_device[@]}"
     else
         not_checked "the 8B job, which needs 8 GPUs; this node has $gpus"
     fi

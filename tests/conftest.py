@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.devices import device, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
+from tests.devices import device, pytest_make_collect_report, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

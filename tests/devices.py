@@ -32,10 +32,17 @@ def _is_parameter(item, name):
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item):
-    report = yield
+    return _refuse_skip((yield), marked=item.get_closest_marker("gpu") or item.get_closest_marker("multi_gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield), marked=False)
+
+
+def _refuse_skip(report, marked):
     if report.skipped:
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else getattr(report, "wasxfail", "")
-        marked = item.get_closest_marker("gpu") or item.get_closest_marker("multi_gpu")
         if _ABOUT_A_GPU.search(reason) or (marked and _ABOUT_TORCHREC not in reason):
             report.outcome, report.longrepr = "failed", f"a GPU test that is skipped breaks unseen ({reason}): {RULE}"
             vars(report).pop("wasxfail", None)

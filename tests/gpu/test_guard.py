@@ -39,7 +39,9 @@ def test_good_has_another_reason(): pass
 
 def test_every_way_to_skip_a_gpu_test_fails(tmp_path):
     (tmp_path / "test_samples.py").write_text(SAMPLES)
-    done = run_python("-m", "pytest", "-p", "tests.devices", tmp_path, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    (tmp_path / "test_whole.py").write_text('import pytest; pytest.skip("no GPU", allow_module_level=True)')
+    words = ["-m", "pytest", "-p", "tests.devices", "--continue-on-collection-errors", tmp_path]
+    done = run_python(*words, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     refused = re.findall(r"^(?:FAILED|ERROR) \S+::(\w+)", done.stdout, re.MULTILINE)
     assert sorted(refused) == sorted(re.findall(r"test_bad_\w+", SAMPLES)), done.stdout
-    assert "1 passed, 1 skipped" in done.stdout
+    assert "1 passed, 1 skipped" in done.stdout and re.search(r"^ERROR \S*test_whole.py", done.stdout, re.MULTILINE)
