@@ -9,7 +9,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Workers take whole files in order. These go first, so that no worker ends alone on a long one.
-LONG_FILES = ("parallel/test_parity.py", "train/test_end_to_end.py", "gpu/test_cuda.py", "plan/test_memory.py")
+LONG_FILES = (
+    "parallel/test_parity.py",
+    "parallel/test_traffic.py",
+    "train/test_end_to_end.py",
+    "gpu/test_cuda.py",
+    "plan/test_memory.py",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,9 +9,10 @@ from tests.parallel.layouts import CASES as ALL_CASES
 from tests.parallel.layouts import assert_same_training, case_config, trace_cases
 from tests.ranks import run_ranks
 from titan.spec.errors import ConfigError
-from titan.train.preflight import check_machine, has_zero_bubble
+from titan.train.preflight import check_machine
 
-CASES = {ranks: [c for c in cases if has_zero_bubble() or "zerobubble" not in c] for ranks, cases in ALL_CASES.items()}
+NEWER = {"zerobubble", "levers"} if torch.__version__ < "2.13" else set()
+CASES = {ranks: [c for c in cases if not NEWER & {*c.split("+")}] for ranks, cases in ALL_CASES.items()}
 PARITY = "test_weights_gradients_and_five_losses_match_one_plain_process["
 
 
@@ -34,8 +35,10 @@ def test_weights_gradients_and_five_losses_match_one_plain_process(ranks, case, 
     record_property("errors", assert_same_training(*traces[case]))
 
 
-def test_an_older_torch_refuses_the_zero_bubble_schedule_and_no_other(monkeypatch):
+def test_an_older_torch_refuses_only_what_it_lacks(monkeypatch):
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.11.0+cu130"))
     assert check_machine(case_config("pp+interleaved", 2), 2) == "cpu"
     with pytest.raises(ConfigError, match=r"needs torch 2\.13"):
         check_machine(case_config("pp+zerobubble", 2), 2)
+    with pytest.raises(ConfigError, match=r"fsdp_separate_reduce_scatter_group needs torch 2\.13"):
+        check_machine(case_config("fsdp+levers", 2), 2)

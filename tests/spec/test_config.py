@@ -138,6 +138,7 @@ def test_a_feature_that_we_lack_is_accepted_when_off(tmp_path):
             "--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule InterleavedZeroBubble --compile.enable",
             "two halves",
         ),
+        ("--parallelism.fsdp_reduce_scatter_buffers=2", "this job has one shard"),
         ("--parallelism.enable_async_tensor_parallel", "needs parallelism.tensor_parallel_degree above 1"),
         ("--metrics.warmup_steps 5 --training.steps 5", "leaves none"),
         ("--model.converters mx", "should be 'float8'"),
