@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Runs the parity tests on each supported torch release, each in an environment of its own.
-#   scripts/torch_matrix.sh [VERSION or ENVIRONMENT ...]      default: 2.11.0 2.13.0 2.14.1
+#   scripts/torch_matrix.sh [VERSION or ENVIRONMENT ...]      default: 2.11.0 2.13.0 2.16.0
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-[[ $# -gt 0 ]] || set -- 2.11.0 2.13.0 2.14.1
+[[ $# -gt 0 ]] || set -- 2.11.0 2.13.0 2.16.0
 
 failed=()
 for version in "$@"; do

@@ -12,6 +12,7 @@ from tests.parallel.watch import Traffic, Watch
 from tests.ranks import run_ranks
 from titan.metrics.ceiling import Peak
 from titan.metrics.profiler import Profiler
+from titan.parallel.pipeline import DEFERS_REDUCTIONS
 from titan.parallel.watchdog import Watchdog
 from titan.spec.layout import resolve_layout
 from titan.spec.load import with_overrides
@@ -32,6 +33,10 @@ LAYOUTS = {
         "fsdp+pp+interleaved", "fsdp+pp+interleaved+narrow",
     ],
 }  # fmt: skip
+if (
+    DEFERS_REDUCTIONS
+):  # there, PyTorch frees a stage's weights whenever it reduces, as it must for each round in bfloat16
+    LAYOUTS[4] = [case for case in LAYOUTS[4] if "narrow" not in case]
 CASES = {ranks: [case + more for case in cases for more in ("", "+accumulation")] for ranks, cases in LAYOUTS.items()}
 # These read tensors that are on the host in a GPU job too: the signal that the ranks agree on, and the loader's batch.
 HOST_ONLY = {"largest", "_attention_span"}

@@ -1,5 +1,6 @@
 """Runs this rank's stages under a schedule of `torch.distributed.pipelining`."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,14 +14,19 @@ from titan.parallel.mesh import Mesh
 from titan.spec.config import Parallelism
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name
 
+# From torch 2.15 on, a schedule can be told that its round is not the step's last.
+DEFERS_REDUCTIONS = "finalize_gradients" in inspect.signature(pipelining.Schedule1F1B.step).parameters
+
 
 class _Stage(pipelining.PipelineStage):
-    """PyTorch's stage ends every round as if it were a whole step: it reduces the gradients and frees the weights."""
+    """Before that, a stage ends every round as a whole step: it reduces the gradients and frees the weights."""
 
     prepare_reduction: Callable[[nn.Module], None]
 
     def perform_reduce_grad(self, grad_scale_factor: int) -> None:
-        if isinstance(self.submod, FSDPModule) and torch.is_grad_enabled():
+        if DEFERS_REDUCTIONS:
+            super().perform_reduce_grad(grad_scale_factor)
+        elif isinstance(self.submod, FSDPModule) and torch.is_grad_enabled():
             self.prepare_reduction(self.submod)
             self.submod._get_fsdp_state()._root_post_backward_final_callback()
 
@@ -72,9 +78,13 @@ class Pipeline:
         )
         # An interleaved schedule also has actions of its own that gather a stage and free it.
         self._actions = getattr(self._schedule, "pipeline_order_with_comms", None)
+        self._round: dict[str, bool] = {}
 
     def prepare_round(self, accumulation: Accumulation, first: bool, last: bool) -> None:
         """A round is one local batch of a step."""
+        if DEFERS_REDUCTIONS:
+            self._round = {"finalize_gradients": last or not accumulation.keeps_gradients}
+            return
         for runner in self._runners:
             runner.prepare_reduction = partial(accumulation.prepare, last=last)
         if accumulation.keeps_weights:
@@ -93,7 +103,7 @@ class Pipeline:
         losses: list[Tensor] = []
         if scale is None:
             self._leave_out(set())
-        step = self._schedule.eval if scale is None else self._schedule.step
+        step = self._schedule.eval if scale is None else partial(self._schedule.step, **self._round)
         self._scale = self._scale if scale is None else scale
         step(*([tokens] if self._first else []), target=inputs["labels"], losses=losses, return_outputs=False, **inputs)
         return sum((loss.detach() for loss in losses), torch.zeros_like(self._scale))
