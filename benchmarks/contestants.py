@@ -119,6 +119,8 @@ def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
         if (release := PEERS / "pkgs" / worker.stem.partition("_")[2].replace("_", ".")).is_dir():
             shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(release), os.environ.get("PYTHONPATH")]))
         config = case.job.check()
+        if config.job.device == "cuda" and not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & {*os.environ}:
+            shared["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # as titan and torchtitan's launcher have it
         work = {"steps": config.training.steps, "warmup_steps": config.metrics.warmup_steps, "lr": config.optimizer.lr}
         work |= {"accumulation": check_job(config, nproc).accumulation, "folder": str(folder)}
         work |= {"loss_chunks": 0, "recompute": False, "timeout_s": 2 * TIMEOUT_S}

@@ -110,7 +110,7 @@ multi)
     ((gpus >= 8)) || not_checked "NCCL in the layouts of more than $gpus ranks, which run on gloo"
     check layouts run_tests multi_gpu "${layouts[@]}"
 
-    not_on_cpu "async TP, which needs GPUs: the step async_tp runs plain TP"
+    not_on_cpu "async TP, which needs GPUs: the steps async_tp and float8_tp run plain TP"
     not_on_cpu "inductor before the 8B job, for which aot_eager stands in"
     tp=(--parallelism.tensor_parallel_degree 2)
     verify_and_train async_tp "${tp[@]}" --parallelism.enable_async_tensor_parallel "$async_tp"
@@ -118,7 +118,9 @@ multi)
 
     not_on_cpu "float8 matmuls, which are emulated"
     verify_and_train float8_fsdp --model.converters float8 --quantize.linear.float8.enable_fsdp_float8_all_gather
-    verify_and_train float8_tp --model.converters float8 "${tp[@]}"
+    verify_and_train float8_tp --model.converters float8 "${tp[@]}" --parallelism.enable_async_tensor_parallel "$async_tp"
+    check "fused collectives in float8" "$python" scripts/check_records.py async-tp "$out/float8_tp"
+    verify_and_train float8_rowwise --model.converters float8 --quantize.linear.float8.recipe_name rowwise
 
     not_on_cpu "saving through pinned memory"
     save_and_resume

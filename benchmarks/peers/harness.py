@@ -37,8 +37,10 @@ def measure(job: Any, step: Callable[[], None], trainer: str, parameters: int, *
     times the printed lines instead, and ends the process before its last step.
     """
     on_gpu = job.device == "cuda"
+    asked = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF"))
+    allocator = {"cuda_allocator": asked} if on_gpu else {"cpu_allocator": "system"}
     built = {
-        "applied": {"trainer": trainer, **settings, **({} if on_gpu else {"cpu_allocator": "system"})},
+        "applied": {"trainer": trainer, **settings, **allocator},
         "environment": {"torch": torch.__version__, "threads": torch.get_num_threads()},
         "parameters": parameters,
     }

@@ -195,12 +195,22 @@ def address_space(more_bytes):
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
+@contextmanager
+def share_of_the_gpu(fraction):
+    """A growing segment would fill the card before it failed, and other tests run there too."""
+    torch.cuda.set_per_process_memory_fraction(fraction)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def test_running_out_of_memory_names_the_settings_to_change(tmp_path, capsys, device):
     huge = {"model.vocab_size": 200_000, "training.local_batch_size": 128, "training.global_batch_size": -1}
     huge |= {"training.loss_chunks": 0, "model.n_layers": 1, "job.cpu_allocator": "system"}
     # The logits take 420 GB on a GPU, and 26 GB on a CPU.
     dim, seq_len = (128, 8192) if device == "cuda" else (16, 256)
-    with address_space(16 * 2**30) if device == "cpu" else nullcontext():
+    with address_space(16 * 2**30) if device == "cpu" else share_of_the_gpu(0.1):
         assert train(tmp_path, device, huge | {"model.dim": dim, "training.seq_len": seq_len}) == 1
     assert "training.loss_chunks" in capsys.readouterr().err
     assert last_record(tmp_path)["status"] == "oom"

@@ -70,6 +70,7 @@ def fusing_on_cpu(nccl=True):
         torch.library._scoped_library("symm_mem", "IMPL") as kernels,
         mock.patch.object(compile_fx, "compile_fx", lambda *a, **k: real(*a, **{"inner_compile": passes_alone} | k)),
         mock.patch("torch.distributed.is_nccl_available", lambda: nccl),  # without it, the pass does nothing
+        _symmetric_memory._test_mode(),
     ):
         for name in FUSED:
             kernels.impl(f"fused_{name}", getattr(_symmetric_memory, f"_fused_{name}_fallback"), "CPU")

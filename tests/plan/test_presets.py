@@ -10,6 +10,7 @@ from titan.plan.job import describe_job
 from titan.plan.predict import predict
 from titan.plan.search import TIE, Search
 from titan.spec.check import check_job
+from titan.spec.errors import ConfigError
 from titan.spec.load import load_config, presets_folder
 from titan.spec.shapes import flavor_shape
 
@@ -39,6 +40,13 @@ def test_a_preset_fits_its_stated_gpus_and_is_the_planners_best_there(path):
 def test_the_70b_preset_takes_a_sequence_a_gpu_unless_the_batch_is_set(gpus):
     assert check_job(load_config("llama_70b"), gpus).global_batch_size == gpus
     assert check_job(load_config("llama_70b", {"training.global_batch_size": gpus // 2}), gpus).accumulation == 1
+
+
+def test_the_3b_presets_local_batch_shrinks_only_where_it_must():
+    sizes = [check_job(load_config("llama_3b"), gpus).local_batch_size for gpus in (8, 32, 64)]
+    assert sizes == [2, 2, 1]
+    with pytest.raises(ConfigError, match="not a multiple"):
+        check_job(load_config("llama_3b", {"training.shrink_local_batch": False}), 64)
 
 
 @pytest.mark.parametrize("sweep", ["float8_3b", "one_gpu", "nvidia_8b", "levers_8gpu"])

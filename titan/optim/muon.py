@@ -8,8 +8,8 @@ _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 
 
-def working_dtype(device_type: str) -> torch.dtype:
-    return torch.bfloat16 if device_type == "cuda" else torch.float32
+def working_dtype(device_type: str, compute_dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if (device_type, compute_dtype) == ("cuda", torch.bfloat16) else torch.float32
 
 
 def update_scale(shape: torch.Size) -> float:

@@ -36,8 +36,10 @@ class Piece(Protocol):
 class Optimizer:
     """All its state is in `moments`, which exists from the start: a checkpoint always has a place to load into."""
 
-    def __init__(self, pieces: Sequence[Piece], settings: config.Optimizer) -> None:
-        self._settings = settings
+    def __init__(
+        self, pieces: Sequence[Piece], settings: config.Optimizer, compute_dtype: torch.dtype = torch.float32
+    ) -> None:
+        self._settings, self._compute_dtype = settings, compute_dtype
         in_blocks = {p.name for p in pieces if p.name.startswith("layers.") and p.weight.ndim == 2}
         self._muon = [p for p in pieces if settings.name == "Muon" and p.name in in_blocks]
         self._adam = [p for p in pieces if settings.name != "Muon" or p.name not in in_blocks]
@@ -105,4 +107,5 @@ class Optimizer:
         grad = piece.grad.div_(grad_divisor.to(stored.device))
         momentum = stored.float().lerp(grad, 1 - muon.MOMENTUM)
         stored.copy_(momentum)
-        return grad.lerp(momentum, muon.MOMENTUM).to(piece.device_type, muon.working_dtype(piece.device_type))
+        dtype = muon.working_dtype(piece.device_type, self._compute_dtype)
+        return grad.lerp(momentum, muon.MOMENTUM).to(piece.device_type, dtype)

@@ -186,7 +186,7 @@ def optimizer(job: Job, weights: float, layers: int, rates: Rates) -> Seconds:
     ranks = job.layout.world_size // job.layout.pp
     for start in range(0, len(sizes) * layers, ranks):
         short, long = sizes[start // layers]
-        matrix = short * long * (2 if job.slice.gpu else 4)
+        matrix = short * long * (job.slice.width if job.slice.gpu else 4)
         sends = sum(
             rates.cluster.collective_s("all_to_all", n * matrix, ranks, 1) for n in (1, job.layout.dp_replicate)
         )

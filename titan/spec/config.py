@@ -76,6 +76,7 @@ class Training(Section):
     text_column: str | None = None
     text_unit: Literal["file", "paragraph", "line"] = "file"
     local_batch_size: Count = 8
+    shrink_local_batch: bool = False
     global_batch_size: CountOrAuto = -1
     default_accumulation: Count = 1
     seq_len: Count = 2048

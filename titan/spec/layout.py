@@ -64,8 +64,10 @@ def resolve_layout(config: JobConfig, world_size: int) -> Layout:
         )
     shard = world_size // needed if shard == -1 else shard
     dp = parallelism.data_parallel_replicate_degree * shard
-    one_round = dp * training.local_batch_size
-    asked_batch = training.global_batch_size
+    local_batch, asked_batch = training.local_batch_size, training.global_batch_size
+    if training.shrink_local_batch and asked_batch > 0 and asked_batch % dp == 0:
+        local_batch = max(size for size in divisors(asked_batch // dp) if size <= local_batch)
+    one_round = dp * local_batch
     global_batch = one_round * training.default_accumulation if asked_batch == -1 else asked_batch
     if global_batch % one_round:
         raise ConfigError(
@@ -79,7 +81,7 @@ def resolve_layout(config: JobConfig, world_size: int) -> Layout:
         dp_shard=shard,
         cp=parallelism.context_parallel_degree,
         tp=parallelism.tensor_parallel_degree,
-        local_batch_size=training.local_batch_size,
+        local_batch_size=local_batch,
         global_batch_size=global_batch,
         seq_len=training.seq_len,
     )

@@ -45,7 +45,7 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     model.weights_changed()
     loader = train_loader(corpus, mesh, config.debug.seed)
     held_out = validation_loader(validation, mesh, config.validation.steps) if validation else None
-    optimizer = Optimizer(model.shards, config.optimizer)
+    optimizer = Optimizer(model.shards, config.optimizer, dtype)
     return Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, validation, held_out)
 
 

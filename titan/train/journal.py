@@ -137,11 +137,13 @@ def _opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
         f"compiled {' and '.join(applied['compiled'])}" if applied["compiled"] else "not compiled",
         *([f"{applied['float8_layers']} float8 layers"] if applied["float8_layers"] else []),
     ]
+    shrunk = layout.local_batch_size < trainer.config.training.local_batch_size
     name = trainer.config.checkpoint.initial_load_path or trainer.workload.name
     return [
         f"model: {name}, {trainer.workload.shape.parameters:,} parameters; {', '.join(tuning)}",
         f"layout: {layout.describe()} on {record.environment['device_name']}; {layout.global_batch_size} x "
         f"{layout.seq_len} tokens a step" + (f", in {layout.accumulation} parts" if layout.accumulation > 1 else ""),
+        *([f"the local batch shrinks to {layout.local_batch_size}, to suit the global batch"] if shrunk else []),
         f"data: {trainer.corpus.description}",
         *(["simulated: one rank, with no communication; its loss means nothing"] if record.simulated else []),
     ]

@@ -63,6 +63,7 @@ class Loop:
                 self._after_step(
                     self.trainer.step, lr, last=bool(stop) or self.trainer.step == self.config.training.steps
                 )
+        self._set_timeout(patient=True)  # for what is left, such as ending a shared stream
         self._add_breakdown()
         return stop if self.trainer.step < self.config.training.steps else 0
 

@@ -74,7 +74,7 @@ def trace_plainly(
         name: nn.Parameter(draw_rows(name, p.shape, range(len(p)), initial_std(name), seed).to(device))
         for name, p in model.named_parameters()
     }
-    update = _plain_update(config, weights)
+    update = _plain_update(config, weights, dtype)
     loader = TrainLoader(
         corpus, seq_len=training.seq_len, global_batch_size=global_batch_size, dp_rank=0, dp_size=1, seed=seed
     )
@@ -127,10 +127,12 @@ class Whole:
         return ((piece, function(piece_of(piece))) for piece in pieces)
 
 
-def _plain_update(config: JobConfig, weights: dict[str, nn.Parameter]) -> Callable[[int, float], None]:
+def _plain_update(
+    config: JobConfig, weights: dict[str, nn.Parameter], dtype: torch.dtype
+) -> Callable[[int, float], None]:
     settings = config.optimizer
     if settings.name == "Muon" or settings.state_dtype != "float32":  # torch.optim has no twin that rounds as these do
-        ours = Optimizer([Whole(*item) for item in weights.items()], settings)
+        ours = Optimizer([Whole(*item) for item in weights.items()], settings, dtype)
         return lambda step, lr: ours.step(step, lr, torch.ones(()))
     theirs = getattr(torch.optim, settings.name)(
         weights.values(),
