@@ -32,11 +32,16 @@ SECONDS, WARMUP_STEPS = 15.0, 2
 
 
 def cpu_duels(config: str) -> list[list[Case]]:
+    # Each of two ranks has half the activations and half the logits, so it recomputes nothing, in half the chunks.
+    halved = {
+        "activation_checkpoint.mode": "none",
+        "training.loss_chunks": Job(config, {}).check().training.loss_chunks // 2,
+    }
     duels = []
     for layout, nproc, overrides in (
         ("1 rank", 1, {}),
-        ("FSDP2", 2, {"training.local_batch_size": 1}),
-        ("TP", 2, {"parallelism.tensor_parallel_degree": 2}),
+        ("FSDP2", 2, halved | {"training.local_batch_size": 1}),
+        ("TP", 2, halved | {"parallelism.tensor_parallel_degree": 2}),
     ):
         job = Job(config, overrides, nproc)
         cases = [

@@ -19,7 +19,7 @@ from titan.workloads.llama import LlamaWorkload
 
 @pytest.mark.parametrize(("preset", "ranks"), [("llama_8b", 8), ("llama_70b", 64)])
 def test_a_preset_takes_a_step_on_fake_tensors(preset, ranks):
-    config = load_config(preset, {"compile.enable": False})
+    config = load_config(preset, {"compile.enable": False, "training.default_accumulation": 1})
     layout, shape = check_job(config, ranks), flavor_shape(config.model)
     world = join_world("cpu", 60, simulated_size=ranks)
     try:
