@@ -157,6 +157,7 @@ def test_a_compiled_step_runs_the_compilers_graph(alone):
 
 @pytest.mark.gpu
 def test_every_variant_that_the_device_has_steps(device):
+    torch._dynamo.reset()  # a launch is a fresh process, with nothing left from other optimizers
     on_gpu, world = device == "cuda", join_world(device, 60)
     # A CPU's own matrix is tested above.
     variants = VARIANTS if on_gpu else [("AdamW", "fused"), ("SGD", "foreach")]
