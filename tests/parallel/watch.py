@@ -67,7 +67,8 @@ class Watch(TorchDispatchMode):
 
     def _note_read(self):
         ours = [frame for frame in traceback.extract_stack() if frame.filename.startswith(str(ROOT / "titan"))]
-        self.readers.add(ours[-1].name if ours else "outside titan")
+        named = [frame.name for frame in ours if not frame.name.startswith("<")]  # not a comprehension
+        self.readers.add(named[-1] if named else "outside titan")
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(issubclass(kind, torch.distributed.tensor.DTensor) for kind in types):
