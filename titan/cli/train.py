@@ -57,6 +57,10 @@ def run(argv: list[str]) -> int:
     nodes = ["--nnodes", str(world_size // local_ranks)] if world_size > local_ranks else []
     command = ["titan", "train", "--config", args.config, "--nproc", str(local_ranks), *nodes, *args.overrides]
     with said_once(Disagreement), borrowed_process():
+        if config.comm.mode == "fake_tensors":
+            from titan.train.dry_run import dry_run  # it loads the compiler
+
+            return run_rank(config, command, world_size, dry_run)
         return run_rank(config, command, world_size if simulated else None)
 
 

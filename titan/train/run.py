@@ -3,6 +3,7 @@
 import os
 import signal
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -34,8 +35,13 @@ from titan.train.state import restore
 _BACKSTOP_S = 60
 
 
-def run_rank(config: JobConfig, command: list[str], simulated_size: int | None = None) -> int:
-    """Returns the exit code. Among several ranks, a failure ends the process instead."""
+def run_rank(
+    config: JobConfig,
+    command: list[str],
+    simulated_size: int | None = None,
+    instead: Callable[[JobConfig, World, Journal], None] | None = None,
+) -> int:
+    """Trains, or does `instead`. Returns the exit code; among several ranks, a failure ends the process."""
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(config.comm.trace_buf_size))
     timeout_s = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds) + _BACKSTOP_S
     device = "cpu" if config.comm.mode == "fake_tensors" else config.job.device
@@ -51,7 +57,7 @@ def run_rank(config: JobConfig, command: list[str], simulated_size: int | None =
             journal.open()
             if watchdog.active and world.rank == 0:
                 finish_after_exit(journal.folder / RECORD_NAME, watchdog.note)
-            stop = _train(config, world, journal, watchdog)
+            stop = instead(config, world, journal) if instead else _train(config, world, journal, watchdog)
         journal.end("interrupted" if stop else "ok", f"stopped by {signal.Signals(stop).name}" if stop else None)
         world.largest(0)
         code = 128 + stop if stop else 0
@@ -77,11 +83,6 @@ def _stop_now(number: int) -> None:
 
 
 def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog) -> int:
-    if config.comm.mode == "fake_tensors":
-        from titan.train.dry_run import dry_run  # it loads the compiler
-
-        dry_run(config, world, journal)
-        return 0
     if world.device.type == "cpu":
         journal.record.applied["cpu_allocator"] = use_allocator(config.job.cpu_allocator)
     elif config.job.numa_binding:
