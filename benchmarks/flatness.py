@@ -14,7 +14,8 @@ import torch
 
 from titan.metrics.memory import take_peak
 from titan.parallel.world import join_world
-from titan.spec.load import load_config, parse_overrides, with_overrides
+from titan.spec.load import load_config, with_overrides
+from titan.spec.overrides import parse_overrides
 from titan.train.allocator import use_allocator
 from titan.train.build import build_trainer
 

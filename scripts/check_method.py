@@ -17,10 +17,10 @@ import numpy as np
 from numpy.random import Generator, default_rng
 
 from titan.bench.bisect import Bisection
-from titan.bench.changes import find_changes
-from titan.bench.compare import Comparison, Rules, compare
 from titan.bench.interleave import compare_until_decided
-from titan.bench.results import THROUGHPUT, TORCHBENCH, Launch, Results
+from titan.results.changes import find_changes
+from titan.results.compare import Comparison, Rules, compare
+from titan.results.read import THROUGHPUT, TORCHBENCH, Launch, Results
 from titan.spec.record import RunRecord
 
 NOISE = 0.02

@@ -7,16 +7,16 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from titan.bench.document import Block, Paragraph, Table
-from titan.bench.plan_records import calibrated_cluster
-from titan.bench.plan_report import layout_text, recomputation_text
 from titan.plan.calibrate import Observation, leave_one_out
 from titan.plan.cluster import GIB, Cluster
 from titan.plan.hardware import ByHand, describe_cluster
 from titan.plan.job import Job, describe_job
 from titan.plan.memory import rank_memory
 from titan.plan.predict import Prediction, predict
+from titan.plan.records import calibrated_cluster
 from titan.plan.search import Search
+from titan.report.document import Block, Paragraph, Table
+from titan.report.plan import layout_text, recomputation_text
 from titan.spec.load import flatten, load_config, read_toml
 from titan.spec.shapes import flavor_shape
 

@@ -19,11 +19,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from scripts.planner_tables import BLOCKS
-from titan.bench import machine_report, report
-from titan.bench.document import Block, to_markdown
-from titan.bench.manifest import MANIFEST_NAME
-from titan.bench.plots import Plot, draw_svg
 from titan.bench.runner import slug
+from titan.report import machine as machine_report
+from titan.report import runs as report
+from titan.report.document import Block, to_markdown
+from titan.report.plots import Plot, draw_svg
+from titan.results.manifest import MANIFEST_NAME
 from titan.spec.errors import InputError, TitanError
 from titan.spec.files import read_text, write_atomically
 from titan.spec.load import read_toml

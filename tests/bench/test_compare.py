@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from tests.bench.records import MEMORY, WPS, record, titan, titan_json, write_runs, write_torchbench
-from titan.bench.compare import Rules
 from titan.bench.interleave import compare_until_decided, interleave
-from titan.bench.results import load_results
+from titan.results.compare import Rules
+from titan.results.read import load_results
 
 STEADY = [100, 101, 99, 100, 100]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.bench.records import MEMORY, WPS, titan, titan_json, write_runs
-from titan.bench.groups import group_launches, why_incomparable
-from titan.bench.machine_report import as_blocks
-from titan.bench.manifest import read_manifest
-from titan.bench.results import load_results
+from titan.report.machine import as_blocks
+from titan.results.groups import group_launches, why_incomparable
+from titan.results.manifest import read_manifest
+from titan.results.read import load_results
 from titan.spec.record import read_record
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format_1"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.bench.records import WPS, titan, titan_json, write_runs, write_torchbench
-from titan.bench.changes import find_changes
+from titan.results.changes import find_changes
 
 
 def noisy(levels, seed=0):

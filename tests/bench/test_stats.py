@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats as reference
 
-from titan.bench import stats
+from titan.results import stats
 
 samples = st.lists(st.floats(1e-3, 1e6), min_size=2, max_size=12)
 

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from titan.bench.document import to_text
-from titan.bench.machine_report import as_blocks
 from titan.cli.main import main
 from titan.micro.collectives import bus_bytes_per_s
 from titan.micro.machine import slow_ranks
+from titan.report.document import to_text
+from titan.report.machine import as_blocks
 from titan.spec.record import read_record
 
 

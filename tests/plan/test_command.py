@@ -9,7 +9,8 @@ from tests.tiny import ROOT, flags, run_python
 from titan.bench.sweep import load_sweep
 from titan.cli.main import main
 from titan.spec.hardware import DEVICES
-from titan.spec.load import load_config, parse_overrides, presets_folder
+from titan.spec.load import load_config, presets_folder
+from titan.spec.overrides import parse_overrides
 
 EIGHT = ["--config=llama_8b", "--gpus=8", "--device=h100"]
 

@@ -1,1 +1,1 @@
-"""Launches the trainer and analyses its records. Never imports torch."""
+"""Runs things: sweeps, comparisons in turns, bisections. Never imports torch."""

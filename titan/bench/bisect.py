@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from titan.bench import stats
 from titan.bench.interleave import MAX_REPEATS, interleave
 from titan.bench.measure import DoesNotRun
+from titan.results import stats
 
 LEAD = 3
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from titan.bench.compare import Comparison, Rules, compare
-from titan.bench.results import Results
-from titan.bench.stats import looks
+from titan.results.compare import Comparison, Rules, compare
+from titan.results.read import Results
+from titan.results.stats import looks
 
 MAX_REPEATS = 20
 

@@ -1,6 +1,5 @@
 """One fresh launch of the real trainer or of `titan micro`, here or through Slurm. It always ends in a record."""
 
-import json
 import math
 import os
 import sys
@@ -10,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from titan.bench.process import Ending, run_process
-from titan.bench.results import is_number, last_line, speed_metric
+from titan.results.read import is_number, last_line, speed_metric
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import load_config
 from titan.spec.micro import Benchmark, MicroConfig, load_micro
+from titan.spec.overrides import setting_text
 from titan.spec.record import RECORD_NAME, RunRecord, read_record
 
 LOG_NAME = "launch.log"
@@ -77,12 +77,6 @@ class Job:
             paths = [str(self.checkout), os.environ.get("PYTHONPATH")]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         return run_process([self.python, "-m", "titan", *arguments], log, timeout_s, variables)
-
-
-def setting_text(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(map(setting_text, value))
-    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def launch_job(job: Job, folder: Path, timeout_s: float | None, slurm: Slurm | None = None) -> tuple[Path, RunRecord]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from titan.bench.job import LOG_NAME, Job, describe_outcome, launch_job
 from titan.bench.process import run_process
-from titan.bench.results import Results, add_record, load_results
+from titan.results.read import Results, add_record, load_results
 from titan.spec.errors import InputError, TitanError
 from titan.spec.record import new_run_id
 

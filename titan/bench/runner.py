@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 
 from titan.bench.interleave import in_turn
 from titan.bench.job import Slurm, describe_outcome, launch_job, new_record
-from titan.bench.manifest import MANIFEST_NAME, Manifest, PlannedCase, read_manifest
-from titan.bench.results import case_of
 from titan.bench.sweep import Case, Sweep
+from titan.results.manifest import MANIFEST_NAME, Manifest, PlannedCase, read_manifest
+from titan.results.read import case_of
 from titan.spec.errors import InputError
 from titan.spec.files import write_atomically
 from titan.spec.load import flatten

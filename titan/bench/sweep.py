@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from titan.bench.job import Job, setting_text
+from titan.bench.job import Job
 from titan.spec.config import Count, JobConfig, Positive
 from titan.spec.errors import ConfigError
 from titan.spec.load import check_keys, find_toml, flatten, presets_folder, read_toml
 from titan.spec.micro import Benchmark, OptimizerConfig
+from titan.spec.overrides import setting_text
 
 MOST_CASES, MOST_REPEATS = 10_000, 10_000
 _LAUNCH_KEYS = ("config", "nproc", "nodes")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from titan.spec.load import parse_overrides
+from titan.spec.overrides import parse_overrides
 from titan.spec.record import new_run_id
 
 

@@ -45,13 +45,13 @@ def run(argv: Sequence[str]) -> int:
         raise InputError("--nproc and settings apply only to --config; with --command, write them into the command")
 
     from titan.bench.bisect import Bisection
-    from titan.bench.compare import UNDECIDED
-    from titan.bench.document import interval_text, one_line
     from titan.bench.job import Job
     from titan.bench.measure import WALL_TIME, measure_command, measure_job, only_value
     from titan.bench.process import exit_on_termination
-    from titan.bench.results import THROUGHPUT
     from titan.bench.worktrees import Worktrees, commits_between, git
+    from titan.report.document import interval_text, one_line
+    from titan.results.compare import UNDECIDED
+    from titan.results.read import THROUGHPUT
 
     commits = commits_between(args.repo, args.good, args.bad)
     metric = args.metric or (THROUGHPUT if args.config else WALL_TIME)

@@ -14,7 +14,7 @@ from titan.cli import bench_options as options
 from titan.spec.errors import InputError
 
 if TYPE_CHECKING:
-    from titan.bench.compare import Comparison, Rules
+    from titan.results.compare import Comparison, Rules
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +50,10 @@ def run(argv: Sequence[str]) -> int:
     if not args.run and (given or overrides):
         raise InputError(f"{[*given, *overrides][0]} applies only to launches; add --run, or leave it out")
 
-    from titan.bench.compare import Rules, as_blocks, as_json, compare
-    from titan.bench.document import to_markdown, to_text
-    from titan.bench.results import load_results
+    from titan.report.comparison import as_blocks, as_json
+    from titan.report.document import to_markdown, to_text
+    from titan.results.compare import Rules, compare
+    from titan.results.read import load_results
 
     rules = Rules(args.margin, args.alpha, args.metric)
     if args.run:
@@ -69,14 +70,14 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "Rules") -> "Comparison":
-    from titan.bench.compare import check_selection
     from titan.bench.interleave import compare_until_decided
     from titan.bench.job import Job
     from titan.bench.measure import measure_job
     from titan.bench.process import exit_on_termination
-    from titan.bench.results import LATENCIES, MEMORY, speed_metric
     from titan.bench.worktrees import Worktrees, resolve_commit
-    from titan.spec.load import parse_overrides
+    from titan.results.compare import check_selection
+    from titan.results.read import LATENCIES, MEMORY, speed_metric
+    from titan.spec.overrides import parse_overrides
     from titan.spec.torchrec import check_torchrec
 
     if args.run == "configs" and args.config:

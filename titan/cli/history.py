@@ -21,9 +21,10 @@ def run(argv: Sequence[str]) -> int:
     if args.out and args.out.suffix.lower() not in (".md", ".html"):
         raise InputError(f"--out {args.out} names no format; end it in .md or .html")
 
-    from titan.bench.document import to_markdown, write_document
-    from titan.bench.history import as_blocks, as_json, find_trends
-    from titan.bench.results import load_results
+    from titan.report.document import to_markdown, write_document
+    from titan.report.history import as_blocks, as_json
+    from titan.results.history import find_trends
+    from titan.results.read import load_results
 
     results = load_results(args.folder)
     if not (trends := find_trends(results, args.metric, args.min_change)):

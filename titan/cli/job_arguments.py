@@ -4,7 +4,8 @@ import argparse
 
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
-from titan.spec.load import DEFAULTS, load_config, parse_overrides
+from titan.spec.load import DEFAULTS, load_config
+from titan.spec.overrides import parse_overrides
 
 
 def job_parser(command: str, description: str) -> argparse.ArgumentParser:

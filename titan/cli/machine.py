@@ -31,10 +31,10 @@ def run(argv: Sequence[str]) -> int:
 
     import torch
 
-    from titan.bench.document import to_text, write_output
-    from titan.bench.machine_report import as_blocks
     from titan.micro.machine import work
     from titan.parallel.world import check_gpu_count, device_type
+    from titan.report.document import to_text, write_output
+    from titan.report.machine import as_blocks
     from titan.train.launch import launch
 
     device = device_type(args.device)

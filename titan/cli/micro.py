@@ -68,10 +68,10 @@ def _launch(words: list[str], ranks: int, dump_folder: str) -> int:
 
 
 def _show(record: RunRecord, label: str, path: Path, as_json: bool) -> None:
-    from titan.bench.document import to_text
-    from titan.bench.groups import Group
-    from titan.bench.report import Report, results_table
-    from titan.bench.results import Launch
+    from titan.report.document import to_text
+    from titan.report.runs import Report, results_table
+    from titan.results.groups import Group
+    from titan.results.read import Launch
 
     if as_json:
         print_json(record.model_dump(mode="json"))

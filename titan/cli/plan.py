@@ -8,20 +8,21 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NoReturn
 
-from titan.bench import plan_report
-from titan.bench.document import to_text, write_output
-from titan.bench.plan_records import calibrated_cluster
 from titan.cli.bench_options import print_json
 from titan.cli.job_arguments import job_parser, parse_job, positive
 from titan.plan.choices import GLOBAL_BATCH, SCHEDULE, changed, setting_of
 from titan.plan.hardware import ByHand
 from titan.plan.job import check_plannable, describe_job
 from titan.plan.predict import predict
+from titan.plan.records import calibrated_cluster
 from titan.plan.search import MOST_RANKS, Candidate, Search
+from titan.report import plan as plan_report
+from titan.report.document import to_text, write_output
 from titan.spec import legacy
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError
-from titan.spec.load import find_toml, parse_overrides, presets_folder
+from titan.spec.load import find_toml, presets_folder
+from titan.spec.overrides import parse_overrides
 from titan.spec.shapes import LlamaShape
 from titan.train.start import find_start, first_start
 

@@ -12,7 +12,8 @@ from titan.data.sources import MANIFEST, Source, Split, is_dataset_name
 from titan.data.tokenizer_files import named_tokenizer
 from titan.spec.config import JobConfig, TokenDtype
 from titan.spec.errors import InputError
-from titan.spec.load import load_config, parse_overrides
+from titan.spec.load import load_config
+from titan.spec.overrides import parse_overrides
 from titan.spec.shapes import model_shape
 from titan.train.start import first_start
 

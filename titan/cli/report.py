@@ -24,9 +24,9 @@ def run(argv: Sequence[str]) -> int:
     if args.baseline and (suffix in (".csv", ".json") or (args.json and not suffix)):
         raise InputError("--baseline adds a table to text, Markdown and HTML only; `titan compare --json` gives ratios")
 
-    from titan.bench import export
-    from titan.bench.document import to_text, write_document, write_output
-    from titan.bench.report import as_blocks, load_report
+    from titan.report import export
+    from titan.report.document import to_text, write_document, write_output
+    from titan.report.runs import as_blocks, load_report
 
     report = load_report(args.sources, args.baseline)
     if not report.groups:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from titan.spec import legacy
 from titan.spec.config import JobConfig
-from titan.spec.load import DEFAULTS, flatten, parse_overrides
+from titan.spec.load import DEFAULTS, flatten
+from titan.spec.overrides import parse_overrides
 
 log = logging.getLogger(__name__)
 

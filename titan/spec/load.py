@@ -1,7 +1,7 @@
 """From a TOML file and dotted overrides to a `JobConfig`."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,37 +74,6 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 DEFAULTS = flatten(JobConfig().model_dump())
-
-
-def _is_boolean(key: str) -> bool:
-    latest = legacy.RENAMED.get(key, key)
-    default = DEFAULTS.get(latest, legacy.INERT.get(latest, [None])[0])
-    return key == "model.tie_embeddings" or key in legacy.SWITCHES or isinstance(default, bool)
-
-
-def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """`--a.b 1 --c.d=x --e.flag` -> dotted settings. Values stay text until their key's type reads them."""
-    overrides: dict[str, Any] = {}
-    remaining = list(words)
-    while remaining:
-        word = remaining.pop(0)
-        if not word.startswith("--"):
-            raise ConfigError(f"unexpected argument {word!r}; write an override as --section.key value, a list as a,b")
-        name, equals, value = word[2:].partition("=")
-        key = name.replace("-", "_")
-        section, _, last = key.rpartition(".")
-        overrides.pop(key, None)
-        if equals:
-            overrides[key] = value
-        elif remaining and not remaining[0].startswith("--"):
-            overrides[key] = remaining.pop(0)
-        elif last.startswith("no_") and _is_boolean(f"{section}.{last[3:]}"):
-            overrides[f"{section}.{last[3:]}"] = False
-        elif _is_boolean(key) or key not in DEFAULTS:
-            overrides[key] = True
-        else:
-            raise ConfigError(f"--{key} needs a value, as in --{key} {DEFAULTS[key] or 'VALUE'}")
-    return overrides
 
 
 def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> JobConfig:

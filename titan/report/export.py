@@ -6,10 +6,10 @@ import json
 from statistics import median
 from typing import Any
 
-from titan.bench.compare import metric_name
-from titan.bench.report import Report, repeat_command
-from titan.bench.results import EXPORT_NAME, SAMPLE_RATE, STEP_TIME, THROUGHPUT
-from titan.bench.stats import typical
+from titan.report.runs import Report, repeat_command
+from titan.results.compare import metric_name
+from titan.results.read import EXPORT_NAME, SAMPLE_RATE, STEP_TIME, THROUGHPUT
+from titan.results.stats import typical
 
 _DERIVED = ("mfu", "mfu_causal", "mfu_float8", "mfu_causal_float8", "train_latency_p95_s", "eval_latency_p95_s")
 _DERIVED_BY_KIND = {

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from titan.bench.stats import Samples
+from titan.results.stats import Samples
 
 MIN_CHANGE = 0.025
 LASTING = 5  # points at a new level before it counts

@@ -5,14 +5,14 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from titan.bench.document import Block, Items, Paragraph, Table
-from titan.bench.job import setting_text
 from titan.plan.choices import ASYNC, SHARD, Settings, setting_of
 from titan.plan.cluster import GIB, USABLE_MEMORY
 from titan.plan.predict import Prediction
 from titan.plan.search import MOST_RANKS, Candidate
+from titan.report.document import Block, Items, Paragraph, Table
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
+from titan.spec.overrides import setting_text
 
 _SWEEP_STEPS = 20
 _NOT_ON_FAKE_TENSORS = ("checkpoint.enable", "model.document_masking", ASYNC)  # none changes the predicted memory

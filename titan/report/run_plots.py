@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from titan.bench.document import Block, Code, Table
-from titan.bench.groups import Group
-from titan.bench.plots import Plot, Series
-from titan.bench.results import MEMORY, THROUGHPUT, is_number
-from titan.bench.stats import typical
+from titan.report.document import Block, Code, Table
+from titan.report.plots import Plot, Series
+from titan.results.groups import Group
+from titan.results.read import MEMORY, THROUGHPUT, is_number
+from titan.results.stats import typical
 
 # Rows that differ only in these lie on one scaling curve.
 _SIZE = (

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from titan.bench.results import THROUGHPUT, load_results
 from titan.plan.calibrate import calibrate, observe
 from titan.plan.cluster import Cluster
 from titan.plan.hardware import ByHand, describe_cluster, device_of, named_device
+from titan.results.read import THROUGHPUT, load_results
 from titan.spec.errors import InputError
 from titan.spec.record import RunRecord, read_record
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from titan.bench.results import Launch, is_number
+from titan.results.read import Launch, is_number
 from titan.spec.load import DEFAULTS, flatten
 from titan.spec.record import RunRecord
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from titan.bench import report_plots, stats
-from titan.bench.compare import selected
-from titan.bench.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
-from titan.bench.groups import Group, differences, group_launches, took_turns, why_incomparable
-from titan.bench.results import (
+from titan.report import run_plots
+from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
+from titan.results import stats
+from titan.results.compare import selected
+from titan.results.groups import Group, differences, group_launches, took_turns, why_incomparable
+from titan.results.read import (
     MEMORY,
     SAMPLE_RATE,
     STEP_TIME,
@@ -271,11 +272,11 @@ SECTIONS: dict[str, tuple[str, Callable[[Report], list[Block]]]] = {
     "latency": ("Latency", latency_table),
     "skipped": ("Skipped", lambda report: [Items(report.skips)] if report.skips else []),
     "ratios": ("Against the baseline", ratios_table),
-    "throughput": ("Throughput", lambda report: report_plots.throughput(report.training)),
-    "memory": ("Memory", lambda report: report_plots.memory(report.training)),
-    "scaling": ("Scaling", lambda report: report_plots.scaling(report.training)),
+    "throughput": ("Throughput", lambda report: run_plots.throughput(report.training)),
+    "memory": ("Memory", lambda report: run_plots.memory(report.training)),
+    "scaling": ("Scaling", lambda report: run_plots.scaling(report.training)),
     "breakdown": ("Where a step's time goes", breakdown_table),
-    "loss": ("Loss", lambda report: report_plots.loss(report.training)),
+    "loss": ("Loss", lambda report: run_plots.loss(report.training)),
     "environment": ("Hardware and versions", environment_table),
     "commands": ("Commands that repeat each row", commands_table),
 }

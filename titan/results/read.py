@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from titan.bench.manifest import MANIFEST_NAME, read_manifest
+from titan.results.manifest import MANIFEST_NAME, read_manifest
 from titan.spec.errors import InputError
 from titan.spec.files import read_text
 from titan.spec.record import RunRecord, parse_record

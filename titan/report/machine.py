@@ -1,6 +1,6 @@
 """The tables of a `titan machine` record."""
 
-from titan.bench.document import Block, Paragraph, Table
+from titan.report.document import Block, Paragraph, Table
 from titan.spec.hardware import find_device
 from titan.spec.record import RunRecord
 

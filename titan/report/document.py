@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from titan.bench.plots import Plot, draw_svg
+from titan.report.plots import Plot, draw_svg
 from titan.spec.errors import InputError
 from titan.spec.files import write_atomically
 

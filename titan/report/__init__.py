@@ -1,0 +1,1 @@
+"""Shows results, machines and plans as tables and plots. Never imports torch."""

@@ -1,0 +1,46 @@
+"""Dotted overrides from and to the words of a command line."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from titan.spec import legacy
+from titan.spec.errors import ConfigError
+from titan.spec.load import DEFAULTS
+
+
+def _is_boolean(key: str) -> bool:
+    latest = legacy.RENAMED.get(key, key)
+    default = DEFAULTS.get(latest, legacy.INERT.get(latest, [None])[0])
+    return key == "model.tie_embeddings" or key in legacy.SWITCHES or isinstance(default, bool)
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`--a.b 1 --c.d=x --e.flag` -> dotted settings. Values stay text until their key's type reads them."""
+    overrides: dict[str, Any] = {}
+    remaining = list(words)
+    while remaining:
+        word = remaining.pop(0)
+        if not word.startswith("--"):
+            raise ConfigError(f"unexpected argument {word!r}; write an override as --section.key value, a list as a,b")
+        name, equals, value = word[2:].partition("=")
+        key = name.replace("-", "_")
+        section, _, last = key.rpartition(".")
+        overrides.pop(key, None)
+        if equals:
+            overrides[key] = value
+        elif remaining and not remaining[0].startswith("--"):
+            overrides[key] = remaining.pop(0)
+        elif last.startswith("no_") and _is_boolean(f"{section}.{last[3:]}"):
+            overrides[f"{section}.{last[3:]}"] = False
+        elif _is_boolean(key) or key not in DEFAULTS:
+            overrides[key] = True
+        else:
+            raise ConfigError(f"--{key} needs a value, as in --{key} {DEFAULTS[key] or 'VALUE'}")
+    return overrides
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(setting_text, value))
+    return json.dumps(value) if isinstance(value, bool) else str(value)
