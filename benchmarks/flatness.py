@@ -13,7 +13,7 @@ from statistics import median
 import torch
 
 from titan.metrics.memory import take_peak
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.spec.load import load_config, with_overrides
 from titan.spec.overrides import parse_overrides
 from titan.train.allocator import use_allocator

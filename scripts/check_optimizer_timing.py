@@ -15,9 +15,9 @@ from titan.bench.interleave import in_turn
 from titan.bench.job import Job
 from titan.bench.measure import measure_job, only_value
 from titan.micro.optimizer import parameter_shapes
-from titan.parallel.world import device_type
 from titan.results.read import STEP_TIME
 from titan.results.stats import ratio_in_turns
+from titan.runtime.world import device_type
 from titan.spec.shapes import model_shape
 
 REFERENCE = """

@@ -26,10 +26,10 @@ from scripts.planner_tables import DATA, cpu_cluster
 from tests.plan.cases import LARGE, SMALL, fake_peak, small_settings, tracked_peaks
 from tests.ranks import run_ranks
 from titan.bench.runner import slug
-from titan.parallel.world import World
 from titan.plan.records import read_measurements
 from titan.plan.search import Search
 from titan.results.read import case_of
+from titan.runtime.world import World
 from titan.spec.files import write_atomically
 from titan.spec.load import load_config
 from titan.spec.record import RunRecord

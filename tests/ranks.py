@@ -24,7 +24,7 @@ def _rank(pipe, environment, device, function, args):
         os.environ.update(environment)
         import torch
 
-        from titan.parallel.world import join_world
+        from titan.runtime.world import join_world
 
         torch.set_num_threads(1)
         world = join_world(device, 600)

@@ -10,8 +10,8 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.tiny import last_record, tiny_config
-from titan.parallel.watchdog import Watchdog
-from titan.parallel.world import join_world
+from titan.runtime.watchdog import Watchdog
+from titan.runtime.world import join_world
 from titan.train.journal import Journal
 from titan.train.run import _train, run_rank
 

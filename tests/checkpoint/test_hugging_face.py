@@ -33,8 +33,8 @@ from titan.spec.hf_shape import hf_config, read_hf_shape
 from titan.spec.load import with_overrides
 from titan.spec.shapes import FLAVORS
 from titan.train.build import build_trainer
-from titan.train.start import find_start
-from titan.train.state import restore
+from titan.train.resume.start import find_start
+from titan.train.resume.state import restore
 from titan.workloads.llama_hf import write_hf_weights
 
 TOKENS = torch.randint(256, (2, 32), generator=torch.Generator().manual_seed(1))

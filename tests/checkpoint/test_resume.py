@@ -31,10 +31,10 @@ from tests.tiny import flags
 from titan.checkpoint.manifest import checksum_of
 from titan.cli.main import main
 from titan.spec.errors import ConfigError
-from titan.train import saving
 from titan.train.build import build_trainer
-from titan.train.start import find_start
-from titan.train.state import restore
+from titan.train.resume import saving
+from titan.train.resume.start import find_start
+from titan.train.resume.state import restore
 from titan.train.trainer import Trainer
 
 

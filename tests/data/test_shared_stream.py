@@ -22,7 +22,7 @@ from titan.data.gloo_peers import GlooPeers
 from titan.data.loader import IGNORE_INDEX, Team, TrainLoader, ValidationLoader
 from titan.data.sampling import Mixture, Synthetic, shuffled_index
 from titan.data.stream import Stream
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.spec.errors import InputError
 from titan.train.build import build_trainer
 

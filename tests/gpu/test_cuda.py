@@ -12,11 +12,11 @@ import torch
 
 from tests.tiny import flags, last_record, tiny_config
 from titan.cli.main import main
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.spec.shapes import flavor_shape
 from titan.train.build import build_trainer
-from titan.train.trace import trace_trainer
-from titan.train.verify import verify
+from titan.verify.judge import verify
+from titan.verify.trace import trace_trainer
 from titan.workloads.llama import LlamaWorkload
 from titan.workloads.llama_sharding import split_context
 

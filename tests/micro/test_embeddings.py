@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.ranks import run_ranks
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.spec.micro import Embeddings, load_micro
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="needs scripts/install_torchrec.sh")

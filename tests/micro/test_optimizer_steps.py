@@ -7,7 +7,7 @@ from titan.bench.sweep import load_sweep
 from titan.micro.optimizer import Stepper, local, measure_optimizer, random_parameters, time_optimizer
 from titan.micro.run import record_launch
 from titan.micro.steps import Skip
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.spec.errors import TitanError
 from titan.spec.micro import Compile, Variant, load_micro
 from titan.spec.record import read_record

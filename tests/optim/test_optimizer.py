@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from titan.optim.optimizer import Optimizer
 from titan.optim.schedule import lr_factor
 from titan.spec import config
-from titan.train.trace import Whole
+from titan.verify.trace import Whole
 
 ADAM = {"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 

@@ -5,7 +5,7 @@ import torch
 from tests.ranks import on_device_of
 from tests.tiny import tiny_config
 from titan.train.build import build_trainer
-from titan.train.trace import trace_plainly, trace_trainer
+from titan.verify.trace import trace_plainly, trace_trainer
 
 # Real text, so that gradients are far from uniform; and a limit that they exceed, so that clipping acts.
 BASE = {"training.dataset": "builtin", "training.global_batch_size": 24, "training.max_norm": 0.1}

@@ -16,18 +16,18 @@ from torch.distributed import _symmetric_memory
 from tests.parallel.layouts import case_config
 from tests.plan.cases import job_of, settings
 from tests.ranks import run_ranks
-from titan.parallel.world import join_world
 from titan.plan.choices import ASYNC
 from titan.plan.exchanges import block_transfers
 from titan.plan.hardware import ByHand, describe_cluster
 from titan.plan.job import describe_job
 from titan.plan.predict import predict
+from titan.runtime.world import join_world
 from titan.spec.errors import TitanError
 from titan.spec.load import with_overrides
 from titan.spec.shapes import flavor_shape
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
-from titan.train.verify import relative_error
+from titan.verify.judge import relative_error
 
 FLOAT8 = {"model.converters": "float8", "training.mixed_precision_param": "bfloat16"}
 PREFIX = "quantize.linear.float8"

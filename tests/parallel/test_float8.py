@@ -13,7 +13,7 @@ from tests.parallel.layouts import PARTS, case_config
 from tests.ranks import run_ranks
 from tests.tiny import tiny_config
 from titan.parallel.float8_exchange import CastThenGather
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.spec.config import Float8
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.exchange import Exchange

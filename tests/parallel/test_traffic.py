@@ -13,7 +13,7 @@ from tests.ranks import run_ranks
 from titan.metrics.ceiling import Peak
 from titan.metrics.profiler import Profiler
 from titan.parallel.pipeline import DEFERS_REDUCTIONS
-from titan.parallel.watchdog import Watchdog
+from titan.runtime.watchdog import Watchdog
 from titan.spec.layout import resolve_layout
 from titan.spec.load import with_overrides
 from titan.spec.pipeline import split_stages

@@ -11,8 +11,8 @@ import pytest
 from torch.distributed import TCPStore
 
 import tests.ranks  # noqa: F401  (its fork server has done the slow imports)
-from titan.parallel.watchdog import Watchdog
-from titan.parallel.world import join_world
+from titan.runtime.watchdog import Watchdog
+from titan.runtime.world import join_world
 
 
 def hold_the_lock(seconds):

@@ -11,8 +11,8 @@ from tests.checkpoint.jobs import token_file, train, train_in, word_tokenizer
 from tests.ranks import run_ranks
 from tests.tiny import tiny_config
 from titan.cli.main import main
-from titan.parallel.handshake import shake_hands, software
-from titan.spec.agreement import Disagreement, require_same
+from titan.runtime.agreement import Disagreement, require_same
+from titan.runtime.handshake import shake_hands, software
 from titan.spec.errors import InputError
 from titan.train.agreement import job_facts
 

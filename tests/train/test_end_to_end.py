@@ -14,7 +14,7 @@ from tests.processes import family, two_nodes
 from tests.tiny import ROOT, TINY, flags, last_record, run_python, tiny_config
 from titan.cli.main import main
 from titan.data.loader import Batch
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.train.build import build_trainer
 
 TORCHRUN = (

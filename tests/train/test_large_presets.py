@@ -8,7 +8,7 @@ from titan.data.loader import Batch
 from titan.optim.optimizer import Optimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
-from titan.parallel.world import join_world
+from titan.runtime.world import join_world
 from titan.spec.check import check_job
 from titan.spec.load import load_config
 from titan.spec.shapes import flavor_shape

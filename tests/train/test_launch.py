@@ -20,7 +20,7 @@ def test_a_reserved_port_takes_a_store_and_no_stranger():
 
 def test_a_killed_launcher_takes_its_ranks_and_their_children_along(tmp_path):
     (tmp_path / "worker.py").write_text("import os; os.system('touch rank$RANK; sleep 600')")
-    program = "from titan.train.launch import launch; launch('worker', [], 2)"
+    program = "from titan.runtime.launch import launch; launch('worker', [], 2)"
     with started(sys.executable, "-c", program, cwd=tmp_path) as launcher:
         wait_until(lambda: len(list(tmp_path.glob("rank?"))) == 2, launcher)
         assert survivors_of_killing(launcher) == []

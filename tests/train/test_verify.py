@@ -11,7 +11,7 @@ from titan.spec.check import check_job
 from titan.spec.load import load_config
 from titan.spec.shapes import flavor_shape
 from titan.train.trainer import Trainer
-from titan.train.verify import scale_down, verify
+from titan.verify.judge import scale_down, verify
 
 BFLOAT16 = {"training.mixed_precision_param": "bfloat16"}
 WEIGHTS = BFLOAT16 | {"training.dtype": "bfloat16"}

@@ -17,8 +17,8 @@ from tests.tiny import flags, last_record
 from titan.spec.load import load_config
 from titan.spec.shapes import model_shape
 from titan.train.build import build_trainer
-from titan.train.trace import trace_plainly, trace_trainer
-from titan.train.verify import verify
+from titan.verify.judge import verify
+from titan.verify.trace import trace_plainly, trace_trainer
 
 MODELS = ("word_transformer", "word_lstm")
 FIXTURES = Path(__file__).parents[1] / "checkpoint/fixtures/word_format_1"

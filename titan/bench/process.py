@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from titan.runtime.reaper import reaping
 from titan.spec.disks import writing
 from titan.spec.errors import InputError
-from titan.spec.reaper import reaping
 
 _GRACE_S = 30
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO
 
+from titan.runtime.reaper import reaping
 from titan.spec.errors import InputError
-from titan.spec.reaper import reaping
 
 
 @dataclass(frozen=True)

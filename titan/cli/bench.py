@@ -71,6 +71,6 @@ def run(argv: Sequence[str]) -> int:
 def _find_device(asked: str) -> str:
     if asked != "auto":
         return asked
-    from titan.parallel.world import device_type
+    from titan.runtime.world import device_type
 
     return device_type(asked)

@@ -11,7 +11,7 @@ from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.layout import least_world_size
 from titan.spec.shapes import LlamaShape
 from titan.spec.word import WORD_SHAPES
-from titan.train.start import first_start
+from titan.train.resume.start import first_start
 
 
 def run(argv: list[str]) -> int:

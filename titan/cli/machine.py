@@ -7,7 +7,7 @@ from pathlib import Path
 
 from titan.cli.bench_options import at_least, new_parser, print_json
 from titan.cli.ranks import said_once
-from titan.spec.agreement import Disagreement
+from titan.runtime.agreement import Disagreement
 from titan.spec.disks import check_writable
 from titan.spec.errors import InputError
 from titan.spec.record import RunRecord, read_record
@@ -32,10 +32,10 @@ def run(argv: Sequence[str]) -> int:
     import torch
 
     from titan.micro.machine import work
-    from titan.parallel.world import check_gpu_count, device_type
     from titan.report.document import to_text, write_output
     from titan.report.machine import as_blocks
-    from titan.train.launch import launch
+    from titan.runtime.launch import launch
+    from titan.runtime.world import check_gpu_count, device_type
 
     device = device_type(args.device)
     record: RunRecord | None

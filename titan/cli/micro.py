@@ -9,7 +9,7 @@ from titan.bench.job import Job
 from titan.bench.process import exit_on_termination
 from titan.cli.bench_options import at_least, new_parser, parse_with_overrides, print_json
 from titan.cli.ranks import finish_for_killed_ranks, said_once
-from titan.spec.agreement import Disagreement
+from titan.runtime.agreement import Disagreement
 from titan.spec.disks import check_writable
 from titan.spec.errors import InputError
 from titan.spec.micro import OptimizerConfig, load_micro
@@ -36,7 +36,7 @@ def run(argv: Sequence[str]) -> int:
             check_torchrec()
 
         from titan.micro.run import find_benchmark, run_rank
-        from titan.parallel.world import check_gpu_count, device_type
+        from titan.runtime.world import check_gpu_count, device_type
         from titan.train.borrowed import borrowed_process
         from titan.train.preflight import check_compiler
 
@@ -59,7 +59,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _launch(words: list[str], ranks: int, dump_folder: str) -> int:
-    from titan.train.launch import launch
+    from titan.runtime.launch import launch
 
     os.environ[RUN_ID_VARIABLE] = run_id = new_run_id()
     code = launch("titan", words, ranks)

@@ -24,7 +24,7 @@ from titan.spec.errors import ConfigError, InputError, TitanError
 from titan.spec.load import find_toml, presets_folder
 from titan.spec.overrides import parse_overrides
 from titan.spec.shapes import LlamaShape
-from titan.train.start import find_start, first_start
+from titan.train.resume.start import find_start, first_start
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from titan.spec.errors import InputError
 from titan.spec.load import load_config
 from titan.spec.overrides import parse_overrides
 from titan.spec.shapes import model_shape
-from titan.train.start import first_start
+from titan.train.resume.start import first_start
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from titan.cli.job_arguments import job_parser, parse_job, positive
 from titan.cli.ranks import finish_for_killed_ranks, said_once
 from titan.data.precheck import check_inputs
 from titan.data.sources import is_hub_name
-from titan.spec.agreement import Disagreement
+from titan.runtime.agreement import Disagreement
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
-from titan.train.start import Start, check_saving, find_start
+from titan.train.resume.start import Start, check_saving, find_start
 from titan.workloads.hf_files import weights_file
 
 
@@ -58,7 +58,7 @@ def run(argv: list[str]) -> int:
     command = ["titan", "train", "--config", args.config, "--nproc", str(local_ranks), *nodes, *args.overrides]
     with said_once(Disagreement), borrowed_process():
         if config.comm.mode == "fake_tensors":
-            from titan.train.dry_run import dry_run  # it loads the compiler
+            from titan.verify.dry_run import dry_run  # it loads the compiler
 
             return run_rank(config, command, world_size, dry_run)
         return run_rank(config, command, world_size if simulated else None)
@@ -97,14 +97,14 @@ def _count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bo
     if nproc == "auto":
         import torch
 
-        from titan.parallel.world import device_type
+        from titan.runtime.world import device_type
 
         nproc = torch.cuda.device_count() if device_type(config.job.device) == "cuda" else 2
     return nproc, nproc * args.nnodes
 
 
 def _launch(args: argparse.Namespace, config: JobConfig, nproc: int) -> int:
-    from titan.train.launch import Nodes, launch
+    from titan.runtime.launch import Nodes, launch
 
     os.environ[RUN_ID_VARIABLE] = run_id = new_run_id()
     nodes = Nodes(args.nnodes, args.node_rank, args.rdzv_endpoint) if args.nnodes > 1 else None

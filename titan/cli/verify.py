@@ -7,10 +7,10 @@ from typing import Any
 
 from titan.cli.job_arguments import job_parser, parse_job, positive
 from titan.cli.ranks import said_once
-from titan.spec.agreement import Disagreement
+from titan.runtime.agreement import Disagreement
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError
-from titan.train.start import first_start
+from titan.train.resume.start import first_start
 
 
 def run(argv: list[str]) -> int:
@@ -28,13 +28,13 @@ def run(argv: list[str]) -> int:
 
     from titan.train.borrowed import borrowed_process
     from titan.train.preflight import check_machine
-    from titan.train.verify import verify_rank
+    from titan.verify.judge import verify_rank
 
     shape = first_start(config, thorough=False).shape
     check_job(config, int(os.environ["WORLD_SIZE"]) if under_torchrun else args.nproc, shape)
     check_machine(config, 1 if under_torchrun else args.nproc)
     if args.nproc > 1 and not under_torchrun:
-        from titan.train.launch import launch
+        from titan.runtime.launch import launch
 
         return launch("titan", ["verify", *argv], args.nproc)
     with said_once(Disagreement), borrowed_process():

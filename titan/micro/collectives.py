@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from titan.micro.timing import seconds_per_call
-from titan.parallel.world import World
+from titan.runtime.world import World
 
 # PyTorch 2.13 renamed both, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

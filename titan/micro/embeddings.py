@@ -13,7 +13,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 
 from titan.micro.steps import Measurement, summarize, time_windows, warm_up
 from titan.micro.updates import UpdateCheck
-from titan.parallel.world import World
+from titan.runtime.world import World
 from titan.spec.micro import Embeddings, EmbeddingsConfig
 
 # The 26 categorical features of DLRM on Criteo's terabyte log, as TorchRec's training benchmark sizes them.

@@ -13,7 +13,7 @@ from titan.metrics.environment import describe_environment
 from titan.metrics.memory import take_peak
 from titan.micro.collectives import measure_collectives
 from titan.micro.timing import seconds_per_call
-from titan.parallel.world import World, join_world
+from titan.runtime.world import World, join_world
 from titan.spec.record import RunRecord
 
 MIB = 2**20

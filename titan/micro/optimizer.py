@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from titan.micro.steps import Measurement, Skip, summarize, time_windows, warm_up
 from titan.micro.timing import seconds_per_call
 from titan.micro.updates import UpdateCheck, sample
-from titan.parallel.world import World
+from titan.runtime.world import World
 from titan.spec.micro import Compile, OptimizerConfig, Variant
 from titan.spec.shapes import Shape, model_shape
 from titan.workloads.workload import plain_model

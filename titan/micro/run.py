@@ -8,8 +8,8 @@ from functools import partial
 from titan.metrics.environment import describe_environment
 from titan.metrics.memory import forget_peak, is_out_of_memory
 from titan.micro.steps import Measurement, Skip
-from titan.parallel.world import World, join_world
-from titan.spec.agreement import shared_settings
+from titan.runtime.agreement import shared_settings
+from titan.runtime.world import World, join_world
 from titan.spec.disks import full_disk
 from titan.spec.errors import InputError, TitanError
 from titan.spec.micro import MicroConfig, OptimizerConfig

@@ -8,7 +8,7 @@ from typing import Any
 
 from titan.metrics.memory import take_peak
 from titan.micro.timing import time_calls
-from titan.parallel.world import World
+from titan.runtime.world import World
 from titan.spec.micro import Timing
 
 _WINDOW_S = 0.2

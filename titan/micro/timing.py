@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from titan.metrics.ceiling import synchronize
-from titan.parallel.world import World
+from titan.runtime.world import World
 
 _BATCH_S = 0.05
 _BATCHES = 5

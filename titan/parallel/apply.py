@@ -10,7 +10,7 @@ from torch import nn
 from titan.parallel import float8
 from titan.parallel.async_tp import AsyncTP
 from titan.parallel.compile import compiler
-from titan.parallel.data_parallel import Accumulation, shard_weights
+from titan.parallel.data import Accumulation, shard_weights
 from titan.parallel.mesh import Mesh
 from titan.parallel.model import ParallelModel
 from titan.parallel.pipeline import Pipeline

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from titan.parallel.shards import Shard
-from titan.parallel.world import World
+from titan.runtime.world import World
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:

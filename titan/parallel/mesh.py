@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from titan.parallel.world import World
+from titan.runtime.world import World
 from titan.spec.layout import Layout
 
 

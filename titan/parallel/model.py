@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from titan.parallel.async_tp import AsyncTP
 from titan.parallel.collectives import sum_in_place
-from titan.parallel.data_parallel import Accumulation, gradient_divisor, reshard_all
+from titan.parallel.data import Accumulation, gradient_divisor, reshard_all
 from titan.parallel.float8 import precompute_scales
 from titan.parallel.grad_norm import total_grad_norm
 from titan.parallel.mesh import Mesh

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.fsdp import FSDPModule
 
-from titan.parallel.data_parallel import Accumulation
+from titan.parallel.data import Accumulation
 from titan.parallel.mesh import Mesh
 from titan.spec.config import Parallelism
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name

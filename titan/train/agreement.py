@@ -11,13 +11,13 @@ from titan.checkpoint.manifest import Checkpoint
 from titan.data.cache import content_hash, fingerprint_of
 from titan.data.sources import is_hub_name
 from titan.data.tokenizer_files import named_tokenizer
-from titan.parallel.world import World
-from titan.spec.agreement import Disagreement, Facts, name_ranks, require_same, shared_settings
+from titan.runtime.agreement import Disagreement, Facts, name_ranks, require_same, shared_settings
+from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.files import write_atomically
 from titan.spec.shapes import Shape
 from titan.train.preflight import compute_dtype
-from titan.train.start import Start, store_of
+from titan.train.resume.start import Start, store_of
 from titan.workloads.hf_files import required_file
 
 _REMEDY = "Give every node the same files; their paths may differ"

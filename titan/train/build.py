@@ -11,8 +11,8 @@ from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
 from titan.parallel.model import ParallelModel
 from titan.parallel.shards import initialize
-from titan.parallel.world import World
-from titan.spec.agreement import require_same
+from titan.runtime.agreement import require_same
+from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError

@@ -14,8 +14,8 @@ from titan.metrics.extras import Extra
 from titan.metrics.sinks import JsonLinesSink, Sink, TensorBoardSink, WandbSink
 from titan.metrics.summary import Tally
 from titan.parallel.async_tp import AsyncTP
-from titan.parallel.watchdog import Failure
-from titan.parallel.world import World
+from titan.runtime.watchdog import Failure
+from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.disks import WriteError
 from titan.spec.errors import InputError

@@ -9,7 +9,7 @@ from titan.data.gloo_peers import GlooPeers
 from titan.data.loader import Team, TrainLoader, ValidationLoader
 from titan.data.peers import ALONE, Peers
 from titan.parallel.mesh import Mesh
-from titan.parallel.world import World
+from titan.runtime.world import World
 
 log = logging.getLogger(__name__)
 

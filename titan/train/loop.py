@@ -16,11 +16,11 @@ from titan.metrics.memory import take_peak
 from titan.metrics.meter import PROFILED, STEADY, WARMUP, Meter
 from titan.metrics.profiler import Profiler
 from titan.metrics.summary import Tally
-from titan.parallel.watchdog import Watchdog
+from titan.runtime.signals import on_stop_signal
+from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import TitanError
 from titan.train.journal import Journal
-from titan.train.saving import Saver
-from titan.train.signals import on_stop_signal
+from titan.train.resume.saving import Saver
 from titan.train.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch.torch_version import TorchVersion
 
-from titan.parallel.world import check_gpu_count, device_type
+from titan.runtime.world import check_gpu_count, device_type
 from titan.spec.check import fsdp_levers
 from titan.spec.config import JobConfig
 from titan.spec.disks import check_writable

@@ -12,24 +12,24 @@ import torch
 from titan.metrics.ceiling import find_peak
 from titan.metrics.memory import forget_peak, is_out_of_memory
 from titan.metrics.profiler import Profiler
-from titan.parallel.watchdog import Failure, Watchdog
-from titan.parallel.world import World, device_type, join_world
+from titan.runtime.aftermath import finish_after_exit
+from titan.runtime.numa import bind_beside, gpu_folder
+from titan.runtime.signals import on_stop_signal
+from titan.runtime.watchdog import Failure, Watchdog
+from titan.runtime.world import World, device_type, join_world
 from titan.spec.config import JobConfig
 from titan.spec.disks import full_disk
 from titan.spec.errors import TitanError
 from titan.spec.record import RECORD_NAME
-from titan.train.aftermath import finish_after_exit
 from titan.train.agreement import agree_on_start, job_facts
 from titan.train.allocator import use_allocator, use_cuda_allocator
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop
-from titan.train.numa import bind_beside, gpu_folder
 from titan.train.preflight import compute_dtype
-from titan.train.saving import Saver
-from titan.train.signals import on_stop_signal
-from titan.train.start import find_start, store_of
-from titan.train.state import restore
+from titan.train.resume.saving import Saver
+from titan.train.resume.start import find_start, store_of
+from titan.train.resume.state import restore
 
 # The watchdog explains a hang; PyTorch's own timeouts are only there in case it cannot.
 _BACKSTOP_S = 60

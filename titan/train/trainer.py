@@ -13,7 +13,7 @@ from titan.data.loader import Batch, TrainLoader, ValidationLoader
 from titan.optim.optimizer import Optimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.model import Inputs, Loss, ParallelModel
-from titan.parallel.world import World
+from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.layout import Layout
 from titan.workloads.llama import number_documents

@@ -7,7 +7,7 @@ from torch.nn.attention import activate_flash_attention_impl
 
 from titan.models import onednn
 from titan.models.attention import seconds_per_pass
-from titan.parallel.world import World
+from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout

@@ -19,11 +19,11 @@ from typing import NamedTuple, NoReturn
 import psutil
 import torch.distributed as dist
 
-from titan.parallel.hang import diagnose, own_report
-from titan.parallel.last_words import Backstop, CrashNote, Neighbour
-from titan.parallel.waiting import Board, SilentStore
-from titan.parallel.world import World
-from titan.spec.agreement import name_ranks
+from titan.runtime.agreement import name_ranks
+from titan.runtime.hang import diagnose, own_report
+from titan.runtime.last_words import Backstop, CrashNote, Neighbour
+from titan.runtime.waiting import Board, SilentStore
+from titan.runtime.world import World
 from titan.spec.record import Status
 
 # In polls: how long after the limit the backstop waits for the watching thread, and then for it to explain.

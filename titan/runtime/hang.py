@@ -11,7 +11,7 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _world
 
-from titan.spec.agreement import name_ranks
+from titan.runtime.agreement import name_ranks
 
 Report = dict[str, Any]
 

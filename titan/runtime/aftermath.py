@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from titan.parallel.last_words import CrashNote, read_hang
+from titan.runtime.last_words import CrashNote, read_hang
 from titan.spec.record import read_record
 
 _OTHERS_FIRST_S = 2  # a rank that is still alive knows more

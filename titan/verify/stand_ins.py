@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
-from titan.metrics.tensors import TensorTracker
+from titan.verify.tracker import TensorTracker
 
 _aten, _prims = torch.ops.aten, torch.ops.prims
 _ALSO_GENERATED = {_aten.copy, _aten.copy_, _aten.flip, _aten.full, _aten.gather, _aten.scatter}

@@ -7,20 +7,20 @@ from torch._subclasses import FakeTensorMode
 from titan.data.corpus import open_corpus
 from titan.data.loader import Batch, TrainLoader
 from titan.metrics.console import GIB
-from titan.metrics.tensors import TensorTracker
 from titan.optim.optimizer import Optimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
-from titan.parallel.world import World
+from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.load import with_overrides
 from titan.spec.shapes import LlamaShape
 from titan.train.build import allocate
 from titan.train.journal import Journal
-from titan.train.stand_ins import FusedNorm, inductor_without_kernels
-from titan.train.start import first_start
+from titan.train.resume.start import first_start
 from titan.train.trainer import Trainer
+from titan.verify.stand_ins import FusedNorm, inductor_without_kernels
+from titan.verify.tracker import TensorTracker
 from titan.workloads.llama import LlamaWorkload
 
 _ROUNDS = 3  # of accumulation: the first, one in between and the last are all that differ

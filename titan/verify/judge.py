@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from titan.parallel.world import World, join_world
+from titan.runtime.world import World, join_world
 from titan.spec.config import JobConfig
 from titan.spec.layout import resolve_layout
 from titan.spec.load import with_overrides
@@ -16,7 +16,7 @@ from titan.spec.word import WordShape
 from titan.train.agreement import job_facts, shape_facts
 from titan.train.build import build_trainer
 from titan.train.preflight import compute_dtype
-from titan.train.trace import Trace, trace_plainly, trace_trainer
+from titan.verify.trace import Trace, trace_plainly, trace_trainer
 from titan.workloads.kernels import choose_attention
 
 STEPS = 5

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from titan.parallel.handshake import shake_hands, software
-from titan.parallel.waiting import SilentStore
-from titan.spec.agreement import Facts
+from titan.runtime.agreement import Facts
+from titan.runtime.handshake import shake_hands, software
+from titan.runtime.waiting import SilentStore
 from titan.spec.errors import InputError, TitanError
 
 T = TypeVar("T")

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 
 import psutil
 
+from titan.runtime.reaper import enlist, reaping
+from titan.runtime.signals import on_stop_signal
 from titan.spec.disks import full_disk
 from titan.spec.errors import TitanError
-from titan.spec.reaper import enlist, reaping
-from titan.train.signals import on_stop_signal
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def launch(module: str, args: list[str], nproc: int, nodes: Nodes | None = None,
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    from titan.parallel.waiting import Errands
+    from titan.runtime.waiting import Errands
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // nproc)))

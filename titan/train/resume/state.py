@@ -11,7 +11,7 @@ from titan.checkpoint.tensors import Piece, TensorReader
 from titan.spec.errors import InputError
 from titan.spec.load import DEFAULTS
 from titan.spec.shapes import LlamaShape
-from titan.train.start import Start, family
+from titan.train.resume.start import Start, family
 from titan.train.trainer import Trainer
 from titan.workloads.llama_hf import load_hf_weights
 

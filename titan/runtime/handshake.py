@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from titan import __version__
-from titan.spec.agreement import Facts, require_same
+from titan.runtime.agreement import Facts, require_same
 
 
 def software() -> Facts:

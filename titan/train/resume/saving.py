@@ -13,8 +13,8 @@ from torch.distributed.checkpoint import CheckpointException
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint, Checksum, Damaged, Manifest, checksum_of
 from titan.checkpoint.tensors import DTYPES, Piece, write_pieces
 from titan.spec.errors import TitanError
-from titan.train.start import Start, store_of
-from titan.train.state import describe, moment_pieces, random_pieces, weight_pieces
+from titan.train.resume.start import Start, store_of
+from titan.train.resume.state import describe, moment_pieces, random_pieces, weight_pieces
 from titan.train.trainer import Trainer
 
 log = logging.getLogger(__name__)

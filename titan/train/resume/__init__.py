@@ -1,0 +1,1 @@
+"""Where a launch starts from, and what it saves."""
