@@ -12,11 +12,11 @@ from statistics import median
 
 import torch
 
+from titan.kernels.allocator import use_allocator
 from titan.metrics.memory import take_peak
 from titan.runtime.world import join_world
 from titan.spec.load import load_config, with_overrides
 from titan.spec.overrides import parse_overrides
-from titan.train.allocator import use_allocator
 from titan.train.build import build_trainer
 
 MOST_GROWTH = 1.05

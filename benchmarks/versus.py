@@ -23,7 +23,7 @@ from titan.bench.job import Job, describe_outcome
 from titan.bench.process import exit_on_termination
 from titan.bench.runner import slug
 from titan.cli.bench_options import at_least, parse_with_overrides, seconds
-from titan.models import onednn
+from titan.kernels import onednn
 from titan.spec.errors import ConfigError, TitanError
 from titan.spec.record import RunRecord
 

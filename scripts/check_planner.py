@@ -26,6 +26,7 @@ from scripts.planner_tables import DATA, cpu_cluster
 from tests.plan.cases import LARGE, SMALL, fake_peak, small_settings, tracked_peaks
 from tests.ranks import run_ranks
 from titan.bench.runner import slug
+from titan.kernels.allocator import use_allocator
 from titan.plan.records import read_measurements
 from titan.plan.search import Search
 from titan.results.read import case_of
@@ -34,7 +35,6 @@ from titan.spec.files import write_atomically
 from titan.spec.load import load_config
 from titan.spec.record import RunRecord
 from titan.spec.shapes import flavor_shape
-from titan.train.allocator import use_allocator
 from titan.train.build import build_trainer
 
 Case = dict[str, Any]

@@ -29,13 +29,13 @@ from titan.cli.main import main
 from titan.data.corpus import open_corpus
 from titan.data.loader import TrainLoader
 from titan.spec.errors import InputError
-from titan.spec.hf_shape import hf_config, read_hf_shape
 from titan.spec.load import with_overrides
 from titan.spec.shapes import FLAVORS
 from titan.train.build import build_trainer
 from titan.train.resume.start import find_start
 from titan.train.resume.state import restore
-from titan.workloads.llama_hf import write_hf_weights
+from titan.workloads.hf.config import hf_config, read_hf_shape
+from titan.workloads.hf.weights import write_hf_weights
 
 TOKENS = torch.randint(256, (2, 32), generator=torch.Generator().manual_seed(1))
 

@@ -166,7 +166,7 @@ def test_offline_a_cached_repository_needs_no_file_that_it_may_lack(vocabularies
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(snapshot.name)
     program = (
-        "from titan.data.tokenizer import load_tokenizer; from titan.workloads.hf_generation import read_generation; "
+        "from titan.data.tokenizer import load_tokenizer; from titan.workloads.hf.generation import read_generation; "
         "print(load_tokenizer('acme/tiny').vocab_size, read_generation('acme/tiny'))"
     )
     done = run_python("-c", program, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)})

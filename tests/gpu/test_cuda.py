@@ -17,8 +17,8 @@ from titan.spec.shapes import flavor_shape
 from titan.train.build import build_trainer
 from titan.verify.judge import verify
 from titan.verify.trace import trace_trainer
-from titan.workloads.llama import LlamaWorkload
-from titan.workloads.llama_sharding import split_context
+from titan.workloads.decoder import LlamaWorkload
+from titan.workloads.sharding import split_context
 
 pytestmark = pytest.mark.gpu
 

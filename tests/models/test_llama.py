@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from titan.models import onednn
-from titan.models.llama import Llama
+from titan.kernels import onednn
+from titan.models.decoder import Llama
 from titan.models.lm_head import LMHead
 from titan.spec.shapes import LlamaShape, RopeScaling
 

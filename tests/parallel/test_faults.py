@@ -11,7 +11,7 @@ from tests.parallel.layouts import PARTS
 from tests.ranks import run_ranks
 from tests.tiny import tiny_config
 from titan.data.loader import Batch
-from titan.models.llama import Llama
+from titan.models.decoder import Llama
 from titan.parallel.recompute import apply_recompute
 from titan.parallel.shards import draw_rows, initialize
 from titan.spec.config import ActivationCheckpoint

@@ -84,7 +84,7 @@ def gradients_both_ways(world, cases):
         return early, [shard.grad for shard in trainer.model.shards]
 
     before = [gradients(case) for case in cases]
-    with mock.patch("titan.workloads.llama_sharding.choose_exchange", lambda *_: Exchange()):
+    with mock.patch("titan.workloads.sharding.choose_exchange", lambda *_: Exchange()):
         return before, [gradients(case) for case in cases]
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from titan.models.llama import FeedForward
+from titan.models.decoder import FeedForward
 from titan.parallel.recompute import apply_recompute
 from titan.spec.config import ActivationCheckpoint
 from titan.spec.shapes import LlamaShape

@@ -5,7 +5,7 @@ import torch
 
 from tests.plan.cases import SMALL, fake_peak, job_of, settings, small_settings, tracked_peaks
 from tests.ranks import run_ranks
-from titan.models.llama import Llama
+from titan.models.decoder import Llama
 from titan.plan.memory import rank_memory
 from titan.plan.schedule import fullest_states
 from titan.spec.shapes import LlamaShape

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from scripts import planner_tables
 from tests.plan.cases import job_of, settings, small_settings
-from titan.models.llama import Llama
+from titan.models.decoder import Llama
 from titan.parallel.recompute import apply_recompute
 from titan.plan.calibrate import Observation, calibrate
 from titan.plan.cluster import Constants

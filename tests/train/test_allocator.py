@@ -11,7 +11,7 @@ import torch
 
 from tests.ranks import run_ranks
 from tests.tiny import TINY, flags, last_record, run_python
-from titan.train.allocator import use_allocator
+from titan.kernels.allocator import use_allocator
 
 KIB, MIB = 2**10, 2**20
 

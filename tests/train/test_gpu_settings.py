@@ -10,9 +10,9 @@ import torch
 from tests.ranks import run_ranks
 from tests.tiny import TINY, flags
 from titan.cli.main import main
+from titan.kernels.allocator import use_cuda_allocator
 from titan.runtime.numa import bind_beside
 from titan.spec.errors import ConfigError
-from titan.train.allocator import use_cuda_allocator
 
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 

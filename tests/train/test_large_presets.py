@@ -14,7 +14,7 @@ from titan.spec.load import load_config
 from titan.spec.shapes import flavor_shape
 from titan.train.build import allocate
 from titan.train.trainer import Trainer
-from titan.workloads.llama import LlamaWorkload
+from titan.workloads.decoder import LlamaWorkload
 
 
 @pytest.mark.parametrize(("preset", "ranks"), [("llama_8b", 8), ("llama_70b", 64)])

@@ -10,9 +10,9 @@ from pathlib import Path
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
 from titan.checkpoint.store import find_checkpoint
 from titan.spec.errors import InputError, TitanError
-from titan.spec.hf_shape import hf_config
 from titan.spec.shapes import LlamaShape
-from titan.workloads.hf_generation import CONFIG, for_export
+from titan.workloads.hf.config import hf_config
+from titan.workloads.hf.generation import CONFIG, for_export
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _write_model(
 ) -> None:
     from titan.checkpoint.tensors import DTYPES, TensorReader
     from titan.data.tokenizer import load_tokenizer
-    from titan.workloads.llama_hf import write_hf_weights
+    from titan.workloads.hf.weights import write_hf_weights
 
     saved = checkpoint.manifest
     bos_id = eos_id = None

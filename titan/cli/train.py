@@ -16,7 +16,7 @@ from titan.spec.errors import ConfigError, InputError
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
 from titan.train.resume.start import Start, check_saving, find_start
-from titan.workloads.hf_files import weights_file
+from titan.workloads.hf.files import weights_file
 
 
 def _parser() -> argparse.ArgumentParser:

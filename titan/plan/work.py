@@ -12,7 +12,7 @@ from titan.plan.job import WAYS, Job, Loss, Slice, layer_weights
 _FLOAT8_SHARE = 0.88
 # Attention pays for a tile on the diagonal in full, and a softmax costs a score as much as this many channels.
 _TILE, _SOFTMAX_CHANNELS_GPU, _SOFTMAX_CHANNELS_CPU = 128, 64, 16
-# On a CPU, a tensor of this size gets fresh pages each time (`train/heap.cpp`), which doubles its cost.
+# On a CPU, a tensor of this size gets fresh pages each time (`kernels/heap.cpp`), which doubles its cost.
 _FRESH_PAGES_BYTES = 32 * 2**20
 # Of a tensor-parallel collective that runs beside a matmul on a GPU, the share that is hidden.
 _TP_OVERLAP = 0.5

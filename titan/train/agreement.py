@@ -18,7 +18,7 @@ from titan.spec.files import write_atomically
 from titan.spec.shapes import Shape
 from titan.train.preflight import compute_dtype
 from titan.train.resume.start import Start, store_of
-from titan.workloads.hf_files import required_file
+from titan.workloads.hf.files import required_file
 
 _REMEDY = "Give every node the same files; their paths may differ"
 

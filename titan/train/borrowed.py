@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._functorch import config as functorch_config
 from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
-from titan.train.allocator import release_memory
+from titan.kernels.allocator import release_memory
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from titan.kernels.allocator import use_allocator, use_cuda_allocator
 from titan.metrics.ceiling import find_peak
 from titan.metrics.memory import forget_peak, is_out_of_memory
 from titan.metrics.profiler import Profiler
@@ -22,7 +23,6 @@ from titan.spec.disks import full_disk
 from titan.spec.errors import TitanError
 from titan.spec.record import RECORD_NAME
 from titan.train.agreement import agree_on_start, job_facts
-from titan.train.allocator import use_allocator, use_cuda_allocator
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop

@@ -16,7 +16,7 @@ from titan.parallel.model import Inputs, Loss, ParallelModel
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.layout import Layout
-from titan.workloads.llama import number_documents
+from titan.workloads.decoder import number_documents
 from titan.workloads.workload import Workload
 
 

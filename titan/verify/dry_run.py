@@ -21,7 +21,7 @@ from titan.train.resume.start import first_start
 from titan.train.trainer import Trainer
 from titan.verify.stand_ins import FusedNorm, inductor_without_kernels
 from titan.verify.tracker import TensorTracker
-from titan.workloads.llama import LlamaWorkload
+from titan.workloads.decoder import LlamaWorkload
 
 _ROUNDS = 3  # of accumulation: the first, one in between and the last are all that differ
 

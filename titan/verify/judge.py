@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from titan.kernels.choose import choose_attention
 from titan.runtime.world import World, join_world
 from titan.spec.config import JobConfig
 from titan.spec.layout import resolve_layout
@@ -17,7 +18,6 @@ from titan.train.agreement import job_facts, shape_facts
 from titan.train.build import build_trainer
 from titan.train.preflight import compute_dtype
 from titan.verify.trace import Trace, trace_plainly, trace_trainer
-from titan.workloads.kernels import choose_attention
 
 STEPS = 5
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4

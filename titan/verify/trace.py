@@ -16,7 +16,7 @@ from titan.parallel.shards import draw_rows
 from titan.spec.config import JobConfig
 from titan.spec.shapes import Shape
 from titan.train.trainer import Trainer
-from titan.workloads.llama import number_documents
+from titan.workloads.decoder import number_documents
 from titan.workloads.workload import plain_model
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from titan.data.corpus import Corpus
-from titan.models import onednn
+from titan.kernels import onednn
 from titan.models.word import WordModel, initial_std
 from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig

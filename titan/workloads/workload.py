@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import torch
 
 from titan.data.corpus import Corpus
-from titan.models import llama, word
+from titan.kernels.choose import choose_attention, choose_matmul
+from titan.models import decoder, word
 from titan.parallel.apply import Recipe
 from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
 from titan.spec.shapes import Shape
 from titan.spec.word import WordShape
-from titan.workloads.kernels import choose_attention, choose_matmul
-from titan.workloads.llama import LlamaWorkload, fit_vocabulary
+from titan.workloads.decoder import LlamaWorkload, fit_vocabulary
 from titan.workloads.word import WordWorkload, fit_word_vocabulary
 
 
@@ -53,9 +53,9 @@ def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dt
     return LlamaWorkload(config, mesh.layout, shape, attention, matmul)
 
 
-def plain_model(shape: Shape) -> tuple[llama.Llama | word.WordModel, Callable[[str], float | None]]:
+def plain_model(shape: Shape) -> tuple[decoder.Llama | word.WordModel, Callable[[str], float | None]]:
     """The whole model on the meta device with no optimization, and its `initial_std`."""
     with torch.device("meta"):
         if isinstance(shape, WordShape):
             return word.WordModel(shape), partial(word.initial_std, shape)
-        return llama.Llama(shape), partial(llama.initial_std, shape)
+        return decoder.Llama(shape), partial(decoder.initial_std, shape)

@@ -12,12 +12,12 @@ from titan.data.tokenizer_files import named_tokenizer
 from titan.runtime.agreement import require_same
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.hf_shape import read_hf_shape
 from titan.spec.layout import resolve_layout
 from titan.spec.shapes import Shape, divisors, model_shape, shape_overrides
 from titan.spec.word import WORD_SHAPES, WordShape, word_shape
-from titan.workloads.hf_files import is_hf_folder, is_hf_model, required_file
-from titan.workloads.hf_generation import Generation, read_generation
+from titan.workloads.hf.config import read_hf_shape
+from titan.workloads.hf.files import is_hf_folder, is_hf_model, required_file
+from titan.workloads.hf.generation import Generation, read_generation
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from titan.spec.load import DEFAULTS
 from titan.spec.shapes import LlamaShape
 from titan.train.resume.start import Start, family
 from titan.train.trainer import Trainer
-from titan.workloads.llama_hf import load_hf_weights
+from titan.workloads.hf.weights import load_hf_weights
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch.nn.attention import activate_flash_attention_impl
 
-from titan.models import onednn
-from titan.models.attention import seconds_per_pass
+from titan.kernels import onednn
+from titan.kernels.attention import seconds_per_pass
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError

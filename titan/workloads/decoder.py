@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from titan.data.corpus import Corpus
-from titan.models import onednn
-from titan.models.attention import CausalAttention
-from titan.models.llama import Llama, initial_std
+from titan.kernels import onednn
+from titan.kernels.attention import CausalAttention
+from titan.models.decoder import Llama, initial_std
 from titan.models.lm_head import LMHead
 from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
@@ -19,7 +19,7 @@ from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
 from titan.spec.pipeline import Stage, split_stages
 from titan.spec.shapes import LlamaShape, vocabulary_follows_data
-from titan.workloads.llama_sharding import split_context, split_tensors
+from titan.workloads.sharding import split_context, split_tensors
 
 log = logging.getLogger(__name__)
 

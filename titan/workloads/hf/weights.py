@@ -18,7 +18,7 @@ from titan.checkpoint.tensors import Piece
 from titan.spec.errors import InputError
 from titan.spec.files import read_text
 from titan.spec.shapes import LlamaShape
-from titan.workloads.hf_files import INDEX_FILE, SINGLE_FILE, required_file, weights_file
+from titan.workloads.hf.files import INDEX_FILE, SINGLE_FILE, required_file, weights_file
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FILE_BYTES = 5 * 10**9

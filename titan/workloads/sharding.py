@@ -5,7 +5,8 @@ from functools import partial
 import torch.distributed as dist
 from torch import nn
 
-from titan.models.llama import Attention, Block, FeedForward, Llama
+from titan.models.attention import Attention
+from titan.models.decoder import Block, FeedForward, Llama
 from titan.parallel.collectives import Collective, all_gather
 from titan.parallel.context import HeadExchange
 from titan.parallel.mesh import Mesh

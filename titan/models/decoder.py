@@ -1,50 +1,16 @@
 """Llama 2 and 3. Hidden states are [tokens, dim], with a batch's sequences laid end to end."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from titan.models.attention import CausalAttention, Mask, document_mask
+from titan.kernels.attention import Mask, document_mask
+from titan.models.attention import Attention
 from titan.models.lm_head import LMHead
-from titan.models.rope import rope_table, rotate
+from titan.models.residual import Enter, Leave
+from titan.models.rope import rope_table
 from titan.spec.pipeline import Stage
 from titan.spec.shapes import LlamaShape
-
-
-class Enter(nn.Module):
-    """The way off the residual stream, into layers that share their input. Tensor parallelism gathers here."""
-
-    def forward(self, x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
-        return [layer(x) for layer in layers]
-
-
-class Leave(nn.Module):
-    """The way back onto it, where tensor parallelism scatters."""
-
-    def forward(self, x: Tensor, layer: nn.Linear) -> Tensor:
-        return layer(x)
-
-
-class Attention(nn.Module):
-    def __init__(self, shape: LlamaShape, backend: str) -> None:
-        super().__init__()
-        self.wq = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=False)
-        self.wk = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
-        self.wv = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
-        self.wo = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
-        self.attend: nn.Module = CausalAttention(backend)
-        self.enter: nn.Module = Enter()
-        self.leave: nn.Module = Leave()
-
-    def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
-        seq, _, head_dim = rope.shape
-        # Infer the head count: under tensor parallelism this rank holds only some heads.
-        q, k, v = (y.view(len(y) // seq, seq, -1, head_dim) for y in self.enter(x, self.wq, self.wk, self.wv))
-        # As a slice of one joined product, the values would keep all of it alive.
-        mixed = self.attend(rotate(q, rope), rotate(k, rope), v.contiguous(), mask)
-        return self.leave(mixed.reshape(len(q) * seq, -1), self.wo)
 
 
 class FeedForward(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 from titan.data.hub_files import hub_extras
 from titan.data.sources import is_hub_name
 from titan.spec.files import read_json_object
-from titan.workloads.hf_files import optional_file, required_file
+from titan.workloads.hf.files import optional_file, required_file
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""What is chosen by the device: attention backends, oneDNN and the allocators."""
