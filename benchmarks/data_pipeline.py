@@ -18,9 +18,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from titan.data.builtin import builtin_documents
-from titan.data.packing import MAX_THREADS, usable_cores
-from titan.data.tokenizer import load_tokenizer
+from titan.data.text.builtin import builtin_documents
+from titan.data.tokenizers.tokenizer import load_tokenizer
+from titan.data.tokens.packing import MAX_THREADS, usable_cores
 from titan.spec.files import write_atomically
 from titan.spec.load import load_config
 

@@ -27,12 +27,12 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from titan.data.builtin import builtin_documents
 from titan.data.gloo_peers import GlooPeers
-from titan.data.hub import HubDataset
 from titan.data.peers import T
-from titan.data.stream import Stream
-from titan.data.tokenizer import Tokenizer, load_tokenizer
+from titan.data.text.builtin import builtin_documents
+from titan.data.text.hub import HubDataset
+from titan.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from titan.data.tokens.stream import Stream
 from titan.spec.files import write_atomically
 
 RECORD_CHARACTERS = 2200

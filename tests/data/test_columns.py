@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from titan.cli.main import main
-from titan.data import preparing
 from titan.data.cache import content_hash, fingerprint_of
-from titan.data.packing import Passage
-from titan.data.prepared import write_prepared
-from titan.data.tokenizer import load_tokenizer
+from titan.data.tokenizers.tokenizer import load_tokenizer
+from titan.data.tokens import preparing
+from titan.data.tokens.packing import Passage
+from titan.data.tokens.prepared import write_prepared
 from titan.spec.errors import InputError, TitanError
 
 ENDINGS = [".parquet", ".arrow", ".jsonl"]

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from titan.cli.main import main
-from titan.data import packing, preparing
-from titan.data.builtin import builtin_documents
 from titan.data.cache import build_once
 from titan.data.corpus import open_corpus
 from titan.data.precheck import check_inputs
+from titan.data.text.builtin import builtin_documents
+from titan.data.tokens import packing, preparing
 from titan.spec.errors import InputError, TitanError
 from titan.spec.load import load_config
 

@@ -10,9 +10,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from titan.data import documents, json_records
-from titan.data.documents import read_passages
-from titan.data.records import MAX_NESTING, MAX_RECORD_CHARACTERS
+from titan.data.text import documents, json_records
+from titan.data.text.documents import read_passages
+from titan.data.text.records import MAX_NESTING, MAX_RECORD_CHARACTERS
 from titan.spec.errors import InputError
 
 TEXTS = ["The café opened, at last.", 'He said "no"; she left.', "Two lines\nin one", "日本語 \U0001f999"]

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from titan.data.corpus import open_corpus
 from titan.data.loader import IGNORE_INDEX, TrainLoader, validation_batches
-from titan.data.sampling import Mixture, shuffled_index
-from titan.data.token_files import StoredTokens, TokenFile
+from titan.data.tokens.files import StoredTokens, TokenFile
+from titan.data.tokens.sampling import Mixture, shuffled_index
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import load_config
 

@@ -20,8 +20,8 @@ from tests.tiny import tiny_config
 from titan.data.corpus import Corpus
 from titan.data.gloo_peers import GlooPeers
 from titan.data.loader import IGNORE_INDEX, Team, TrainLoader, ValidationLoader
-from titan.data.sampling import Mixture, Synthetic, shuffled_index
-from titan.data.stream import Stream
+from titan.data.tokens.sampling import Mixture, Synthetic, shuffled_index
+from titan.data.tokens.stream import Stream
 from titan.runtime.world import join_world
 from titan.spec.errors import InputError
 from titan.train.build import build_trainer

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 
 from tests.data.test_loader import global_batches
 from titan.data.loader import IGNORE_INDEX, validation_batches
-from titan.data.sampling import Mixture
-from titan.data.stream import Stream
-from titan.data.tokenizer import load_tokenizer
+from titan.data.tokenizers.tokenizer import load_tokenizer
+from titan.data.tokens.sampling import Mixture
+from titan.data.tokens.stream import Stream
 from titan.spec.errors import InputError, TitanError
 
 pytestmark = pytest.mark.usefixtures("local_only")

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from titan.data import documents
-from titan.data.builtin import MAX_VOCAB_SIZE, builtin_documents
-from titan.data.packing import pack
-from titan.data.tokenizer import LLAMA3_PATTERN, load_tokenizer
-from titan.data.tokenizer_files import named_tokenizer
+from titan.data.text import documents
+from titan.data.text.builtin import MAX_VOCAB_SIZE, builtin_documents
+from titan.data.tokenizers.files import named_tokenizer
+from titan.data.tokenizers.tokenizer import LLAMA3_PATTERN, load_tokenizer
+from titan.data.tokens.packing import pack
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tests.data.test_tokenizer import SAMPLES, train_json, train_sentencepiece, train_tiktoken
 from tests.tiny import run_python
 from titan.cli.main import main
-from titan.data.tokenizer import load_tokenizer, read_bare
+from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
 from titan.spec.errors import InputError
 
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
@@ -166,7 +166,7 @@ def test_offline_a_cached_repository_needs_no_file_that_it_may_lack(vocabularies
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(snapshot.name)
     program = (
-        "from titan.data.tokenizer import load_tokenizer; from titan.workloads.hf.generation import read_generation; "
+        "from titan.data.tokenizers.tokenizer import load_tokenizer; from titan.workloads.hf.generation import read_generation; "
         "print(load_tokenizer('acme/tiny').vocab_size, read_generation('acme/tiny'))"
     )
     done = run_python("-c", program, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)})

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from titan.cli.main import main
-from titan.data import documents, words
 from titan.data.corpus import open_corpus
+from titan.data.text import documents
+from titan.data.tokenizers import words
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 from titan.spec.shapes import model_shape

@@ -74,7 +74,7 @@ def _write_model(
     checkpoint: Checkpoint, shape: LlamaShape, folder: Path, dtype: str, tokenizer_source: str | None
 ) -> None:
     from titan.checkpoint.tensors import DTYPES, TensorReader
-    from titan.data.tokenizer import load_tokenizer
+    from titan.data.tokenizers.tokenizer import load_tokenizer
     from titan.workloads.hf.weights import write_hf_weights
 
     saved = checkpoint.manifest

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from titan.data.sources import MANIFEST, Source, Split, is_dataset_name
-from titan.data.tokenizer_files import named_tokenizer
+from titan.data.tokenizers.files import named_tokenizer
 from titan.spec.config import JobConfig, TokenDtype
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
@@ -125,8 +125,8 @@ def _check_out(out: Path, sources: int) -> None:
 
 def _prepare(config: JobConfig, vocab_size: int, split: Split, source: Source, out: Path | None) -> dict[str, Any]:
     from titan.data.corpus import choose_tokenizer, configured_reading, open_ids, report_files
-    from titan.data.prepared import Manifest, open_prepared
-    from titan.data.preparing import prepare
+    from titan.data.tokens.prepared import Manifest, open_prepared
+    from titan.data.tokens.preparing import prepare
 
     report_files(source, split)
     if source.kind == "tokens":

@@ -10,19 +10,19 @@ from pathlib import Path
 
 from titan.data.cache import fingerprint_of
 from titan.data.folders import SPLIT_NAMES
-from titan.data.hub import HubDataset
-from titan.data.id_tables import id_column, joined_ids
 from titan.data.peers import ALONE, Peers
-from titan.data.prepared import TOKENIZER_FOLDER, open_prepared
-from titan.data.preparing import Reading, prepare
-from titan.data.sampling import Mixture, Synthetic, Tokens
 from titan.data.sources import TOKEN_FORMATS, Source, Split, configured_sources, format_of, is_hub_name, named_source
-from titan.data.stream import Stream
-from titan.data.token_files import StoredTokens, survey
-from titan.data.token_formats import open_token_file
-from titan.data.tokenizer import Tokenizer, load_tokenizer, read_bare
-from titan.data.tokenizer_files import named_tokenizer
-from titan.data.words import word_tokenizer
+from titan.data.text.hub import HubDataset
+from titan.data.tokenizers.files import named_tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer, load_tokenizer, read_bare
+from titan.data.tokenizers.words import word_tokenizer
+from titan.data.tokens.files import StoredTokens, survey
+from titan.data.tokens.formats import open_token_file
+from titan.data.tokens.id_tables import id_column, joined_ids
+from titan.data.tokens.prepared import TOKENIZER_FOLDER, open_prepared
+from titan.data.tokens.preparing import Reading, prepare
+from titan.data.tokens.sampling import Mixture, Synthetic, Tokens
+from titan.data.tokens.stream import Stream
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.shapes import vocabulary_follows_data

@@ -12,8 +12,8 @@ from torchdata.nodes import IterableWrapper, Prefetcher
 
 from titan.data.corpus import Corpus
 from titan.data.peers import ALONE, Peers
-from titan.data.sampling import Rows
-from titan.data.stream import Stream
+from titan.data.tokens.sampling import Rows
+from titan.data.tokens.stream import Stream
 from titan.spec.errors import ConfigError, InputError, TitanError
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """Finds missing data and tokenizers before any rank starts: no torch, no network, no tokenizing."""
 
 from titan.data.sources import configured_sources, is_hub_name
-from titan.data.tokenizer_files import local_tokenizer_file, named_tokenizer
+from titan.data.tokenizers.files import local_tokenizer_file, named_tokenizer
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 

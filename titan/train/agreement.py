@@ -10,7 +10,7 @@ from pathlib import Path
 from titan.checkpoint.manifest import Checkpoint
 from titan.data.cache import content_hash, fingerprint_of
 from titan.data.sources import is_hub_name
-from titan.data.tokenizer_files import named_tokenizer
+from titan.data.tokenizers.files import named_tokenizer
 from titan.runtime.agreement import Disagreement, Facts, name_ranks, require_same, shared_settings
 from titan.runtime.world import World
 from titan.spec.config import JobConfig

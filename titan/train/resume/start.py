@@ -7,8 +7,8 @@ from typing import Any
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
 from titan.checkpoint.store import ALONE, Ranks, Store, find_checkpoint, is_checkpoint, require_whole
-from titan.data.tokenizer import load_tokenizer, read_bare
-from titan.data.tokenizer_files import named_tokenizer
+from titan.data.tokenizers.files import named_tokenizer
+from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
 from titan.runtime.agreement import require_same
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError

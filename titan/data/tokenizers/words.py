@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from titan.data.cache import build_once, fingerprint_of
-from titan.data.preparing import Reading, Text, open_text
 from titan.data.sources import Source
-from titan.data.tokenizer import JsonTokenizer, Tokenizer
-from titan.data.tokenizer_settings import read_markers
+from titan.data.tokenizers.settings import read_markers
+from titan.data.tokenizers.tokenizer import JsonTokenizer, Tokenizer
+from titan.data.tokens.preparing import Reading, Text, open_text
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.files import cache_folder, read_text, write_atomically
 

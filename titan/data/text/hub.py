@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from titan.data.cache import content_hashes, fingerprint_of
-from titan.data.csv_records import SAMPLE_ROWS, check_header, csv_columns
 from titan.data.folders import MAPPED_TABLE
-from titan.data.records import BadRecord, TextColumn, checked_text, columns_of
 from titan.data.sources import Split
+from titan.data.text.csv_records import SAMPLE_ROWS, check_header, csv_columns
+from titan.data.text.records import BadRecord, TextColumn, checked_text, columns_of
 from titan.spec.errors import InputError, TitanError
 
 BATCH_RECORDS = 256

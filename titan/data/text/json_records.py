@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from titan.data.records import (
+from titan.data.text.records import (
     COLUMN_SETTING,
     MAX_NESTING,
     MAX_RECORD_CHARACTERS,

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from titan.data.builtin import MAX_VOCAB_SIZE, builtin_tokenizer_file
 from titan.data.cache import fingerprint_of
-from titan.data.tokenizer_files import find_tokenizer_file, is_stored
-from titan.data.tokenizer_settings import (
+from titan.data.text.builtin import MAX_VOCAB_SIZE, builtin_tokenizer_file
+from titan.data.tokenizers.files import find_tokenizer_file, is_stored
+from titan.data.tokenizers.settings import (
     GENERIC_CLASS,
     SPLITS_SPECIAL_TOKENS,
     Settings,
@@ -132,13 +132,13 @@ class SentencePieceTokenizer(Tokenizer):
         return {"tokenizer.model": self._model}
 
     def _hf_files(self) -> dict[str, bytes]:
-        from titan.data.tokenizer_export import from_sentencepiece, hf_files
+        from titan.data.tokenizers.export import from_sentencepiece, hf_files
 
         return hf_files(from_sentencepiece(self._model, {}), self.bos_id, self.eos_id, self.encode)
 
     def converted(self, settings: Settings) -> tuple[str, Settings]:
         """As a tokenizer.json, with the settings for it."""
-        from titan.data.tokenizer_export import from_sentencepiece, with_markers
+        from titan.data.tokenizers.export import from_sentencepiece, with_markers
 
         roles = {"bos_token": self.bos_id, "eos_token": self.eos_id, "unk_token": self.unknown_id}
         own = {role: self._processor.id_to_piece(number) for role, number in roles.items() if number is not None}
@@ -184,14 +184,14 @@ class TiktokenTokenizer(Tokenizer):
         return {"tokenizer.model": self._text.encode()}
 
     def _hf_files(self) -> dict[str, bytes]:
-        from titan.data.tokenizer_export import from_ranks, hf_files
+        from titan.data.tokenizers.export import from_ranks, hf_files
 
         converted = from_ranks(self._ranks, LLAMA3_PATTERN, LLAMA3_SPECIAL_TOKENS)
         return hf_files(converted, self.bos_id, self.eos_id, self.encode)
 
     def converted(self, settings: Settings) -> tuple[str, Settings]:
         """Special tokens that the settings number take the place of Llama 3's."""
-        from titan.data.tokenizer_export import from_ranks, with_markers
+        from titan.data.tokenizers.export import from_ranks, with_markers
 
         tokens = numbered_tokens(settings)
         numbers = range(len(self._ranks), max(tokens, default=-1) + 1)

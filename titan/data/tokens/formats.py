@@ -10,8 +10,8 @@ import numpy as np
 
 from titan.data.cache import remembered
 from titan.data.sources import indexes_of
-from titan.data.text_files import LFS_POINTER, ZSTD_MAGIC, open_text_file
-from titan.data.token_files import TokenFile
+from titan.data.text.files import LFS_POINTER, ZSTD_MAGIC, open_text_file
+from titan.data.tokens.files import TokenFile
 from titan.spec.errors import InputError
 from titan.spec.files import read_text
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from titan.data.cache import remembered_each
 from titan.data.peers import ALONE, Peers
-from titan.data.sampling import Rows, shuffled_index
+from titan.data.tokens.sampling import Rows, shuffled_index
 from titan.spec.errors import InputError
 
 CHUNK_TOKENS = 1 << 20

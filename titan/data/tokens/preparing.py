@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from titan.data.builtin import builtin_documents
 from titan.data.cache import build_once, content_hashes, fingerprint_of
-from titan.data.documents import read_passages
-from titan.data.packing import Passage
-from titan.data.prepared import FORMAT_VERSION, write_prepared
-from titan.data.records import TextColumn
 from titan.data.sources import PLAIN_FORMATS, TEXT_FORMATS, Source, Split, format_of
-from titan.data.tokenizer import Tokenizer
+from titan.data.text.builtin import builtin_documents
+from titan.data.text.documents import read_passages
+from titan.data.text.records import TextColumn
+from titan.data.tokenizers.tokenizer import Tokenizer
+from titan.data.tokens.packing import Passage
+from titan.data.tokens.prepared import FORMAT_VERSION, write_prepared
 from titan.spec.files import cache_folder
 
 # Raise this when text that used to be read is refused.
@@ -40,7 +40,7 @@ def open_text(source: Source, reading: Reading) -> Text:
     if source.kind == "builtin":
         return Text(builtin_documents(reading.split), map(Passage, builtin_documents(reading.split)), None)
     if source.kind == "hub":
-        from titan.data.hub import HubDataset
+        from titan.data.text.hub import HubDataset
 
         dataset = HubDataset(source.name, reading.split, reading.column)
         check = (lambda: sum(1 for _ in dataset.texts())) if dataset.column_is_inferred else None

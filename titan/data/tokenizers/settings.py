@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from titan.data.tokenizer_files import ADDED_TOKENS, CHAT_TEMPLATE, CONFIG, MORE_CHAT_TEMPLATES, SPECIAL_TOKENS
+from titan.data.tokenizers.files import ADDED_TOKENS, CHAT_TEMPLATE, CONFIG, MORE_CHAT_TEMPLATES, SPECIAL_TOKENS
 from titan.spec.files import read_json_object, read_text
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from titan.data.csv_records import csv_texts
-from titan.data.json_records import json_texts
-from titan.data.packing import Passage
-from titan.data.records import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, TextColumn, checked_text
 from titan.data.sources import JSON_FORMATS, TABLE_FORMATS, format_of
-from titan.data.text_files import open_text_file
+from titan.data.text.csv_records import csv_texts
+from titan.data.text.files import open_text_file
+from titan.data.text.json_records import json_texts
+from titan.data.text.records import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, TextColumn, checked_text
+from titan.data.tokens.packing import Passage
 from titan.spec.errors import InputError
 
 PASSAGE_CHARACTERS = 1 << 17
@@ -77,7 +77,7 @@ def _paragraphs(lines: Iterator[str], path: Path) -> Iterator[Passage]:
 
 
 def _table_texts(path: Path, choice: TextColumn) -> Iterator[str]:
-    from titan.data.tables import open_table
+    from titan.data.text.tables import open_table
 
     with open_table(path) as table:
         column = choice.choose(table.columns, str(path))

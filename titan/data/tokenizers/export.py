@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from titan.data.tokenizer_settings import GENERIC_CLASS, Settings, apply_settings, is_llama, numbered_tokens, spelling
+from titan.data.tokenizers.settings import GENERIC_CLASS, Settings, apply_settings, is_llama, numbered_tokens, spelling
 from titan.spec.errors import InputError
 
 SPACE = "\u2581"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from titan.data.peers import ALONE, Peers
-from titan.data.sampling import Rows, shuffled_index, shuffled_order
-from titan.data.tape import Position, Shards, Tape, Visit
-from titan.data.tokenizer import Tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer
+from titan.data.tokens.sampling import Rows, shuffled_index, shuffled_order
+from titan.data.tokens.tape import Position, Shards, Tape, Visit
 
 BLOCK_TOKENS = 1 << 20
 

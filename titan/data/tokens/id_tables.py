@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from titan.data.cache import build_once, content_hashes, fingerprint_of
-from titan.data.json_records import open_records
-from titan.data.records import COLUMN_SETTING, BadRecord, Columns, announce, choose_column, columns_of
 from titan.data.sources import JSON_FORMATS, TABLE_FORMATS, Source, format_of
-from titan.data.text_files import open_text_file
-from titan.data.token_files import TokenFile, survey
+from titan.data.text.files import open_text_file
+from titan.data.text.json_records import open_records
+from titan.data.text.records import COLUMN_SETTING, BadRecord, Columns, announce, choose_column, columns_of
+from titan.data.tokens.files import TokenFile, survey
 from titan.spec.errors import InputError
 from titan.spec.files import cache_folder, write_atomically
 
@@ -36,7 +36,7 @@ def id_column(files: Sequence[Path], wanted: str | None) -> str | None:
     """The column to read, if it holds ids. The first record decides."""
     for path in files:
         if format_of(path) in TABLE_FORMATS:
-            from titan.data.tables import open_table
+            from titan.data.text.tables import open_table
 
             with open_table(path) as table:
                 return _if_ids(table.columns, wanted)
@@ -85,7 +85,7 @@ def joined_ids(source: Source, wanted: str | None) -> TokenFile:
 def _rows(path: Path, column: str, is_confirmed: bool) -> Iterator[np.ndarray]:
     names = list(dict.fromkeys([column, PADDING_MASK, *(() if is_confirmed else LOSS_MASKS)]))
     if format_of(path) in TABLE_FORMATS:
-        from titan.data.tables import open_table
+        from titan.data.text.tables import open_table
 
         with open_table(path) as table:
             names = [name for name in names if name in table.columns]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from titan.data.tokenizer import Tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 1 << 18
 MAX_THREADS = 32

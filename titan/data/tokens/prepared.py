@@ -13,10 +13,10 @@ from pydantic import BaseModel, ValidationError
 from tqdm import tqdm
 
 from titan.data.cache import content_hash
-from titan.data.packing import Passage, pack_in_parallel
 from titan.data.sources import MANIFEST
-from titan.data.token_files import TokenFile
-from titan.data.tokenizer import Tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer
+from titan.data.tokens.files import TokenFile
+from titan.data.tokens.packing import Passage, pack_in_parallel
 from titan.spec.errors import InputError
 from titan.spec.files import read_text, write_atomically
 

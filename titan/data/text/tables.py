@@ -8,8 +8,8 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from titan.data.records import ID_NAMES, BadRecord, Columns, is_among
 from titan.data.sources import format_of
+from titan.data.text.records import ID_NAMES, BadRecord, Columns, is_among
 from titan.spec.errors import InputError
 
 

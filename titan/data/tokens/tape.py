@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from titan.data.packing import Passage, pack_each
 from titan.data.peers import Peers
-from titan.data.tokenizer import Tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer
+from titan.data.tokens.packing import Passage, pack_each
 from titan.spec.errors import InputError, TitanError
 
 

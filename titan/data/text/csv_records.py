@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from titan.data.records import (
+from titan.data.text.records import (
     COLUMN_SETTING,
     ID_NAMES,
     MAX_RECORD_CHARACTERS,

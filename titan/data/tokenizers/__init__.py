@@ -1,0 +1,1 @@
+"""Tokenizers: finding, reading, counting and exporting them."""

@@ -1,0 +1,1 @@
+"""Token ids: caches, files, streams and the order of rows."""
