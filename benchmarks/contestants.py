@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from titan.bench.duel import TURN_S, Outcome, Side, duel
-from titan.bench.job import LOG_NAME, Job, launch_job, new_record
+from titan.bench.duel import TURN_S, Showing, Side, duel
+from titan.bench.job import LOG_NAME, BenchJob, launch_job, new_record
 from titan.bench.ranks import Command, reserve_port, start_ranks
 from titan.metrics.environment import describe_environment
 from titan.spec.check import check_job
@@ -38,7 +38,7 @@ SHARED_KEYS = {
 @dataclass(frozen=True)
 class Case:
     name: str
-    job: Job
+    job: BenchJob
     worker: str | None = None  # a file of peers/; None is titan
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -89,7 +89,7 @@ def launch_duel(
 
 
 def _duel_record(
-    case: Case, folder: Path, path: Path, record: RunRecord, sides: int, outcome: Outcome
+    case: Case, folder: Path, path: Path, record: RunRecord, sides: int, outcome: Showing
 ) -> tuple[Path, RunRecord]:
     # titan wrote its record before the first step. The times that it took itself include the pauses, so they go.
     if written := list(folder.glob(f"runs/*/{RECORD_NAME}")):

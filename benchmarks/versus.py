@@ -19,7 +19,7 @@ from pathlib import Path
 from contestants import HERE, PEERS, Case, launch_alone, launch_duel
 
 from titan.bench.interleave import in_turn
-from titan.bench.job import Job, describe_outcome
+from titan.bench.job import BenchJob, describe_outcome
 from titan.bench.process import exit_on_termination
 from titan.bench.runner import slug
 from titan.cli.bench_options import at_least, parse_with_overrides, seconds
@@ -35,7 +35,7 @@ def cpu_duels(config: str) -> list[list[Case]]:
     # Each of two ranks has half the activations and half the logits, so it recomputes nothing, in half the chunks.
     halved = {
         "activation_checkpoint.mode": "none",
-        "training.loss_chunks": Job(config, {}).check().training.loss_chunks // 2,
+        "training.loss_chunks": BenchJob(config, {}).check().training.loss_chunks // 2,
     }
     duels = []
     for layout, nproc, overrides in (
@@ -43,7 +43,7 @@ def cpu_duels(config: str) -> list[list[Case]]:
         ("FSDP2", 2, halved | {"training.local_batch_size": 1}),
         ("TP", 2, halved | {"parallelism.tensor_parallel_degree": 2}),
     ):
-        job = Job(config, overrides, nproc)
+        job = BenchJob(config, overrides, nproc)
         cases = [
             Case(f"titan, {layout}", job),
             Case(f"titan like for like, {layout}", job).with_overrides(LIKE_FOR_LIKE),
@@ -63,7 +63,7 @@ def cpu_duels(config: str) -> list[list[Case]]:
 def gpu_cases() -> list[Case]:
     # A step is 16 micro-batches and takes seconds, so one is enough to time.
     short = {"training.steps": 2, "metrics.warmup_steps": 1, "metrics.enable_tensorboard": False}
-    job = Job("llama_1b", short | {"job.device": "cuda", "training.dataset": "synthetic"})
+    job = BenchJob("llama_1b", short | {"job.device": "cuda", "training.dataset": "synthetic"})
     return [
         Case("titan", job),
         Case("torchtitan 0.2.2", job, "torchtitan_0_2_2.py"),
@@ -108,7 +108,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
             raise ConfigError(
                 f'job.device="{device}": a paused process does not pause a GPU; use the suite {GPU_SUITE}'
             )
-    args.repeated = [*Job(None, overrides).override_words]
+    args.repeated = [*BenchJob(None, overrides).override_words]
     args.repeated += [f"--{key}={value:g}" for key in ("seconds", "warmup") if (value := getattr(args, key))]
     return args, [cases for cases in chosen if cases]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from titan.bench.interleave import in_turn
-from titan.bench.job import Job
+from titan.bench.job import BenchJob
 from titan.bench.measure import measure_job, only_value
 from titan.micro.optimizer import parameter_shapes
 from titan.results.read import STEP_TIME
@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument("--flags", default="default", help="as optimizer.flags")
     parser.add_argument("--rounds", type=int, default=6, help="launches of each side (6)")
     args = parser.parse_args()
-    job = Job(args.config, {"optimizer.flags": args.flags, "timing.seconds": 1}, benchmark="optimizer")
+    job = BenchJob(args.config, {"optimizer.flags": args.flags, "timing.seconds": 1}, benchmark="optimizer")
     config = job.check()
     shapes = list(parameter_shapes(model_shape(config.model)).values())
     task = json.dumps([shapes, config.optimizer.arguments, device_type("auto"), config.timing.seconds])

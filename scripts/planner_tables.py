@@ -10,7 +10,7 @@ from typing import Any
 from titan.plan.calibrate import Observation, leave_one_out
 from titan.plan.cluster import GIB, Cluster
 from titan.plan.hardware import ByHand, describe_cluster
-from titan.plan.job import Job, describe_job
+from titan.plan.job import PlannedJob, describe_job
 from titan.plan.memory import rank_memory
 from titan.plan.predict import Prediction, predict
 from titan.plan.records import calibrated_cluster
@@ -28,7 +28,7 @@ def measured(name: str) -> list[Row]:
     return json.loads((DATA / f"{name}.json").read_text())
 
 
-def job_of(row: Row) -> Job:
+def job_of(row: Row) -> PlannedJob:
     config = load_config(row.get("config"), row["settings"])
     return describe_job(config, flavor_shape(config.model), row["ranks"], gpu=config.job.device != "cpu")
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.tiny import ROOT
-from titan.bench.duel import Outcome, Side, duel
+from titan.bench.duel import Showing, Side, duel
 from titan.bench.ranks import Command
 from titan.spec.errors import InputError
 
@@ -40,8 +40,8 @@ def await_that(condition):
 
 
 def test_the_step_under_way_counts_by_its_share():
-    assert Outcome(step_ends_s=[2, 4, 8], timed_s=5).timed_steps == 2.25
-    assert Outcome(step_ends_s=[2, 4, 8], timed_s=8).timed_steps == 3
+    assert Showing(step_ends_s=[2, 4, 8], timed_s=5).timed_steps == 2.25
+    assert Showing(step_ends_s=[2, 4, 8], timed_s=8).timed_steps == 3
 
 
 def test_one_side_runs_at_a_time_and_all_are_timed_over_one_stretch(tmp_path):

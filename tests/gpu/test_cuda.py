@@ -17,7 +17,7 @@ from titan.spec.shapes import flavor_shape
 from titan.train.build import build_trainer
 from titan.verify.judge import verify
 from titan.verify.trace import trace_trainer
-from titan.workloads.decoder import LlamaWorkload
+from titan.workloads.decoder import DecoderWorkload
 from titan.workloads.sharding import split_context
 
 pytestmark = pytest.mark.gpu
@@ -111,7 +111,7 @@ def test_training_matches_a_plain_process(world, case):
 
 @pytest.mark.parametrize("case", ["float32", "flash-compiled-recomputed"])
 def test_fsdp_tensor_and_context_parallelism_on_a_one_rank_mesh(world, monkeypatch, case):
-    split, cuts = LlamaWorkload.split, []
+    split, cuts = DecoderWorkload.split, []
 
     def split_regardless(self, part, on):
         on.splits_tensors = True
@@ -119,7 +119,7 @@ def test_fsdp_tensor_and_context_parallelism_on_a_one_rank_mesh(world, monkeypat
         cuts.append(split(self, part, on))
         return cuts[-1]
 
-    monkeypatch.setattr(LlamaWorkload, "split", split_regardless)
+    monkeypatch.setattr(DecoderWorkload, "split", split_regardless)
     monkeypatch.setattr("titan.parallel.apply.needs_fsdp", lambda *_, **__: True)
     assert_verifies(world, CASES[case])
     assert cuts[0]["output.weight"] == 0

@@ -9,7 +9,7 @@ from titan.micro.run import record_launch
 from titan.micro.steps import Skip
 from titan.runtime.world import join_world
 from titan.spec.errors import TitanError
-from titan.spec.micro import Compile, Variant, load_micro
+from titan.spec.micro import MicroCompile, Variant, load_micro
 from titan.spec.record import read_record
 
 # 33 rows split unevenly over two ranks.
@@ -109,7 +109,7 @@ def test_a_step_that_overwrites_its_gradients_is_timed_on_fresh_ones(alone):
     assert result.applied["redraws_gradients"] and {window["steps"] for window in result.windows} == {1}
 
     variant = Variant(name="SGD", flags="foreach, momentum=0.9, nesterov")
-    stepper = Stepper(random_parameters({"w": torch.Size([4, 4])}, alone, variant), variant, Compile())
+    stepper = Stepper(random_parameters({"w": torch.Size([4, 4])}, alone, variant), variant, MicroCompile())
     for _ in range(300):
         stepper.step()
     with pytest.raises(TitanError, match="left w infinite or NaN"):

@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from titan.kernels import onednn
-from titan.models.decoder import Llama
+from titan.models.decoder import Decoder
 from titan.models.lm_head import LMHead
-from titan.spec.shapes import LlamaShape, RopeScaling
+from titan.spec.shapes import DecoderShape, RopeScaling
 
-TINY = LlamaShape(64, 2, 4, 2, 128, 256)
+TINY = DecoderShape(64, 2, 4, 2, 128, 256)
 THEIR_NAMES = {
     "tok_embeddings": "model.embed_tokens", "^layers": "model.layers", "^norm": "model.norm", "^output": "lm_head",
     "attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", r"attention\.w(.)": r"self_attn.\1_proj",
@@ -26,7 +26,7 @@ THEIR_NAMES = {
 def random_model(shape, seq=32, **options):
     """Weights large enough for attention to depend on the positions."""
     torch.manual_seed(0)
-    model = Llama(shape, **options)
+    model = Decoder(shape, **options)
     for parameter in model.parameters():
         parameter.data.normal_(1 if parameter.ndim == 1 else 0, 0.15)
     model.set_positions(range(seq), torch.device("cpu"))

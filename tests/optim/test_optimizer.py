@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from titan.optim.optimizer import Optimizer
+from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.spec import config
 from titan.verify.trace import Whole
@@ -43,7 +43,10 @@ def changes(make_reference, shape=(48, 32), dtype=torch.float32, **settings):
     torch.manual_seed(0)
     start = torch.randn(shape).to(dtype)
     weight, twin = nn.Parameter(start.clone()), nn.Parameter(start.clone())
-    ours, reference = Optimizer([Whole("layers.0.w", weight)], config.Optimizer(**settings)), make_reference([twin])
+    ours, reference = (
+        ShardOptimizer([Whole("layers.0.w", weight)], config.Optimizer(**settings)),
+        make_reference([twin]),
+    )
     for step in range(1, 6):
         twin.grad = torch.randn(shape).to(dtype)
         weight.grad = 2 * twin.grad
@@ -81,7 +84,7 @@ def test_a_bfloat16_weight_with_float32_moments_is_the_float32_update_rounded_on
     weights = [nn.Parameter(start.clone()), nn.Parameter(start.float())]
     for weight in weights:
         weight.grad = grad.to(weight.dtype, copy=True)
-        Optimizer([Whole("layers.0.w", weight)], config.Optimizer(name=name)).step(1, 0.01, torch.tensor(2.0))
+        ShardOptimizer([Whole("layers.0.w", weight)], config.Optimizer(name=name)).step(1, 0.01, torch.tensor(2.0))
     assert torch.equal(weights[0], weights[1].bfloat16()) and torch.equal(weights[0].grad, grad / 2)
 
 

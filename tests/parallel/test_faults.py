@@ -11,7 +11,7 @@ from tests.parallel.layouts import PARTS
 from tests.ranks import run_ranks
 from tests.tiny import tiny_config
 from titan.data.loader import Batch
-from titan.models.decoder import Llama
+from titan.models.decoder import Decoder
 from titan.parallel.recompute import apply_recompute
 from titan.parallel.shards import draw_rows, initialize
 from titan.spec.config import ActivationCheckpoint
@@ -43,7 +43,7 @@ def ranks_and_micro_batches_are_weighted_by_their_real_tokens(world):
         trainer = build(world, case, {"training.global_batch_size": 8})
         rows = [t.chunk(trainer.layout.dp)[trainer.model.mesh.dp_rank] for t in (tokens, labels)]
         loss = mean_loss(trainer, trainer.backward(Batch(*rows)))
-        plain = Llama(trainer.workload.shape)
+        plain = Decoder(trainer.workload.shape)
         plain.load_state_dict(whole(trainer, "weight"))
         plain.set_positions(range(32), world.device)
         expected = plain(tokens, labels) / (labels >= 0).sum()

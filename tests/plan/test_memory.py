@@ -5,15 +5,15 @@ import torch
 
 from tests.plan.cases import SMALL, fake_peak, job_of, settings, small_settings, tracked_peaks
 from tests.ranks import run_ranks
-from titan.models.decoder import Llama
+from titan.models.decoder import Decoder
 from titan.plan.memory import rank_memory
 from titan.plan.schedule import fullest_states
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 from titan.verify.tracker import TensorTracker
 
 
 def test_the_tracker_agrees_with_the_allocator():
-    model = Llama(LlamaShape(64, 3, 4, 2, 192, 1000), loss_chunks=2, attention_backend="flash")
+    model = Decoder(DecoderShape(64, 3, 4, 2, 192, 1000), loss_chunks=2, attention_backend="flash")
     model.set_positions(range(64), torch.device("cpu"))
     tokens = torch.zeros(4, 64, dtype=torch.long)
     with torch.profiler.profile(profile_memory=True) as profile:

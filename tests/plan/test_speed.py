@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from scripts import planner_tables
 from tests.plan.cases import job_of, settings, small_settings
-from titan.models.decoder import Llama
+from titan.models.decoder import Decoder
 from titan.parallel.recompute import apply_recompute
 from titan.plan.calibrate import Observation, calibrate
 from titan.plan.cluster import Constants
@@ -26,7 +26,7 @@ def seconds(ranks, cluster=H100, preset="llama_8b", **case):
 @pytest.mark.parametrize("case", [{}, {"mode": "full"}, {"option": "2"}, {"option": "op"}, {"option": "pointwise"}])
 def test_matmul_time_is_that_of_the_flops_that_pytorch_counts(case):
     job = job_of(None, 1, small_settings(settings(layers=4, chunks=0, **case)))
-    model = Llama(job.shape, attention_backend="flash")
+    model = Decoder(job.shape, attention_backend="flash")
     model.set_positions(range(64), torch.device("cpu"))
     apply_recompute(dict(enumerate(model.layers.values())), job.config.activation_checkpoint)
     tokens = torch.zeros(2, 64, dtype=torch.long)

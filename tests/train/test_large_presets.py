@@ -5,7 +5,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from titan.data.loader import Batch
-from titan.optim.optimizer import Optimizer
+from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import join_world
@@ -14,7 +14,7 @@ from titan.spec.load import load_config
 from titan.spec.shapes import flavor_shape
 from titan.train.build import allocate
 from titan.train.trainer import Trainer
-from titan.workloads.decoder import LlamaWorkload
+from titan.workloads.decoder import DecoderWorkload
 
 
 @pytest.mark.parametrize(("preset", "ranks"), [("llama_8b", 8), ("llama_70b", 64)])
@@ -23,11 +23,11 @@ def test_a_preset_takes_a_step_on_fake_tensors(preset, ranks):
     layout, shape = check_job(config, ranks), flavor_shape(config.model)
     world = join_world("cpu", 60, simulated_size=ranks)
     try:
-        workload = LlamaWorkload(config, layout, shape, "flash")
+        workload = DecoderWorkload(config, layout, shape, "flash")
         model = parallelize(workload, config, Mesh(world, layout), torch.bfloat16)
         with FakeTensorMode(allow_non_fake_inputs=True):
             allocate(model, workload)
-            optimizer = Optimizer(model.shards, config.optimizer)
+            optimizer = ShardOptimizer(model.shards, config.optimizer)
             trainer = Trainer(config, world, layout, torch.bfloat16, workload, model, optimizer, None, None, None)
             tokens = torch.zeros(layout.local_batch_size, layout.seq_len, dtype=torch.long)
             trainer.backward(Batch(tokens, tokens))

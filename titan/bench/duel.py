@@ -35,7 +35,7 @@ class Side:
 
 
 @dataclass
-class Outcome:
+class Showing:
     failure: str = ""  # if there is one, nothing else counts
     step_ends_s: list[float] = field(default_factory=list)  # on the side's own clock, which starts with the turns
     timed_s: float = 0.0  # the same for all sides
@@ -49,7 +49,7 @@ class Outcome:
 
 class _Contender:
     def __init__(self, side: Side, warmup_steps: int, cleanup: ExitStack) -> None:
-        self.side, self.outcome, self._warmup_steps = side, Outcome(), warmup_steps
+        self.side, self.outcome, self._warmup_steps = side, Showing(), warmup_steps
         self.clock_s = 0.0
         self._said: Counter[int] = Counter()
         self._steps, self._unfinished_line = 0, b""
@@ -102,7 +102,7 @@ class _Contender:
         return False
 
 
-def duel(sides: Sequence[Side], seconds: float, warmup_steps: int, timeout_s: float) -> list[Outcome]:
+def duel(sides: Sequence[Side], seconds: float, warmup_steps: int, timeout_s: float) -> list[Showing]:
     """Times each side for at least `seconds` of its own. One that fails drops out, and the others go on.
 
     `timeout_s` limits the warm-up, and then each step.

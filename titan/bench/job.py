@@ -31,7 +31,7 @@ class Slurm:
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchJob:
     config: str | None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     nproc: int = 1  # on each node
@@ -79,7 +79,9 @@ class Job:
         return run_process([self.python, "-m", "titan", *arguments], log, timeout_s, variables)
 
 
-def launch_job(job: Job, folder: Path, timeout_s: float | None, slurm: Slurm | None = None) -> tuple[Path, RunRecord]:
+def launch_job(
+    job: BenchJob, folder: Path, timeout_s: float | None, slurm: Slurm | None = None
+) -> tuple[Path, RunRecord]:
     """Measures into the new `folder`. Returns the record as it should stand, and its path; the caller writes it."""
     dump, log = f"--job.dump_folder={folder}", folder / LOG_NAME
     if slurm:
@@ -101,7 +103,7 @@ def launch_job(job: Job, folder: Path, timeout_s: float | None, slurm: Slurm | N
     return path, record
 
 
-def new_record(job: Job, folder: Path) -> tuple[Path, RunRecord]:
+def new_record(job: BenchJob, folder: Path) -> tuple[Path, RunRecord]:
     """For a launch that did not get far enough to write its own."""
     record = RunRecord(kind=job.benchmark, command=["titan", *job.arguments])
     return folder / "runs" / record.id / RECORD_NAME, record
@@ -119,14 +121,14 @@ def describe_outcome(record: RunRecord, folder: Path) -> str:
     return f"{metric} {value:.6g}" if is_number(value) else f"{metric} is missing"
 
 
-def slurm_command(job: Job, slurm: Slurm, timeout_s: float | None) -> list[str]:
+def slurm_command(job: BenchJob, slurm: Slurm, timeout_s: float | None) -> list[str]:
     """Time in the queue is no fault of the job, so the limit is Slurm's to enforce."""
     limit = [f"--time={math.ceil(timeout_s / 60) + _SLURM_NOTICE_MIN}"] if timeout_s else []
     size = [f"--nodes={job.nodes}", f"--gpus-per-node={job.nproc}"]
     return ["sbatch", "--wait", "--parsable", *size, *limit, *slurm.options, slurm.script, *job.override_words]
 
 
-def _submit(command: list[str], dump: str, job: Job, log: Path) -> Ending:
+def _submit(command: list[str], dump: str, job: BenchJob, log: Path) -> Ending:
     receipt = log.with_name("sbatch.log")
     # Slurm reads % in a file name as the start of a pattern.
     output = f"--output={str(log).replace('%', '%%')}"

@@ -4,7 +4,7 @@ import logging
 import time
 from pathlib import Path
 
-from titan.bench.job import LOG_NAME, Job, describe_outcome, launch_job
+from titan.bench.job import LOG_NAME, BenchJob, describe_outcome, launch_job
 from titan.bench.process import run_process
 from titan.results.read import Results, add_record, load_results
 from titan.spec.errors import InputError, TitanError
@@ -19,7 +19,7 @@ class DoesNotRun(TitanError):
     """A build or a launch failed, so there is no sample."""
 
 
-def measure_job(job: Job, label: str, out: Path, timeout_s: float) -> Results:
+def measure_job(job: BenchJob, label: str, out: Path, timeout_s: float) -> Results:
     folder = out / label / new_run_id()
     path, record = launch_job(job, folder, timeout_s)
     record.write(path)

@@ -20,7 +20,7 @@ class Command:
 
 
 @dataclass
-class Ranks:
+class RankProcesses:
     processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
     def send(self, number: signal.Signals) -> None:
@@ -35,8 +35,8 @@ class Ranks:
 
 
 @contextmanager
-def start_ranks(commands: Sequence[Command], output: IO[bytes]) -> Iterator[Ranks]:
-    ranks = Ranks()
+def start_ranks(commands: Sequence[Command], output: IO[bytes]) -> Iterator[RankProcesses]:
+    ranks = RankProcesses()
     with reaping() as reaper:
         try:
             for command in commands:

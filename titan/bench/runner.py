@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from titan.bench.interleave import in_turn
 from titan.bench.job import Slurm, describe_outcome, launch_job, new_record
 from titan.bench.sweep import Case, Sweep
-from titan.results.manifest import MANIFEST_NAME, Manifest, PlannedCase, read_manifest
+from titan.results.manifest import MANIFEST_NAME, PlannedCase, SweepManifest, read_manifest
 from titan.results.read import case_of
 from titan.spec.errors import InputError
 from titan.spec.files import write_atomically
@@ -56,9 +56,9 @@ def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = F
             raise
 
 
-def _plan(sweep: Sweep, cases: list[Case], out: Path) -> Manifest:
+def _plan(sweep: Sweep, cases: list[Case], out: Path) -> SweepManifest:
     path = out / MANIFEST_NAME
-    manifest = read_manifest(path) if path.exists() else Manifest(cases={})
+    manifest = read_manifest(path) if path.exists() else SweepManifest(cases={})
     for case in cases:
         checked = case.job.check()
         config, defaults = (flatten(one.model_dump(mode="json")) for one in (checked, type(checked)()))

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from titan.bench.job import Job
+from titan.bench.job import BenchJob
 from titan.spec.config import Count, JobConfig, Positive
 from titan.spec.errors import ConfigError
 from titan.spec.load import check_keys, find_toml, flatten, presets_folder, read_toml
@@ -49,7 +49,7 @@ class Sweep(BaseModel):
 @dataclass(frozen=True)
 class Case:
     name: str
-    job: Job
+    job: BenchJob
 
 
 def load_sweep(
@@ -120,7 +120,7 @@ def _case(
     beside = [file for end in ("", ".toml") if (file := path.parent / f"{launching.config}{end}").is_file()]
     config = next((str(file) for file in beside if launching.config and not file.samefile(path)), launching.config)
     overrides = flatten(sweep.overrides) | own | dict(on_top)
-    job = Job(config, overrides, launching.nproc, launching.nodes, benchmark=sweep.benchmark)
+    job = BenchJob(config, overrides, launching.nproc, launching.nodes, benchmark=sweep.benchmark)
     if job.nodes > 1 and sweep.launcher != "slurm":
         raise ConfigError(f'case {name!r} asks for {job.nodes} nodes; set launcher = "slurm", or nodes = 1')
     try:

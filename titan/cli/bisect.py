@@ -45,7 +45,7 @@ def run(argv: Sequence[str]) -> int:
         raise InputError("--nproc and settings apply only to --config; with --command, write them into the command")
 
     from titan.bench.bisect import Bisection
-    from titan.bench.job import Job
+    from titan.bench.job import BenchJob
     from titan.bench.measure import WALL_TIME, measure_command, measure_job, only_value
     from titan.bench.process import exit_on_termination
     from titan.bench.worktrees import Worktrees, commits_between, git
@@ -63,7 +63,7 @@ def run(argv: Sequence[str]) -> int:
             tree = trees.checkout(commit)
             if not args.config:
                 return measure_command(args.command, metric, tree, out, args.timeout)
-            job = Job(args.config, overrides, args.nproc or 1, checkout=tree)
+            job = BenchJob(args.config, overrides, args.nproc or 1, checkout=tree)
             return only_value(measure_job(job, tree.name, out, args.timeout), metric)
 
         outcome = Bisection(commits, measure, args.repeats, args.max_repeats, args.margin).run()

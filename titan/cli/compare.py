@@ -71,7 +71,7 @@ def run(argv: Sequence[str]) -> int:
 
 def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "Rules") -> "Comparison":
     from titan.bench.interleave import compare_until_decided
-    from titan.bench.job import Job
+    from titan.bench.job import BenchJob
     from titan.bench.measure import measure_job
     from titan.bench.process import exit_on_termination
     from titan.bench.worktrees import Worktrees, resolve_commit
@@ -93,7 +93,9 @@ def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "R
     names, out = (args.a, args.b), options.fresh_folder(args.out, "compare")
     configs = names if args.run == "configs" else (args.config, args.config)
     settings = [overrides | parse_overrides([f"--{one}" for one in own or []]) for own in (args.set_a, args.set_b)]
-    jobs = [Job(name, own, args.nproc, benchmark=args.benchmark) for name, own in zip(configs, settings, strict=True)]
+    jobs = [
+        BenchJob(name, own, args.nproc, benchmark=args.benchmark) for name, own in zip(configs, settings, strict=True)
+    ]
     with exit_on_termination(), ExitStack() as stack:
         # Another commit or environment has its own config keys, so there the trainer checks them.
         if args.run == "configs":

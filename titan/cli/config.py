@@ -9,7 +9,7 @@ from titan.data.sources import is_hub_name
 from titan.spec.check import check_job
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.layout import least_world_size
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 from titan.spec.word import WORD_SHAPES
 from titan.train.resume.start import first_start
 
@@ -43,9 +43,9 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _fitting_any_layout(ranks: int) -> LlamaShape:
+def _fitting_any_layout(ranks: int) -> DecoderShape:
     """Stands in for a shape that only the network could tell, so that everything else is still checked."""
-    return LlamaShape(2 * ranks, 8 * ranks, ranks, ranks, ranks, ranks)
+    return DecoderShape(2 * ranks, 8 * ranks, ranks, ranks, ranks, ranks)
 
 
 def as_toml(table: dict[str, Any], name: str = "") -> str:

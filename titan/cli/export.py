@@ -10,7 +10,7 @@ from pathlib import Path
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
 from titan.checkpoint.store import find_checkpoint
 from titan.spec.errors import InputError, TitanError
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.config import hf_config
 from titan.workloads.hf.generation import CONFIG, for_export
 
@@ -39,7 +39,7 @@ def run(argv: list[str]) -> int:
             f"{args.checkpoint} holds no checkpoint; give the job.dump_folder of a run with checkpoint.enable=true"
         )
     saved = checkpoint.manifest
-    if not isinstance(saved.shape, LlamaShape):
+    if not isinstance(saved.shape, DecoderShape):
         raise InputError(
             f"{checkpoint.folder} holds a {saved.shape.name}, and transformers has no such model; only Llama is "
             "exported. PyTorch's own tools read the checkpoint as it is (docs/checkpoints.md)"
@@ -71,7 +71,7 @@ def run(argv: list[str]) -> int:
 
 
 def _write_model(
-    checkpoint: Checkpoint, shape: LlamaShape, folder: Path, dtype: str, tokenizer_source: str | None
+    checkpoint: Checkpoint, shape: DecoderShape, folder: Path, dtype: str, tokenizer_source: str | None
 ) -> None:
     from titan.checkpoint.tensors import DTYPES, TensorReader
     from titan.data.tokenizers.tokenizer import load_tokenizer

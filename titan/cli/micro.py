@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from titan.bench.job import Job
+from titan.bench.job import BenchJob
 from titan.bench.process import exit_on_termination
 from titan.cli.bench_options import at_least, new_parser, parse_with_overrides, print_json
 from titan.cli.ranks import finish_for_killed_ranks, said_once
@@ -46,7 +46,7 @@ def run(argv: Sequence[str]) -> int:
             check_compiler(config.compile.backend, device)
         check_writable(Path(config.job.dump_folder, "runs"))
         find_benchmark(config)
-    words = Job(args.config, overrides, local_ranks, benchmark=args.benchmark).arguments
+    words = BenchJob(args.config, overrides, local_ranks, benchmark=args.benchmark).arguments
     if ranks > 1 and not is_worker:
         for_workers = [word for word in words if not word.startswith("--nproc=")] + ["--json"] * args.json
         return _launch(for_workers, ranks, config.job.dump_folder)

@@ -23,7 +23,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError
 from titan.spec.load import find_toml, presets_folder
 from titan.spec.overrides import parse_overrides
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 from titan.train.resume.start import find_start, first_start
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def run(argv: list[str]) -> int:
     pipelined = config.parallelism.pipeline_parallel_degree > 1 if args.as_is else SCHEDULE in keys
     check_plannable(config, pipelined)
     shape = first_start(config, thorough=False).shape
-    assert isinstance(shape, LlamaShape)
+    assert isinstance(shape, DecoderShape)
     hand = ByHand(**{field.name: getattr(args, field.name) for field in fields(ByHand)})
     cluster = calibrated_cluster(args.device, hand, args.calibrate)
     if config.job.device not in ("auto", kind := "cuda" if cluster.gpu else "cpu"):

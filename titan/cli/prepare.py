@@ -125,7 +125,7 @@ def _check_out(out: Path, sources: int) -> None:
 
 def _prepare(config: JobConfig, vocab_size: int, split: Split, source: Source, out: Path | None) -> dict[str, Any]:
     from titan.data.corpus import choose_tokenizer, configured_reading, open_ids, report_files
-    from titan.data.tokens.prepared import Manifest, open_prepared
+    from titan.data.tokens.prepared import TokenManifest, open_prepared
     from titan.data.tokens.preparing import prepare
 
     report_files(source, split)
@@ -134,7 +134,7 @@ def _prepare(config: JobConfig, vocab_size: int, split: Split, source: Source, o
         ids = open_ids(source, configured_reading(config, split), named)
         size = f"{ids.n_tokens:,} tokens, ids up to {ids.needed_vocab_size - 1:,}"
         found = {"source": source.name, "tokens": ids.n_tokens, "size": size, "split": split, "path": source.name}
-        return dict.fromkeys(Manifest.model_fields) | found
+        return dict.fromkeys(TokenManifest.model_fields) | found
     tokenizer = choose_tokenizer(config, vocab_size, [source])
     assert tokenizer is not None
     folder = prepare(source, configured_reading(config, split), tokenizer, out)

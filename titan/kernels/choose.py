@@ -11,10 +11,10 @@ from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 
 
-def choose_attention(config: JobConfig, shape: LlamaShape, layout: Layout, world: World, dtype: torch.dtype) -> str:
+def choose_attention(config: JobConfig, shape: DecoderShape, layout: Layout, world: World, dtype: torch.dtype) -> str:
     """On a GPU, times each kernel on the job's own shapes."""
     asked = config.training.attention_backend
     if world.device.type == "cpu":

@@ -30,20 +30,20 @@ def table_rows(settings: Embeddings) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Bags:
     """One rank's samples. Bags are ordered by table, then by sample."""
 
     ids: Tensor
     lengths: Tensor
 
 
-def random_batch(settings: Embeddings, generator: torch.Generator) -> Batch:
+def random_batch(settings: Embeddings, generator: torch.Generator) -> Bags:
     rows, device = table_rows(settings).values(), generator.device
     size = (len(rows), settings.local_batch_size)
     lengths = torch.randint(2 * settings.ids_per_bag + 1, size, generator=generator, device=device, dtype=torch.int32)
     counts = zip(rows, lengths.sum(1).tolist(), strict=True)
     ids = [torch.randint(limit, (count,), generator=generator, device=device) for limit, count in counts]
-    return Batch(torch.cat(ids), lengths.flatten())
+    return Bags(torch.cat(ids), lengths.flatten())
 
 
 class ShardedTables:
@@ -68,7 +68,7 @@ class ShardedTables:
         dense = list(self._model.parameters()) if settings.kernel == "dense" else []
         self._optimizer = torch.optim.SGD(dense, lr=LEARNING_RATE) if dense else None
 
-    def step(self, batch: Batch, gradient: Tensor) -> KeyedTensor:
+    def step(self, batch: Bags, gradient: Tensor) -> KeyedTensor:
         """Returns the pooled rows, [batch, tables * dim], with the tables in an order that depends on the sharding.
 
         `gradient` is that of this rank's loss with respect to them. The ranks' losses are averaged.

@@ -16,7 +16,7 @@ from titan.micro.steps import Measurement, Skip, summarize, time_windows, warm_u
 from titan.micro.timing import seconds_per_call
 from titan.micro.updates import UpdateCheck, sample
 from titan.runtime.world import World
-from titan.spec.micro import Compile, OptimizerConfig, Variant
+from titan.spec.micro import MicroCompile, OptimizerConfig, Variant
 from titan.spec.shapes import Shape, model_shape
 from titan.workloads.workload import plain_model
 
@@ -98,7 +98,7 @@ def build_optimizers(parameters: dict[str, nn.Parameter], variant: Variant) -> l
 class Stepper:
     """The step to time, and what has to happen between windows."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], variant: Variant, compiling: Compile) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter], variant: Variant, compiling: MicroCompile) -> None:
         self.optimizers = build_optimizers(parameters, variant)
         self.weights = {name: local(p) for name, p in parameters.items()}
         self._grads = {name: local(p.grad) for name, p in parameters.items() if p.grad is not None}

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 from titan.kernels.attention import CausalAttention, Mask
 from titan.models.residual import Enter, Leave
 from titan.models.rope import rotate
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: LlamaShape, backend: str) -> None:
+    def __init__(self, shape: DecoderShape, backend: str) -> None:
         super().__init__()
         self.wq = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=False)
         self.wk = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)

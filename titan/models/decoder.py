@@ -10,11 +10,11 @@ from titan.models.lm_head import LMHead
 from titan.models.residual import Enter, Leave
 from titan.models.rope import rope_table
 from titan.spec.pipeline import Stage
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: LlamaShape) -> None:
+    def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.w1 = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
         self.w2 = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
@@ -28,7 +28,7 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: LlamaShape, attention_backend: str) -> None:
+    def __init__(self, shape: DecoderShape, attention_backend: str) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.attention = Attention(shape, attention_backend)
@@ -40,11 +40,11 @@ class Block(nn.Module):
         return x + self.feed_forward(self.ffn_norm(x))
 
 
-class Llama(nn.Module):
+class Decoder(nn.Module):
     """The whole model, or one pipeline stage of it under the same parameter names."""
 
     def __init__(
-        self, shape: LlamaShape, stage: Stage | None = None, loss_chunks: int = 0, attention_backend: str = "math"
+        self, shape: DecoderShape, stage: Stage | None = None, loss_chunks: int = 0, attention_backend: str = "math"
     ) -> None:
         super().__init__()
         self.shape = shape
@@ -74,7 +74,7 @@ class Llama(nn.Module):
         return self.output(self.enter(self.norm(x)), labels.flatten(), tied)
 
 
-def initial_std(shape: LlamaShape, name: str) -> float | None:
+def initial_std(shape: DecoderShape, name: str) -> float | None:
     """The deviation of a parameter's normal initial values; None for a norm, which starts at one."""
     if name.endswith("norm.weight"):
         return None

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 
 
-def frequencies(shape: LlamaShape) -> Tensor:
+def frequencies(shape: DecoderShape) -> Tensor:
     """Radians a position for each channel pair: [head_dim / 2], in float64."""
     plain = shape.rope_theta ** -(torch.arange(0, shape.head_dim, 2, dtype=torch.float64) / shape.head_dim)
     if (scaling := shape.rope_scaling) is None:
@@ -19,7 +19,7 @@ def frequencies(shape: LlamaShape) -> Tensor:
     return plain * (kept + (1 - kept) / scaling.factor)
 
 
-def rope_table(shape: LlamaShape, positions: range) -> Tensor:
+def rope_table(shape: DecoderShape, positions: range) -> Tensor:
     """[seq, 2, head_dim]: the cosines, and the sines with the sign that each half of a head needs."""
     angles = torch.arange(positions.start, positions.stop, dtype=torch.float64).outer(frequencies(shape))
     cos, sin = angles.cos(), angles.sin()

@@ -13,7 +13,7 @@ from titan.optim import muon
 from titan.spec import config
 
 
-class Piece(Protocol):
+class Updatable(Protocol):
     """This rank's piece of one parameter."""
 
     @property
@@ -34,11 +34,11 @@ class Piece(Protocol):
         """Each of `pieces` with its part of `function` of the whole tensor that the ranks' `piece_of` make up."""
 
 
-class Optimizer:
+class ShardOptimizer:
     """All its state is in `moments`, which exists from the start: a checkpoint always has a place to load into."""
 
     def __init__(
-        self, pieces: Sequence[Piece], settings: config.Optimizer, compute_dtype: torch.dtype = torch.float32
+        self, pieces: Sequence[Updatable], settings: config.Optimizer, compute_dtype: torch.dtype = torch.float32
     ) -> None:
         self._settings, self._compute_dtype = settings, compute_dtype
         in_blocks = {p.name for p in pieces if p.name.startswith("layers.") and p.weight.ndim == 2}
@@ -61,7 +61,7 @@ class Optimizer:
         if self._muon:
             self._step_muon(lr, grad_divisor)
 
-    def _step_adam(self, pieces: Sequence[Piece], number: int, lr: float, grad_divisor: Tensor) -> None:
+    def _step_adam(self, pieces: Sequence[Updatable], number: int, lr: float, grad_divisor: Tensor) -> None:
         settings, fused = self._settings, self._settings.implementation == "fused"
         pieces = [piece for piece in pieces if piece.weight.numel()]
         if not pieces:
@@ -104,7 +104,7 @@ class Optimizer:
             weight = piece.weight.float().mul_(1 - lr * self._settings.weight_decay)
             piece.weight.copy_(weight.sub_(update.to(weight.device), alpha=lr * muon.update_scale(piece.shape)))
 
-    def _muon_direction(self, piece: Piece, grad_divisor: Tensor) -> Tensor:
+    def _muon_direction(self, piece: Updatable, grad_divisor: Tensor) -> Tensor:
         stored = self.moments[piece.name]["momentum"]
         grad = piece.grad.div_(grad_divisor.to(stored.device)).float()
         momentum = stored.float().lerp(grad, 1 - muon.MOMENTUM)

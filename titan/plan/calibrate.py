@@ -11,13 +11,13 @@ from pydantic import TypeAdapter
 
 from titan.plan.cluster import GIB, Cluster, Constants
 from titan.plan.hardware import positive
-from titan.plan.job import Job, check_plannable, describe_job
+from titan.plan.job import PlannedJob, check_plannable, describe_job
 from titan.plan.predict import PROCESS_BYTES, Prediction, predict
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.load import with_overrides
 from titan.spec.record import RunRecord
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 
 # How far, as a logarithm, a constant is expected to lie from its default; and a case's time from the model's.
 # With few cases, these keep a constant that they say nothing about where it was.
@@ -34,7 +34,7 @@ _TELLING_BYTES_GPU, _TELLING_BYTES_CPU = 2 * GIB, GIB // 8
 class Observation:
     """One case: the medians of its launches."""
 
-    job: Job
+    job: PlannedJob
     step_time_s: float
     peak_memory_bytes: float | None = None
     ranks_per_node: int | None = None
@@ -86,7 +86,7 @@ def _observation(record: RunRecord) -> Observation:
         check_plannable(config, pipelined=config.parallelism.pipeline_parallel_degree > 1)
         # On a GPU without bfloat16, "auto" was float32.
         config = with_overrides(config, {"training.mixed_precision_param": record.applied["dtype"]})
-        shape = TypeAdapter(LlamaShape).validate_python(record.applied["shape"])
+        shape = TypeAdapter(DecoderShape).validate_python(record.applied["shape"])
         ranks, gpu = record.environment["world_size"], record.applied["device"] != "cpu"
         local, job = positive(ranks // record.environment["nodes"]), describe_job(config, shape, ranks, gpu)
         seconds = job.layout.tokens_per_step / ranks / record.summary["tokens_per_s_per_device"]

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from titan.spec.config import JobConfig
-from titan.spec.shapes import LlamaShape, divisors
+from titan.spec.shapes import DecoderShape, divisors
 
 Settings = dict[str, Any]
 TP, CP, PP = (f"parallelism.{name}_parallel_degree" for name in ("tensor", "context", "pipeline"))
@@ -46,7 +46,7 @@ def changed(config: JobConfig, settings: Settings) -> JobConfig:
 @dataclass(frozen=True)
 class Choices:
     config: JobConfig
-    shape: LlamaShape
+    shape: DecoderShape
     ranks: int
     ranks_per_node: int
     fixed: Collection[str]  # keys that stay as the config has them

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from titan.plan.job import Loss, Slice
+from titan.plan.job import LossSlice, Slice
 
 
 class Moment(NamedTuple):
@@ -91,7 +91,7 @@ def _kept(part: Slice, recomputation: str, budget: float, attention: int, whole:
 
 
 @cache
-def embedding(part: Slice, loss: Loss) -> Footprint:
+def embedding(part: Slice, loss: LossSlice) -> Footprint:
     weight = loss.vocabulary * part.shape.dim * part.width
     all_tokens = part.gathered if loss.split else 0
     backward = (Moment(part.stream + 2 * all_tokens), Moment(max(part.stream, all_tokens), gradients=weight))
@@ -99,7 +99,7 @@ def embedding(part: Slice, loss: Loss) -> Footprint:
 
 
 @cache
-def head(part: Slice, loss: Loss) -> Footprint:
+def head(part: Slice, loss: LossSlice) -> Footprint:
     """With the last norm. The chunked loss's float32 gradient of the head counts as logits."""
     norm, width = _norm_keeps(part, fused=False), part.width
     hidden = loss.tokens * part.shape.dim * width

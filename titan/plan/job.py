@@ -11,7 +11,7 @@ from titan.spec.exchange import Exchange, choose_exchange
 from titan.spec.float8 import in_float8
 from titan.spec.layout import Layout, keeps_gradients, keeps_weights, needs_fsdp
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name, split_stages
-from titan.spec.shapes import FLAVORS, LlamaShape
+from titan.spec.shapes import FLAVORS, DecoderShape
 
 BYTES = {"bfloat16": 2, "float32": 4}
 # The layers at a block's ways off and back onto the residual stream.
@@ -22,7 +22,7 @@ WAYS = (("wq", "wk", "wv"), ("wo",), ("w1", "w3"), ("w2",))
 class Slice:
     """One rank's share of one micro-batch. All that a layer's memory and work depend on."""
 
-    shape: LlamaShape
+    shape: DecoderShape
     rows: int
     seq_len: int
     tp: int
@@ -70,7 +70,7 @@ class Slice:
 
 
 @cache
-def layer_weights(shape: LlamaShape, tp: int) -> dict[str, tuple[int, int]]:
+def layer_weights(shape: DecoderShape, tp: int) -> dict[str, tuple[int, int]]:
     """[out, in] of a tensor-parallel rank's matrices, in forward order."""
     dim, heads, ffn = shape.dim, shape.dim // tp, -(-shape.ffn_dim // tp)
     kv = shape.n_kv_heads * shape.head_dim // tp
@@ -79,7 +79,7 @@ def layer_weights(shape: LlamaShape, tp: int) -> dict[str, tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Loss:
+class LossSlice:
     chunks: int  # 0 is the plain loss
     fused: bool
     tokens: int
@@ -88,11 +88,11 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     config: JobConfig
     layout: Layout
     slice: Slice
-    loss: Loss
+    loss: LossSlice
     stages: list[Stage]
     schedule: str
     microbatches: int  # of one local batch
@@ -101,7 +101,7 @@ class Job:
     keeps_gradients: bool
 
     @property
-    def shape(self) -> LlamaShape:
+    def shape(self) -> DecoderShape:
         return self.slice.shape
 
     @property
@@ -179,7 +179,7 @@ def check_plannable(config: JobConfig, pipelined: bool) -> None:
             raise ConfigError(f"the planner has no model of {setting}; {remedy}, or measure it with `titan bench`")
 
 
-def describe_job(config: JobConfig, shape: LlamaShape, ranks: int, gpu: bool) -> Job:
+def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) -> PlannedJob:
     """Raises the `ConfigError` that the trainer would."""
     layout = check_job(config, ranks, shape)
     parallelism, training = config.parallelism, config.training
@@ -202,14 +202,14 @@ def describe_job(config: JobConfig, shape: LlamaShape, ranks: int, gpu: bool) ->
         async_tp=parallelism.enable_async_tensor_parallel,
     )
     split = layout.tp > 1 and not parallelism.disable_loss_parallel
-    loss = Loss(
+    loss = LossSlice(
         chunks=max(training.loss_chunks, 1) if split else training.loss_chunks,
         fused=inductor and config.compile.covers("loss"),
         tokens=part.tokens if split else part.tokens // layout.tp,
         vocabulary=-(-shape.vocab_size // layout.tp) if split else shape.vocab_size,
         split=split,
     )
-    return Job(
+    return PlannedJob(
         config=config,
         layout=layout,
         slice=part,
@@ -227,14 +227,14 @@ def _path(name: str) -> str:
     return f".{'feed_forward' if name[1].isdigit() else 'attention'}.{name}"
 
 
-def _exchanges(config: JobConfig, shape: LlamaShape, layout: Layout) -> tuple[Exchange, ...]:
+def _exchanges(config: JobConfig, shape: DecoderShape, layout: Layout) -> tuple[Exchange, ...]:
     if layout.tp == 1:
         return (Exchange(),) * len(WAYS)
     sizes = layer_weights(shape, layout.tp)
     return tuple(choose_exchange(config, layout, {_path(name): sizes[name] for name in way}) for way in WAYS)
 
 
-def _float8_matmuls(config: JobConfig, shape: LlamaShape, tp: int) -> frozenset[str]:
+def _float8_matmuls(config: JobConfig, shape: DecoderShape, tp: int) -> frozenset[str]:
     """A filter that names single layers is taken to leave all of them in float8."""
     if "float8" not in config.model.converters:
         return frozenset()

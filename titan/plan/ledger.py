@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from titan.plan.footprints import Moment
-from titan.plan.job import Job
+from titan.plan.job import PlannedJob
 from titan.plan.units import Unit, root_unit, stage_weights
 from titan.spec.pipeline import Stage
 
@@ -22,7 +22,7 @@ class Use(NamedTuple):
         return Use._make([mine + times * theirs for mine, theirs in zip(self, other, strict=True)])
 
 
-class Peak(NamedTuple):
+class Fullest(NamedTuple):
     tensors: float = 0  # on all streams
     use: Use = Use()
     gathering: float = 0
@@ -31,7 +31,7 @@ class Peak(NamedTuple):
 class Ledger:
     """Its methods are called in the order of a step, and each returns the peak of its own part."""
 
-    def __init__(self, job: Job, stage: Stage, units: list[Unit], has_gradients: bool) -> None:
+    def __init__(self, job: PlannedJob, stage: Stage, units: list[Unit], has_gradients: bool) -> None:
         self._job, self._stage, self._units, self._root = job, stage, units, root_unit(job, stage)
         weights = stage_weights(job, stage)
         # Either whole gradients stay until the last micro-batch, or they are reduced after each.
@@ -51,19 +51,19 @@ class Ledger:
         self._reduced = (has_reduced or after_a_round) * self._all_reduced
         # The buffer of the micro-batch before, which ended with the embedding, lives until another takes its place.
         self._reducing = has_reduced * (units[0].weights or self._root.weights) * job.reduce_width
-        self._peak = Peak()
+        self._peak = Fullest()
 
     @property
     def use(self) -> Use:
         return Use(self._gradients, self._activations, self._logits, self._gathered + self._reducing)
 
-    def at_rest(self) -> Peak:
+    def at_rest(self) -> Fullest:
         """What the stage holds for its weights while the rank works on another."""
         use = Use(gradients=self._gradients, buffers=self._gathered)
-        return Peak(sum(use) + self._reduced, use)
+        return Fullest(sum(use) + self._reduced, use)
 
-    def forward(self) -> Peak:
-        self._peak = Peak()
+    def forward(self) -> Fullest:
+        self._peak = Fullest()
         gathers = self._job.fsdp and not self._holds
         exchanges = gathers and self._job.shards > 1
         self._gathering = exchanges * self._root.gathered
@@ -80,8 +80,8 @@ class Ledger:
             self._gathered -= self._reshards(place) * unit.gathered * unit.repeats
         return self._peak
 
-    def backward(self, reduces: bool) -> Peak:
-        self._peak = Peak()
+    def backward(self, reduces: bool) -> Fullest:
+        self._peak = Fullest()
         job, width, made = self._job, self._job.slice.width, not self._sums
         in_place = self._sums and width == job.reduce_width  # each gradient is added as soon as it is made
         tied = 0
@@ -107,9 +107,9 @@ class Ledger:
         self._finish(self._root, reduces, made)
         return self._peak
 
-    def reduce(self) -> Peak:
+    def reduce(self) -> Fullest:
         """What ends a pipeline's round."""
-        self._peak = Peak()
+        self._peak = Fullest()
         self._finish(self._root, reduces=True, made=False)
         for unit in self._units:
             self._finish(unit, reduces=True, made=False)
@@ -147,4 +147,4 @@ class Ledger:
             use = Use(self._gradients + moment.gradients, activations, logits, self._gathered + self._reducing)
         elif everything <= tensors and self._gathering <= gathering:
             return
-        self._peak = Peak(max(tensors, everything), use, max(gathering, self._gathering))
+        self._peak = Fullest(max(tensors, everything), use, max(gathering, self._gathering))

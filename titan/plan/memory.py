@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from operator import mul
 
-from titan.plan.job import BYTES, Job
-from titan.plan.ledger import Ledger, Peak, Use
+from titan.plan.job import BYTES, PlannedJob
+from titan.plan.ledger import Fullest, Ledger, Use
 from titan.plan.schedule import fullest_states
 from titan.plan.units import block_weights, stage_units, stage_weights
 from titan.spec.pipeline import Stage
 
 
 @dataclass(frozen=True)
-class Memory:
+class PlannedMemory:
     rank: int
     tensors: int  # the most bytes that are alive at once
     # What the allocator has to hold. FSDP makes reduced gradients and gather buffers on streams of their own, whose
@@ -19,7 +19,7 @@ class Memory:
     parts: dict[str, int]
 
 
-def _plain_peaks(job: Job) -> list[Peak]:
+def _plain_peaks(job: PlannedJob) -> list[Fullest]:
     stage, rounds = job.stages[0], job.layout.accumulation
     units, peaks = stage_units(job, stage), []
     # The step's first micro-batch, one in between, and the last.
@@ -30,9 +30,9 @@ def _plain_peaks(job: Job) -> list[Peak]:
     return peaks
 
 
-def _pipeline_peaks(job: Job, rank: int) -> list[Peak]:
+def _pipeline_peaks(job: PlannedJob, rank: int) -> list[Fullest]:
     stages, stream = job.stages[rank :: job.layout.pp], job.slice.stream
-    actions: dict[tuple[str, int, str], Peak] = {}
+    actions: dict[tuple[str, int, str], Fullest] = {}
     resting, stashes = {}, []
     for own, stage in enumerate(stages):
         units = stage_units(job, stage)
@@ -44,7 +44,7 @@ def _pipeline_peaks(job: Job, rank: int) -> list[Peak]:
         # Only the first forward pass gathers; the later ones are those of "summed" without its gradients.
         actions["forward", own, "fresh"], resting[own, "fresh"] = actions["forward", own, "none"], resting[own, "none"]
         later, sums = actions["forward", own, "summed"], resting[own, "summed"].use.gradients
-        actions["forward", own, "none"] = Peak(later.tensors - sums, later.use._replace(gradients=0))
+        actions["forward", own, "none"] = Fullest(later.tensors - sums, later.use._replace(gradients=0))
         actions["reduce", own, "summed"] = ledger.reduce()
         resting[own, "reduced"] = ledger.at_rest()
         # A stage holds its output too, while its input lies in a buffer.
@@ -71,11 +71,11 @@ def _pipeline_peaks(job: Job, rank: int) -> list[Peak]:
         tensors, use, gathering = actions[action, active, gradients[active]]
         for other in others:
             tensors, use = tensors + other.tensors, use.plus(other.use)
-        peaks.append(Peak(tensors + sum(held), use.plus(held), gathering))
+        peaks.append(Fullest(tensors + sum(held), use.plus(held), gathering))
     return peaks
 
 
-def _optimizer(job: Job, stages: list[Stage], weights: float) -> tuple[float, float]:
+def _optimizer(job: PlannedJob, stages: list[Stage], weights: float) -> tuple[float, float]:
     """Its state, and the temporaries of its step."""
     settings = job.config.optimizer
     layers = sum(len(stage.layers) for stage in stages)
@@ -91,7 +91,7 @@ def _optimizer(job: Job, stages: list[Stage], weights: float) -> tuple[float, fl
     return (2 * weights - in_muon) * BYTES[settings.state_dtype], max(copied, whole_matrices)
 
 
-def rank_memory(job: Job, pipeline_rank: int) -> Memory:
+def rank_memory(job: PlannedJob, pipeline_rank: int) -> PlannedMemory:
     layout, stages = job.layout, job.stages[pipeline_rank :: job.layout.pp]
     weights = sum(stage_weights(job, stage) for stage in stages) / job.shards
     state, temporaries = _optimizer(job, stages, weights)
@@ -99,7 +99,7 @@ def rank_memory(job: Job, pipeline_rank: int) -> Memory:
     inputs = rope + 16 * layout.local_batch_size * layout.seq_len
     peaks = _plain_peaks(job) if layout.pp == 1 else _pipeline_peaks(job, pipeline_rank)
     stored = job.stored_width * weights
-    peaks.append(Peak(stored + temporaries, Use(gradients=(not job.fsdp) * stored, buffers=temporaries)))
+    peaks.append(Fullest(stored + temporaries, Use(gradients=(not job.fsdp) * stored, buffers=temporaries)))
     fullest = max((peak.use for peak in peaks), key=sum)
     parts = {
         "weights": stored,
@@ -111,4 +111,4 @@ def rank_memory(job: Job, pipeline_rank: int) -> Memory:
     }
     tensors = stored + state + inputs + max(peak.tensors for peak in peaks)
     rank = pipeline_rank * layout.world_size // layout.pp
-    return Memory(rank, round(tensors), {name: round(size) for name, size in parts.items()})
+    return PlannedMemory(rank, round(tensors), {name: round(size) for name, size in parts.items()})

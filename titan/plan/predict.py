@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from titan.plan.cluster import Cluster
-from titan.plan.job import BYTES, Job
-from titan.plan.memory import Memory, rank_memory
+from titan.plan.job import BYTES, PlannedJob
+from titan.plan.memory import PlannedMemory, rank_memory
 from titan.plan.speed import step_seconds
 from titan.plan.work import Seconds
 from titan.spec.errors import ConfigError, InputError
@@ -17,25 +17,25 @@ PROCESS_BYTES = 350 * 2**20
 
 @dataclass(frozen=True)
 class Prediction:
-    job: Job
+    job: PlannedJob
     cluster: Cluster
-    _by_rank: dict[int, Memory] = field(default_factory=dict, init=False, repr=False)
+    _by_rank: dict[int, PlannedMemory] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def seconds(self) -> Seconds:
         return step_seconds(self.job, self.cluster)
 
     @cached_property
-    def memory(self) -> Memory:
+    def memory(self) -> PlannedMemory:
         """Of the fullest rank."""
         return max(map(self._rank_memory, self.job.pipeline_ranks), key=self._peak_bytes)
 
-    def _rank_memory(self, pipeline_rank: int) -> Memory:
+    def _rank_memory(self, pipeline_rank: int) -> PlannedMemory:
         if pipeline_rank not in self._by_rank:
             self._by_rank[pipeline_rank] = rank_memory(self.job, pipeline_rank)
         return self._by_rank[pipeline_rank]
 
-    def _peak_bytes(self, memory: Memory) -> int:
+    def _peak_bytes(self, memory: PlannedMemory) -> int:
         process = 0 if self.cluster.gpu else PROCESS_BYTES
         return process + round(self.cluster.constants.allocator * sum(memory.parts.values()))
 
@@ -67,7 +67,7 @@ class Prediction:
         return all(self._peak_bytes(self._rank_memory(rank)) <= usable for rank in self.job.pipeline_ranks)
 
 
-def predict(job: Job, cluster: Cluster) -> Prediction:
+def predict(job: PlannedJob, cluster: Cluster) -> Prediction:
     """Refuses a job for which the cluster lacks a figure."""
     ranks = job.layout.world_size
     if cluster.dtype is not None and BYTES[cluster.dtype] != job.slice.width:

@@ -28,7 +28,7 @@ from titan.plan.predict import Prediction, predict
 from titan.plan.speed import least_seconds
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 
 MOST_RANKS = 2**17
 # Of a layout's variants that are this near its best speed, the smallest wins: the rest buy noise with memory.
@@ -51,7 +51,7 @@ def kind_of(settings: Settings) -> tuple[Any, ...]:
 @dataclass(frozen=True)
 class Search:
     config: JobConfig
-    shape: LlamaShape
+    shape: DecoderShape
     cluster: Cluster
     ranks: int
     fixed: Collection[str] = ()  # keys that stay as the config has them

@@ -5,7 +5,7 @@ from functools import partial
 
 from titan.plan import work
 from titan.plan.cluster import Cluster
-from titan.plan.job import Job
+from titan.plan.job import PlannedJob
 from titan.plan.units import block_weights, root_weights, stage_weights, vocabulary_weights
 from titan.plan.work import Rates, Seconds, rates_of
 from titan.spec.pipeline import Stage
@@ -16,7 +16,7 @@ _OVERLAP = 0.9
 _HOOK_OPERATORS, _STEP_OPERATORS = 100, 200
 
 
-def _passes(job: Job, stage: Stage, rates: Rates) -> list[Seconds]:
+def _passes(job: PlannedJob, stage: Stage, rates: Rates) -> list[Seconds]:
     """One micro-batch's forward and backward pass, without FSDP's collectives."""
     part, budget = job.slice, job.config.activation_checkpoint.memory_budget
     pieces = [(work.block(part, kind, budget, rates), count) for kind, count in job.count_layers(stage.layers).items()]
@@ -39,7 +39,7 @@ def _passes(job: Job, stage: Stage, rates: Rates) -> list[Seconds]:
 class _Sharding:
     """What it takes to gather, or to reduce, all of a stage once."""
 
-    def __init__(self, job: Job, stage: Stage, rates: Rates) -> None:
+    def __init__(self, job: PlannedJob, stage: Stage, rates: Rates) -> None:
         layout, width, wide = job.layout, job.slice.width, job.reduce_width
         ends = 0 if job.shape.tie_embeddings else stage.first + stage.last
         # In forward order as far as the first is concerned: count, weights, bytes of a gathered weight.
@@ -63,13 +63,13 @@ class _Sharding:
         return communication - gpu * _OVERLAP * min(communication * (1 - self.first), sum(computation))
 
 
-def _times_a_step(job: Job) -> tuple[int, int]:
+def _times_a_step(job: PlannedJob) -> tuple[int, int]:
     """That weights are gathered for a forward pass, and that gradients are reduced."""
     rounds = job.layout.accumulation
     return 1 if job.keeps_weights else rounds, 1 if job.keeps_gradients else rounds
 
 
-def _without_pipeline(job: Job, rates: Rates) -> Seconds:
+def _without_pipeline(job: PlannedJob, rates: Rates) -> Seconds:
     stage, rounds, gpu = job.stages[0], job.layout.accumulation, job.slice.gpu
     (forward, backward), fsdp = _passes(job, stage, rates), _Sharding(job, stage, rates)
     gathers, reductions = _times_a_step(job)
@@ -82,13 +82,13 @@ def _without_pipeline(job: Job, rates: Rates) -> Seconds:
     return Seconds(memory_traffic=copies, data_parallel=exposed).plus(forward.plus(backward), rounds)
 
 
-def _between_stages_s(collective: str, message_bytes: float, job: Job, cluster: Cluster) -> float:
+def _between_stages_s(collective: str, message_bytes: float, job: PlannedJob, cluster: Cluster) -> float:
     """A pipeline spans the whole job. On several nodes, then, its ends lie apart, and so do its slowest neighbours."""
     node = cluster.ranks_per_node
     return cluster.collective_s(collective, message_bytes, 2, stride=node if job.layout.world_size > node else 1)
 
 
-def _pipeline_round(job: Job, rates: Rates) -> tuple[Seconds, Seconds]:
+def _pipeline_round(job: PlannedJob, rates: Rates) -> tuple[Seconds, Seconds]:
     """A round's micro-batches with the bubble, and the gathering and reducing of all the step's rounds."""
     layout, gpu, (gathers, reductions) = job.layout, job.slice.gpu, _times_a_step(job)
     send = _between_stages_s("all_to_all", 2 * job.slice.stream, job, rates.cluster)
@@ -113,12 +113,12 @@ def _pipeline_round(job: Job, rates: Rates) -> tuple[Seconds, Seconds]:
     return Seconds(pipeline=bubble).plus(slowest, job.microbatches), max(per_round, key=sum)
 
 
-def _with_pipeline(job: Job, rates: Rates) -> Seconds:
+def _with_pipeline(job: PlannedJob, rates: Rates) -> Seconds:
     flowing, around = _pipeline_round(job, rates)
     return around.plus(flowing, job.layout.accumulation)
 
 
-def step_seconds(job: Job, cluster: Cluster) -> Seconds:
+def step_seconds(job: PlannedJob, cluster: Cluster) -> Seconds:
     layout = job.layout
     rates = rates_of(cluster, cluster.share(layout.world_size))
     stages = job.stages[:: layout.pp]
@@ -136,11 +136,11 @@ def step_seconds(job: Job, cluster: Cluster) -> Seconds:
     return Seconds().plus(once.plus(passes), _waiting(job, cluster))
 
 
-def _waiting(job: Job, cluster: Cluster) -> float:
+def _waiting(job: PlannedJob, cluster: Cluster) -> float:
     return 1 / cluster.constants.lockstep if job.layout.world_size > 1 else 1
 
 
-def least_seconds(job: Job, cluster: Cluster) -> float:
+def least_seconds(job: PlannedJob, cluster: Cluster) -> float:
     """The step without FSDP's collectives and the optimizer, so that no way of sharding is faster."""
     layout = job.layout
     rates = rates_of(cluster, cluster.share(layout.world_size))

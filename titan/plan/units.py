@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from titan.plan import footprints
 from titan.plan.footprints import Footprint, Moment
-from titan.plan.job import Job, layer_weights
+from titan.plan.job import PlannedJob, layer_weights
 from titan.spec.pipeline import Stage
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 
 
 class Unit(NamedTuple):
@@ -26,32 +26,32 @@ def _padded(matrices: Iterable[tuple[int, int]], shards: int) -> int:
 
 
 @cache
-def block_weights(shape: LlamaShape, tp: int, shards: int) -> int:
+def block_weights(shape: DecoderShape, tp: int, shards: int) -> int:
     return _padded([*layer_weights(shape, tp).values(), (shape.dim, 1), (shape.dim, 1)], shards)
 
 
-def vocabulary_weights(job: Job) -> int:
+def vocabulary_weights(job: PlannedJob) -> int:
     """Of the embedding, or of the head."""
     return _padded([(job.loss.vocabulary, job.shape.dim)], job.shards)
 
 
-def root_weights(job: Job, stage: Stage) -> int:
+def root_weights(job: PlannedJob, stage: Stage) -> int:
     tied = job.shape.tie_embeddings and (stage.first or stage.last)
     return tied * vocabulary_weights(job) + stage.last * _padded([(job.shape.dim, 1)], job.shards)
 
 
-def root_unit(job: Job, stage: Stage) -> Unit:
+def root_unit(job: PlannedJob, stage: Stage) -> Unit:
     weights = root_weights(job, stage)
     return Unit(weights, weights * job.slice.width, weights, Footprint(Moment(0), (), ()))
 
 
-def stage_weights(job: Job, stage: Stage) -> int:
+def stage_weights(job: PlannedJob, stage: Stage) -> int:
     ends = 0 if job.shape.tie_embeddings else stage.first + stage.last
     blocks = len(stage.layers) * block_weights(job.shape, job.layout.tp, job.shards)
     return blocks + ends * vocabulary_weights(job) + root_weights(job, stage)
 
 
-def stage_units(job: Job, stage: Stage) -> list[Unit]:
+def stage_units(job: PlannedJob, stage: Stage) -> list[Unit]:
     part, budget = job.slice, job.config.activation_checkpoint.memory_budget
     weights = block_weights(job.shape, part.tp, job.shards)
     largest = max(rows * columns for rows, columns in part.matmuls.values())

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from titan.plan.cluster import Cluster
 from titan.plan.exchanges import Transfer, block_transfers
-from titan.plan.job import WAYS, Job, Loss, Slice, layer_weights
+from titan.plan.job import WAYS, LossSlice, PlannedJob, Slice, layer_weights
 
 # The best float8 matmul on an H100 is 1.77 times the best bfloat16 one, where the datasheet says 2.
 _FLOAT8_SHARE = 0.88
@@ -135,7 +135,7 @@ def _operators(part: Slice) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=4096)
-def embedding(part: Slice, loss: Loss, rates: Rates) -> tuple[Seconds, Seconds]:
+def embedding(part: Slice, loss: LossSlice, rates: Rates) -> tuple[Seconds, Seconds]:
     tokens = 4 * (part.gathered if loss.split else part.stream) / rates.pointwise
     zeroing = loss.vocabulary * part.shape.dim * part.width / rates.streaming  # its gradient is dense
     forward, backward = (loss.split * rates.cluster.collective_s(kind, part.gathered, part.tp, 1) for kind in _ENDS)
@@ -145,7 +145,7 @@ def embedding(part: Slice, loss: Loss, rates: Rates) -> tuple[Seconds, Seconds]:
 
 
 @lru_cache(maxsize=4096)
-def head(part: Slice, loss: Loss, rates: Rates) -> tuple[Seconds, Seconds]:
+def head(part: Slice, loss: LossSlice, rates: Rates) -> tuple[Seconds, Seconds]:
     width, dim, cluster = part.width, part.shape.dim, rates.cluster
     chunks, weights = max(loss.chunks, 1), loss.vocabulary * dim
     product = (loss.tokens / chunks, loss.vocabulary, dim, width)
@@ -169,7 +169,7 @@ def head(part: Slice, loss: Loss, rates: Rates) -> tuple[Seconds, Seconds]:
     return Seconds().plus(whole, forward), Seconds().plus(whole, 1 - forward)
 
 
-def optimizer(job: Job, weights: float, layers: int, rates: Rates) -> Seconds:
+def optimizer(job: PlannedJob, weights: float, layers: int, rates: Rates) -> Seconds:
     """With clipping. `weights` is the number that this rank updates."""
     settings, shape = job.config.optimizer, job.shape
     fused = settings.implementation == "fused"

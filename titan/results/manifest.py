@@ -22,16 +22,16 @@ class _Versioned(BaseModel):
     format_version: int = FORMAT_VERSION
 
 
-class Manifest(_Versioned):
+class SweepManifest(_Versioned):
     id: str = Field(default_factory=new_run_id)
     cases: dict[str, PlannedCase]
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path) -> SweepManifest:
     text = read_text(path)
     try:
         if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}, and this titan reads up to {FORMAT_VERSION}; upgrade titan")
-        return Manifest.model_validate_json(text)
+        return SweepManifest.model_validate_json(text)
     except ValidationError as error:
         raise InputError(f"{path} is damaged ({error.errors()[0]['msg']}); remove it and run the sweep again") from None

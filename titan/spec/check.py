@@ -4,7 +4,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout, check_split, resolve_layout
 from titan.spec.pipeline import microbatch_count, schedule_name, split_stages
-from titan.spec.shapes import FLAVORS, LlamaShape, Shape, model_shape
+from titan.spec.shapes import FLAVORS, DecoderShape, Shape, model_shape
 from titan.spec.word import WordShape, check_word_job
 
 
@@ -122,7 +122,7 @@ def _check_simulation(config: JobConfig, layout: Layout) -> None:
         )
 
 
-def _check_pipeline(config: JobConfig, layout: Layout, shape: LlamaShape) -> None:
+def _check_pipeline(config: JobConfig, layout: Layout, shape: DecoderShape) -> None:
     microbatch_count(config.parallelism, layout)
     split_stages(shape, config.parallelism, layout)
     if schedule_name(config.parallelism) == "InterleavedZeroBubble":

@@ -175,7 +175,7 @@ class Quantize(Section):
     linear: QuantizeLinear = QuantizeLinear()
 
 
-class Checkpoint(Section):
+class Checkpointing(Section):
     enable: bool = False
     folder: str = "checkpoint"
     interval: Count = 500
@@ -242,7 +242,7 @@ class JobConfig(Section):
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
     compile: Compile = Compile()
     quantize: Quantize = Quantize()
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: Checkpointing = Checkpointing()
     validation: Validation = Validation()
     metrics: Metrics = Metrics()
     profiling: Profiling = Profiling()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
-from titan.spec.shapes import LlamaShape, divisors
+from titan.spec.shapes import DecoderShape, divisors
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def keeps_gradients(config: JobConfig, layout: Layout) -> bool:
     return keeps_weights(config, layout) and config.training.mixed_precision_reduce == "float32"
 
 
-def check_split(shape: LlamaShape, layout: Layout) -> None:
+def check_split(shape: DecoderShape, layout: Layout) -> None:
     """Refuses tensor and context degrees that this shape and sequence length cannot take."""
     tp, cp = layout.tp, layout.cp
     if shape.n_kv_heads % tp:

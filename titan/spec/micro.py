@@ -25,7 +25,7 @@ _EXCLUSIVE = (
 )
 
 
-class Job(Section):
+class MicroJob(Section):
     dump_folder: str = "./outputs"
     description: str = ""
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -68,17 +68,17 @@ class Variant(Section):
         }
 
 
-class Compile(Section):
+class MicroCompile(Section):
     enable: bool = False
     backend: str = "inductor"
 
 
 class OptimizerConfig(Section):
-    job: Job = Job()
+    job: MicroJob = MicroJob()
     timing: Timing = Timing()
     model: Model = Model()
     optimizer: Variant = Variant()
-    compile: Compile = Compile()
+    compile: MicroCompile = MicroCompile()
 
     def case_name(self, device: str, ranks: int) -> str:
         """TorchBench's `model, Optimizer, device, flags`."""
@@ -101,7 +101,7 @@ class Embeddings(Section):
 
 
 class EmbeddingsConfig(Section):
-    job: Job = Job()
+    job: MicroJob = MicroJob()
     timing: Timing = Timing()
     embeddings: Embeddings = Embeddings()
 

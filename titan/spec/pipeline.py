@@ -7,7 +7,7 @@ from functools import cache
 from titan.spec.config import Parallelism
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
-from titan.spec.shapes import LlamaShape, divisors
+from titan.spec.shapes import DecoderShape, divisors
 
 STAGES_PER_RANK = {"GPipe": 1, "1F1B": 1, "Interleaved1F1B": 2, "InterleavedZeroBubble": 2}
 
@@ -58,7 +58,7 @@ def microbatch_count(parallelism: Parallelism, layout: Layout) -> int:
     return count
 
 
-def split_stages(shape: LlamaShape, parallelism: Parallelism, layout: Layout) -> list[Stage]:
+def split_stages(shape: DecoderShape, parallelism: Parallelism, layout: Layout) -> list[Stage]:
     """Balances FLOPs: the head counts as the layers that it costs, and the embedding, a lookup, as none."""
     count = 1 if layout.pp == 1 else layout.pp * STAGES_PER_RANK[schedule_name(parallelism)]
     if shape.n_layers < count:

@@ -19,7 +19,7 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
-class LlamaShape:
+class DecoderShape:
     dim: int
     n_layers: int
     n_heads: int
@@ -71,7 +71,7 @@ class LlamaShape:
         return 6 * self.matmul_weights + round((6 if causal else 12) * self.n_layers * self.dim * span)
 
 
-Shape = LlamaShape | WordShape
+Shape = DecoderShape | WordShape
 
 
 def divisors(n: int) -> list[int]:
@@ -81,28 +81,28 @@ def divisors(n: int) -> list[int]:
 # Columns: width, layers, heads, KV heads, feed-forward width, vocabulary. From Meta's model cards.
 FLAVORS = {
     "llama2": {
-        "debugmodel": LlamaShape(256, 6, 8, 8, 768, 2048),
-        "7B": LlamaShape(4096, 32, 32, 32, 11008, 32000),
-        "13B": LlamaShape(5120, 40, 40, 40, 13824, 32000),
-        "70B": LlamaShape(8192, 80, 64, 8, 28672, 32000),
+        "debugmodel": DecoderShape(256, 6, 8, 8, 768, 2048),
+        "7B": DecoderShape(4096, 32, 32, 32, 11008, 32000),
+        "13B": DecoderShape(5120, 40, 40, 40, 13824, 32000),
+        "70B": DecoderShape(8192, 80, 64, 8, 28672, 32000),
     },
     "llama3": {
-        "debugmodel": LlamaShape(256, 6, 8, 4, 768, 2048, 500_000.0, RopeScaling(8.0)),
-        "1B": LlamaShape(2048, 16, 32, 8, 8192, 128256, 500_000.0, RopeScaling(32.0), tie_embeddings=True),
-        "3B": LlamaShape(3072, 28, 24, 8, 8192, 128256, 500_000.0, RopeScaling(32.0), tie_embeddings=True),
-        "8B": LlamaShape(4096, 32, 32, 8, 14336, 128256, 500_000.0, RopeScaling(8.0)),
-        "70B": LlamaShape(8192, 80, 64, 8, 28672, 128256, 500_000.0, RopeScaling(8.0)),
-        "405B": LlamaShape(16384, 126, 128, 8, 53248, 128256, 500_000.0, RopeScaling(8.0)),
+        "debugmodel": DecoderShape(256, 6, 8, 4, 768, 2048, 500_000.0, RopeScaling(8.0)),
+        "1B": DecoderShape(2048, 16, 32, 8, 8192, 128256, 500_000.0, RopeScaling(32.0), tie_embeddings=True),
+        "3B": DecoderShape(3072, 28, 24, 8, 8192, 128256, 500_000.0, RopeScaling(32.0), tie_embeddings=True),
+        "8B": DecoderShape(4096, 32, 32, 8, 14336, 128256, 500_000.0, RopeScaling(8.0)),
+        "70B": DecoderShape(8192, 80, 64, 8, 28672, 128256, 500_000.0, RopeScaling(8.0)),
+        "405B": DecoderShape(16384, 126, 128, 8, 53248, 128256, 500_000.0, RopeScaling(8.0)),
     },
 }
 
 
 def shape_overrides(model: Model) -> dict[str, int | float]:
     """The shape's fields that the config sets itself."""
-    return {f.name: value for f in fields(LlamaShape) if (value := getattr(model, f.name, None)) is not None}
+    return {f.name: value for f in fields(DecoderShape) if (value := getattr(model, f.name, None)) is not None}
 
 
-def flavor_shape(model: Model) -> LlamaShape:
+def flavor_shape(model: Model) -> DecoderShape:
     if model.name not in FLAVORS:
         raise ConfigError(f"model.name={model.name!r} is no Llama, and this needs one; use one of {list(FLAVORS)}")
     flavors = FLAVORS[model.name]

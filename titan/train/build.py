@@ -6,7 +6,7 @@ import os
 import torch
 
 from titan.data.corpus import Corpus, open_corpus
-from titan.optim.optimizer import Optimizer
+from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
 from titan.parallel.model import ParallelModel
@@ -53,7 +53,7 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     model.weights_changed()
     loader = train_loader(corpus, mesh, config.debug.seed)
     held_out = validation_loader(validation, mesh, config.validation.steps) if validation else None
-    optimizer = Optimizer(model.shards, config.optimizer, dtype)
+    optimizer = ShardOptimizer(model.shards, config.optimizer, dtype)
     return Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, validation, held_out)
 
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from titan.data.corpus import Corpus
 from titan.data.loader import Batch, TrainLoader, ValidationLoader
-from titan.optim.optimizer import Optimizer
+from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.model import Inputs, Loss, ParallelModel
 from titan.runtime.world import World
@@ -37,7 +37,7 @@ class Trainer:
     dtype: torch.dtype
     workload: Workload
     model: ParallelModel
-    optimizer: Optimizer
+    optimizer: ShardOptimizer
     corpus: Corpus
     loader: TrainLoader
     validation_corpus: Corpus | None

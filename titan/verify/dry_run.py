@@ -7,28 +7,28 @@ from torch._subclasses import FakeTensorMode
 from titan.data.corpus import open_corpus
 from titan.data.loader import Batch, TrainLoader
 from titan.metrics.console import GIB
-from titan.optim.optimizer import Optimizer
+from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.load import with_overrides
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 from titan.train.build import allocate
 from titan.train.journal import Journal
 from titan.train.resume.start import first_start
 from titan.train.trainer import Trainer
 from titan.verify.stand_ins import FusedNorm, inductor_without_kernels
 from titan.verify.tracker import TensorTracker
-from titan.workloads.decoder import LlamaWorkload
+from titan.workloads.decoder import DecoderWorkload
 
 _ROUNDS = 3  # of accumulation: the first, one in between and the last are all that differ
 
 
 def dry_run(config: JobConfig, world: World, journal: Journal) -> None:
     shape = first_start(config, thorough=False).shape
-    assert isinstance(shape, LlamaShape)
+    assert isinstance(shape, DecoderShape)
     trainer, peak = step_on_fake_tensors(config, world, shape)
     journal.describe(trainer)
     journal.record.applied["stands_for"] = "cpu" if config.job.device == "cpu" else "cuda"
@@ -48,7 +48,7 @@ def track_step(trainer: Trainer, tracker: TensorTracker) -> int:
     return tracker.peak_bytes
 
 
-def step_on_fake_tensors(config: JobConfig, world: World, shape: LlamaShape) -> tuple[Trainer, int]:
+def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -> tuple[Trainer, int]:
     """The trainer after its step, and its peak bytes. Unless `job.device` is "cpu", it stands for a rank on a GPU."""
     gpu = config.job.device != "cpu"
     dtype = getattr(torch, config.training.compute_dtype(gpu))
@@ -58,7 +58,7 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: LlamaShape) -> 
     # Inductor's kernels need real memory; its stand-in goes where the backend's name would.
     backend = inductor_without_kernels(tracker) if config.compile.backend == "inductor" else config.compile.backend
     running = config.model_copy(update={"compile": config.compile.model_copy(update={"backend": backend})})
-    workload = LlamaWorkload(config, layout, shape, "flash")
+    workload = DecoderWorkload(config, layout, shape, "flash")
     model = parallelize(workload, running, Mesh(world, layout), dtype)
     for module in (module for part in model.parts for module in part.modules()):
         if gpu and isinstance(module, nn.RMSNorm):
@@ -69,6 +69,6 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: LlamaShape) -> 
     loader = TrainLoader(corpus, seq_len=layout.seq_len, global_batch_size=rows, dp_rank=0, dp_size=layout.dp, seed=0)
     with fake_mode:
         allocate(model, workload)
-        optimizer = Optimizer(model.shards, config.optimizer)
+        optimizer = ShardOptimizer(model.shards, config.optimizer)
         trainer = Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, None)
         return trainer, track_step(trainer, tracker)

@@ -12,7 +12,7 @@ from titan.spec.config import JobConfig
 from titan.spec.layout import resolve_layout
 from titan.spec.load import with_overrides
 from titan.spec.pipeline import split_stages
-from titan.spec.shapes import LlamaShape, Shape
+from titan.spec.shapes import DecoderShape, Shape
 from titan.spec.word import WordShape
 from titan.train.agreement import job_facts, shape_facts
 from titan.train.build import build_trainer
@@ -114,7 +114,7 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
     small, small_shape = scale_down(config, shape, world.size)
     # The kernel to check is the one that the real shape gets.
     layout, dtype = resolve_layout(config, world.size), compute_dtype(config, world.device.type)
-    attention = choose_attention(config, shape, layout, world, dtype) if isinstance(shape, LlamaShape) else None
+    attention = choose_attention(config, shape, layout, world, dtype) if isinstance(shape, DecoderShape) else None
     if attention not in (None, "flex"):
         small = with_overrides(small, {"training.attention_backend": attention})
     trace = trace_trainer(trainer := build_trainer(small, world, small_shape))

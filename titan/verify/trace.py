@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader
-from titan.optim.optimizer import Optimizer
+from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.float8 import convert_to_float8
 from titan.parallel.shards import draw_rows
@@ -134,7 +134,7 @@ def _plain_update(
 ) -> Callable[[int, float], None]:
     settings = config.optimizer
     if settings.name == "Muon" or settings.state_dtype != config.training.dtype:  # torch.optim has no twin for these
-        ours = Optimizer([Whole(*item) for item in weights.items()], settings, dtype)
+        ours = ShardOptimizer([Whole(*item) for item in weights.items()], settings, dtype)
         return lambda step, lr: ours.step(step, lr, torch.ones(()))
     theirs = getattr(torch.optim, settings.name)(
         weights.values(),

@@ -11,24 +11,24 @@ from torch import Tensor, nn
 from titan.data.corpus import Corpus
 from titan.kernels import onednn
 from titan.kernels.attention import CausalAttention
-from titan.models.decoder import Llama, initial_std
+from titan.models.decoder import Decoder, initial_std
 from titan.models.lm_head import LMHead
 from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
 from titan.spec.pipeline import Stage, split_stages
-from titan.spec.shapes import LlamaShape, vocabulary_follows_data
+from titan.spec.shapes import DecoderShape, vocabulary_follows_data
 from titan.workloads.sharding import split_context, split_tensors
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class LlamaWorkload:
+class DecoderWorkload:
     config: JobConfig
     layout: Layout
-    shape: LlamaShape
+    shape: DecoderShape
     attention_backend: str
     matmul_backend: str = "blas"
 
@@ -44,8 +44,8 @@ class LlamaWorkload:
     def width(self) -> int:
         return self.shape.dim
 
-    def build(self, stage: Stage | None) -> Llama:
-        model = Llama(self.shape, stage, self.config.training.loss_chunks, self.attention_backend)
+    def build(self, stage: Stage | None) -> Decoder:
+        model = Decoder(self.shape, stage, self.config.training.loss_chunks, self.attention_backend)
         for module in model.modules():
             if isinstance(module, nn.Linear) and self.matmul_backend == "onednn":
                 module.__class__ = onednn.Linear
@@ -55,17 +55,17 @@ class LlamaWorkload:
                 module.repeats_kv = True  # torch 2.11 fails when it counts the FLOPs of grouped queries
         return model
 
-    def split(self, part: Llama, mesh: Mesh) -> dict[str, int]:
+    def split(self, part: Decoder, mesh: Mesh) -> dict[str, int]:
         if mesh.layout.cp > 1:
             split_context(part, mesh.cp)
         if not mesh.splits_tensors:
             return {}
         return split_tensors(part, self.config, mesh, onednn.mm if self.matmul_backend == "onednn" else torch.mm)
 
-    def blocks(self, part: Llama) -> dict[int, nn.Module]:
+    def blocks(self, part: Decoder) -> dict[int, nn.Module]:
         return {int(number): block for number, block in part.layers.items()}
 
-    def gather_units(self, part: Llama) -> list[nn.Module]:
+    def gather_units(self, part: Decoder) -> list[nn.Module]:
         units = list(part.layers.values())
         if self.shape.tie_embeddings:  # both ends use the one weight, so it stays gathered with the root
             return units
@@ -75,11 +75,11 @@ class LlamaWorkload:
             *([part.output] if part.stage.last else []),
         ]
 
-    def forward_only_units(self, part: Llama) -> list[nn.Module]:
+    def forward_only_units(self, part: Decoder) -> list[nn.Module]:
         head = [part.output] if part.stage.last and not part.output.is_plain else []
         return [part.tok_embeddings, *head] if part.stage.first else [*head]
 
-    def compile_loss(self, part: Llama, compiler: Callable[[Any], Any]) -> None:
+    def compile_loss(self, part: Decoder, compiler: Callable[[Any], Any]) -> None:
         if part.stage.last:
             part.output.compile_kernels(compiler)
 
@@ -90,7 +90,7 @@ class LlamaWorkload:
         return initial_std(self.shape, name)
 
 
-def fit_vocabulary(shape: LlamaShape, config: JobConfig, corpus: Corpus) -> LlamaShape:
+def fit_vocabulary(shape: DecoderShape, config: JobConfig, corpus: Corpus) -> DecoderShape:
     needed = corpus.needed_vocab_size
     if needed <= shape.vocab_size:
         return shape

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from titan.models.attention import Attention
-from titan.models.decoder import Block, FeedForward, Llama
+from titan.models.decoder import Block, Decoder, FeedForward
 from titan.parallel.collectives import Collective, all_gather
 from titan.parallel.context import HeadExchange
 from titan.parallel.mesh import Mesh
@@ -21,11 +21,11 @@ _LAYER_DIMS = {"wq": 0, "wk": 0, "wv": 0, "wo": 1, "w1": 0, "w3": 0, "w2": 1}
 _VOCABULARY_DIMS = {"tok_embeddings": 0, "output": 0}
 
 
-def _blocks(model: Llama) -> list[Block]:
+def _blocks(model: Decoder) -> list[Block]:
     return [module for module in model.modules() if isinstance(module, Block)]
 
 
-def split_tensors(model: Llama, config: JobConfig, mesh: Mesh, mm: Matmul) -> dict[str, int]:
+def split_tensors(model: Decoder, config: JobConfig, mesh: Mesh, mm: Matmul) -> dict[str, int]:
     group, split_vocabulary = mesh.tp, not config.parallelism.disable_loss_parallel
     by_module = _LAYER_DIMS | (_VOCABULARY_DIMS if split_vocabulary else {})
     dims = {name: by_module[key] for name, _ in model.named_parameters() if (key := name.split(".")[-2]) in by_module}
@@ -71,6 +71,6 @@ def _way_out(exchange: Exchange, group: dist.ProcessGroup) -> nn.Module:
     return ProjectThenScatter(group)
 
 
-def split_context(model: Llama, group: dist.ProcessGroup) -> None:
+def split_context(model: Decoder, group: dist.ProcessGroup) -> None:
     for block in _blocks(model):
         block.attention.attend = HeadExchange(block.attention.attend, group)

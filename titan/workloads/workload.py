@@ -14,7 +14,7 @@ from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
 from titan.spec.shapes import Shape
 from titan.spec.word import WordShape
-from titan.workloads.decoder import LlamaWorkload, fit_vocabulary
+from titan.workloads.decoder import DecoderWorkload, fit_vocabulary
 from titan.workloads.word import WordWorkload, fit_word_vocabulary
 
 
@@ -50,12 +50,12 @@ def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dt
     if isinstance(shape, WordShape):
         return WordWorkload(config, shape, matmul)
     attention = choose_attention(config, shape, mesh.layout, mesh.world, dtype)
-    return LlamaWorkload(config, mesh.layout, shape, attention, matmul)
+    return DecoderWorkload(config, mesh.layout, shape, attention, matmul)
 
 
-def plain_model(shape: Shape) -> tuple[decoder.Llama | word.WordModel, Callable[[str], float | None]]:
+def plain_model(shape: Shape) -> tuple[decoder.Decoder | word.WordModel, Callable[[str], float | None]]:
     """The whole model on the meta device with no optimization, and its `initial_std`."""
     with torch.device("meta"):
         if isinstance(shape, WordShape):
             return word.WordModel(shape), partial(word.initial_std, shape)
-        return decoder.Llama(shape), partial(decoder.initial_std, shape)
+        return decoder.Decoder(shape), partial(decoder.initial_std, shape)

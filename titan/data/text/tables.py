@@ -13,7 +13,7 @@ from titan.data.text.records import ID_NAMES, BadRecord, Columns, is_among
 from titan.spec.errors import InputError
 
 
-class Table:
+class TableFile:
     def __init__(self, file: pa.OSFile, is_parquet: bool) -> None:
         self.row = 0  # The number of the latest row.
         self._parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) if is_parquet else None
@@ -49,12 +49,12 @@ def _content(field: pa.Field) -> Literal["text", "ids", "other"]:
 
 
 @contextlib.contextmanager
-def open_table(path: Path) -> Iterator[Table]:
+def open_table(path: Path) -> Iterator[TableFile]:
     """An error inside gets the file and the row."""
     table = None
     try:
         with pa.OSFile(str(path)) as file:
-            yield (table := Table(file, format_of(path) == ".parquet"))
+            yield (table := TableFile(file, format_of(path) == ".parquet"))
     except BadRecord as problem:
         raise problem.at(f"{path}, row {table.row}" if table and table.row else str(path)) from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

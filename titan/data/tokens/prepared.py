@@ -32,7 +32,7 @@ class _Versioned(BaseModel):
     format_version: int
 
 
-class Manifest(_Versioned):
+class TokenManifest(_Versioned):
     source: str
     dtype: Literal["<u2", "<u4"]
     tokens: int
@@ -100,7 +100,7 @@ def write_prepared(
     if not documents:
         raise InputError(f"{source} holds no text; give data that is not empty")
     tokenizer.save(folder / TOKENIZER_FOLDER)
-    manifest = Manifest(
+    manifest = TokenManifest(
         format_version=FORMAT_VERSION,
         source=source,
         dtype=dtype,
@@ -115,13 +115,13 @@ def write_prepared(
     write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
 
 
-def open_prepared(folder: Path) -> tuple[Manifest, TokenFile]:
+def open_prepared(folder: Path) -> tuple[TokenManifest, TokenFile]:
     remedy = f"delete {folder} and prepare the data again"
     try:
         text = read_text(folder / MANIFEST) if (folder / MANIFEST).is_file() else ""
         if (version := _Versioned.model_validate_json(text).format_version) != FORMAT_VERSION:
             raise InputError(f"{folder} has format version {version}, and this titan reads {FORMAT_VERSION}; {remedy}")
-        manifest = Manifest.model_validate_json(text)
+        manifest = TokenManifest.model_validate_json(text)
     except ValidationError:
         raise InputError(f"{folder / MANIFEST} is missing or damaged; {remedy}") from None
     path = folder / TOKENS_FILE

@@ -10,7 +10,7 @@ from titan.checkpoint.manifest import Checkpoint, Identity, Manifest
 from titan.checkpoint.tensors import Piece, TensorReader
 from titan.spec.errors import InputError
 from titan.spec.load import DEFAULTS
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 from titan.train.resume.start import Start, family
 from titan.train.trainer import Trainer
 from titan.workloads.hf.weights import load_hf_weights
@@ -72,7 +72,7 @@ def restore(trainer: Trainer, start: Start) -> None:
         if saved and now and saved.fingerprint != now.fingerprint:
             log.warning(f"those weights were trained with tokenizer {saved.name}, and this run uses {now.name}")
     elif start.initial:
-        assert isinstance(trainer.workload.shape, LlamaShape)
+        assert isinstance(trainer.workload.shape, DecoderShape)
         pieces = {name: Piece.of(weight) for name, weight in trainer.weights().items()}
         load_hf_weights(start.initial, trainer.workload.shape, pieces)
     else:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from titan.spec.config import Count, Positive
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.files import read_text
-from titan.spec.shapes import LlamaShape, RopeScaling
+from titan.spec.shapes import DecoderShape, RopeScaling
 
 
 class _Sizes(BaseModel):
@@ -39,7 +39,7 @@ class _Llama3Rope(BaseModel):
     original_max_position_embeddings: Count
 
 
-def read_hf_shape(path: Path, source: str) -> tuple[LlamaShape, int]:
+def read_hf_shape(path: Path, source: str) -> tuple[DecoderShape, int]:
     """The shape and the context length in the config.json at `path`, which belongs to the model `source`."""
     try:
         settings = dict(json.loads(read_text(path)))
@@ -54,7 +54,7 @@ def read_hf_shape(path: Path, source: str) -> tuple[LlamaShape, int]:
         sizes = _Sizes.model_validate(settings)
         _refuse_what_differs(settings, sizes, source)
         scaling = _Llama3Rope.model_validate(rope) if settings["rope_type"] == "llama3" else None
-        shape = LlamaShape(
+        shape = DecoderShape(
             dim=sizes.hidden_size,
             n_layers=sizes.num_hidden_layers,
             n_heads=sizes.num_attention_heads,
@@ -94,7 +94,7 @@ def _refuse_what_differs(settings: dict[str, Any], sizes: _Sizes, source: str) -
         raise InputError(f"{source} has a quantization_config; start from the model before it was quantized")
 
 
-def hf_config(shape: LlamaShape, context_length: int) -> dict[str, Any]:
+def hf_config(shape: DecoderShape, context_length: int) -> dict[str, Any]:
     """In the spelling of transformers 4, which version 5 and other readers also take."""
     if (scaling := shape.rope_scaling) and context_length <= scaling.original_max_position_embeddings:
         # transformers wants a scaled model's limit to lie beyond the context that the scaling starts from.

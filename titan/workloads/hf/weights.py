@@ -17,7 +17,7 @@ from torch import Tensor
 from titan.checkpoint.tensors import Piece
 from titan.spec.errors import InputError
 from titan.spec.files import read_text
-from titan.spec.shapes import LlamaShape
+from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.files import INDEX_FILE, SINGLE_FILE, required_file, weights_file
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -36,7 +36,7 @@ _IN_A_LAYER = {
 }
 
 
-def hf_names(shape: LlamaShape) -> dict[str, str]:
+def hf_names(shape: DecoderShape) -> dict[str, str]:
     """Their name for each of our parameters."""
     layers = {
         f"layers.{n}.{ours}.weight": f"model.layers.{n}.{theirs}.weight"
@@ -47,7 +47,7 @@ def hf_names(shape: LlamaShape) -> dict[str, str]:
     return {"tok_embeddings.weight": EMBEDDING, **layers, "norm.weight": "model.norm.weight", **head}
 
 
-def load_hf_weights(source: str, shape: LlamaShape, weights: Mapping[str, Piece]) -> None:
+def load_hf_weights(source: str, shape: DecoderShape, weights: Mapping[str, Piece]) -> None:
     """Fills this rank's pieces, and reads no more than those."""
     names, files = hf_names(shape), _files_by_tensor(source)
     if shape.tie_embeddings and HEAD in files and EMBEDDING not in files:
@@ -111,7 +111,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def write_hf_weights(
-    folder: Path, shape: LlamaShape, read: Callable[[str], Tensor], dtype: torch.dtype, file_bytes: int = FILE_BYTES
+    folder: Path, shape: DecoderShape, read: Callable[[str], Tensor], dtype: torch.dtype, file_bytes: int = FILE_BYTES
 ) -> None:
     """`read` gives a whole parameter by our name. One file's tensors are in memory at a time."""
     parts: list[list[str]] = []
