@@ -17,7 +17,7 @@ use_environment() {
             refuse "TITAN_PYTHON=$TITAN_PYTHON is no Python interpreter or environment; correct or unset it"
         local missing
         missing=$("$python" -c 'import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if not u.find_spec(n)])' \
-            torch torchdata pydantic psutil numpy rich filelock tqdm sentencepiece tensorboard xxhash safetensors tomli)
+            torch torchdata pydantic psutil numpy rich filelock tqdm sentencepiece tensorboard xxhash safetensors tomli tomli_w)
         [[ -z $missing ]] || refuse "TITAN_PYTHON=$TITAN_PYTHON lacks $missing; run: $python -m pip install '$titan_root'"
         return
     fi
