@@ -9,7 +9,7 @@ import xxhash
 from pydantic import BaseModel, ValidationError, field_validator
 
 from titan.spec.errors import InputError
-from titan.spec.files import write_atomically
+from titan.spec.files import read_json_object, write_atomically
 from titan.spec.shapes import Shape
 
 FORMAT_VERSION = 1
@@ -82,11 +82,11 @@ class Checkpoint:
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     try:
-        fields = json.loads((folder / MANIFEST_NAME).read_bytes())
+        fields = read_json_object(folder / MANIFEST_NAME)
         version, seal = int(fields["format_version"]), fields.pop("checksum", None)
-    except OSError as error:
-        raise _unreadable(folder, MANIFEST_NAME, error) from None
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+    except (InputError, ValueError, TypeError, KeyError, OverflowError) as error:
+        if isinstance(error.__context__, OSError):
+            raise _unreadable(folder, MANIFEST_NAME, error.__context__) from None
         raise Damaged(f"{MANIFEST_NAME} is truncated or garbled") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format {version}, and this titan reads up to {FORMAT_VERSION}; upgrade titan")

@@ -28,8 +28,10 @@ from torch.futures import Future
 
 from titan.checkpoint.manifest import Checkpoint, Checksum, new_digest
 from titan.spec.errors import InputError
+from titan.spec.files import read_json_object
 
 INDEX_NAME = "tensors.json"
+_REMEDY = "restore the checkpoint from a copy, or use another step"
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "uint8")}
 
 
@@ -165,8 +167,7 @@ class TensorReader:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        with self._explained(INDEX_NAME):
-            self._index: dict[str, Any] = dict(json.loads((checkpoint.folder / INDEX_NAME).read_bytes()))
+        self._index = read_json_object(checkpoint.folder / INDEX_NAME, _REMEDY)
 
     def __contains__(self, name: str) -> bool:
         return name in self._index
@@ -212,10 +213,8 @@ class TensorReader:
         try:
             yield
         except (OSError, KeyError, ValueError, TypeError, zipfile.BadZipFile) as error:
-            raise InputError(
-                f"cannot read {name} from {self._checkpoint.folder} ({type(error).__name__}: {error}); "
-                "restore the checkpoint from a copy, or use another step"
-            ) from None
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"cannot read {name} from {self._checkpoint.folder} ({cause}); {_REMEDY}") from None
 
 
 def _within(box: list[range], corner: Any) -> tuple[slice, ...]:

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from titan.spec.errors import InputError
-from titan.spec.files import read_text
+from titan.spec.files import parse_format, read_json_object
 from titan.spec.record import new_run_id
 
 MANIFEST_NAME = "sweep.json"
@@ -18,20 +17,12 @@ class PlannedCase(BaseModel):
     settings: dict[str, Any]
 
 
-class _Versioned(BaseModel):
+class SweepManifest(BaseModel):
     format_version: int = FORMAT_VERSION
-
-
-class SweepManifest(_Versioned):
     id: str = Field(default_factory=new_run_id)
     cases: dict[str, PlannedCase]
 
 
 def read_manifest(path: Path) -> SweepManifest:
-    text = read_text(path)
-    try:
-        if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
-            raise InputError(f"{path} has format {version}, and this titan reads up to {FORMAT_VERSION}; upgrade titan")
-        return SweepManifest.model_validate_json(text)
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged ({error.errors()[0]['msg']}); remove it and run the sweep again") from None
+    remedy = "remove it and run the sweep again"
+    return parse_format(SweepManifest, FORMAT_VERSION, read_json_object(path, remedy), path, remedy)

@@ -14,8 +14,8 @@ from typing import Any
 
 from titan.results.manifest import MANIFEST_NAME, read_manifest
 from titan.spec.errors import InputError
-from titan.spec.files import read_text
-from titan.spec.record import RunRecord, parse_record
+from titan.spec.files import read_json
+from titan.spec.record import REMEDY, RunRecord, parse_record
 
 THROUGHPUT = "tokens_per_s_per_device"
 SAMPLE_RATE = "samples_per_s"
@@ -173,10 +173,7 @@ def _walk(source: Path) -> Iterator[Path]:
 
 def _read(path: Path, expected: bool) -> RunRecord | None:
     """None for JSON that is something else. A file that does not parse may have been a result, so it is an error."""
-    try:
-        data = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is truncated or not JSON ({error}); repeat that launch or remove the file") from None
+    data = read_json(path, REMEDY)
     keys = data.keys() if isinstance(data, dict) else set()
     if "format_version" not in keys and "metrics" in keys and (expected or "environ" in keys):
         return _from_torchbench(data, path)

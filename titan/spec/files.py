@@ -5,10 +5,14 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from titan.spec.disks import writing
 from titan.spec.errors import InputError
+
+Format = TypeVar("Format", bound=BaseModel)
 
 # UTF-32 LE comes first: its mark begins with that of UTF-16 LE.
 _MARKS = (
@@ -40,14 +44,28 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path, remedy: str) -> Any:
     try:
-        value = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}; download it again") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} should hold a JSON object; download it again")
+        raise InputError(f"{path} is truncated or not valid JSON ({error}); {remedy}") from None
+
+
+def read_json_object(path: Path, remedy: str = "download it again") -> dict[str, Any]:
+    if not isinstance(value := read_json(path, remedy), dict):
+        raise InputError(f"{path} should hold a JSON object; {remedy}")
     return value
+
+
+def parse_format(kind: type[Format], latest: int, data: dict[str, Any], path: Path, remedy: str) -> Format:
+    """One of titan's own files, whose `format_version` goes up to `latest`."""
+    if isinstance(version := data.get("format_version"), int) and version > latest:
+        raise InputError(f"{path} has format {version}, and this titan reads up to {latest}; upgrade titan")
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}; {remedy}") from None
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from titan.spec.errors import InputError
-from titan.spec.files import read_text, write_atomically
+from titan.spec.files import parse_format, read_json, write_atomically
 
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
+REMEDY = "repeat that launch or remove the file"
 RUN_ID_VARIABLE = "TITAN_RUN_ID"  # how a launcher tells its workers the id that it chose
 
 Status = Literal["running", "ok", "failed", "oom", "interrupted", "skipped"]
@@ -61,24 +62,11 @@ class RunRecord(BaseModel):
 
 
 def read_record(path: str | Path) -> RunRecord:
-    path = Path(path)
-    try:
-        data = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is truncated or not JSON ({error}); repeat that launch or remove the file") from None
-    return parse_record(data, path)
+    return parse_record(read_json(Path(path), REMEDY), Path(path))
 
 
 def parse_record(data: Any, path: Path) -> RunRecord:
     version = data.get("format_version") if isinstance(data, dict) else None
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{path} has no format_version, so it is not a run record; point to a run.json")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, and this titan reads up to {FORMAT_VERSION}; upgrade titan")
-    try:
-        return RunRecord.model_validate(data)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise InputError(
-            f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}; repeat that launch or remove the file"
-        ) from None
+    return parse_format(RunRecord, FORMAT_VERSION, data, path, REMEDY)

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field
 from tqdm import tqdm
 
 from titan.data.cache import content_hash
@@ -18,7 +18,7 @@ from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.data.tokens.files import TokenFile
 from titan.data.tokens.packing import Passage, pack_in_parallel
 from titan.spec.errors import InputError
-from titan.spec.files import read_text, write_atomically
+from titan.spec.files import parse_format, read_json_object, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,8 @@ TOKENS_FILE = "tokens.bin"
 TOKENIZER_FOLDER = "tokenizer"
 
 
-class _Versioned(BaseModel):
-    format_version: int
-
-
-class TokenManifest(_Versioned):
+class TokenManifest(BaseModel):
+    format_version: Annotated[int, Field(ge=1)]
     source: str
     dtype: Literal["<u2", "<u4"]
     tokens: int
@@ -117,13 +114,9 @@ def write_prepared(
 
 def open_prepared(folder: Path) -> tuple[TokenManifest, TokenFile]:
     remedy = f"delete {folder} and prepare the data again"
-    try:
-        text = read_text(folder / MANIFEST) if (folder / MANIFEST).is_file() else ""
-        if (version := _Versioned.model_validate_json(text).format_version) != FORMAT_VERSION:
-            raise InputError(f"{folder} has format version {version}, and this titan reads {FORMAT_VERSION}; {remedy}")
-        manifest = TokenManifest.model_validate_json(text)
-    except ValidationError:
-        raise InputError(f"{folder / MANIFEST} is missing or damaged; {remedy}") from None
+    if not (file := folder / MANIFEST).is_file():
+        raise InputError(f"{file} is missing; {remedy}")
+    manifest = parse_format(TokenManifest, FORMAT_VERSION, read_json_object(file, remedy), file, remedy)
     path = folder / TOKENS_FILE
     if not path.is_file() or content_hash(path) != manifest.sha256:
         raise InputError(f"{path} is missing, cut short or changed; {remedy}")

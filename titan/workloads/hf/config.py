@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from titan.spec.config import Count, Positive
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.files import read_text
+from titan.spec.files import read_json_object
 from titan.spec.shapes import DecoderShape, RopeScaling
 
 
@@ -41,11 +41,11 @@ class _Llama3Rope(BaseModel):
 
 def read_hf_shape(path: Path, source: str) -> tuple[DecoderShape, int]:
     """The shape and the context length in the config.json at `path`, which belongs to the model `source`."""
+    settings = read_json_object(path)
     try:
-        settings = dict(json.loads(read_text(path)))
         # transformers 5 gathers under rope_parameters what version 4 keeps in rope_scaling and beside it.
         rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a model's config ({error}); download it again") from None
     settings |= {"rope_type": rope.get("type")} | rope
     if settings.get("model_type") != "llama":

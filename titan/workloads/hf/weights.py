@@ -16,7 +16,7 @@ from torch import Tensor
 
 from titan.checkpoint.tensors import Piece
 from titan.spec.errors import InputError
-from titan.spec.files import read_text
+from titan.spec.files import read_json_object
 from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.files import INDEX_FILE, SINGLE_FILE, required_file, weights_file
 
@@ -80,10 +80,10 @@ def _files_by_tensor(source: str) -> dict[str, str]:
         with _opened(index) as file:
             return dict.fromkeys(file.keys(), SINGLE_FILE)
     try:
-        files = dict(json.loads(read_text(index))["weight_map"])
+        files = dict(read_json_object(index)["weight_map"])
         if any(Path(file).name != file for file in files.values()):
             raise ValueError("it names a file outside its folder")
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{index} is not an index of weights ({error}); download it again") from None
     return files
 
