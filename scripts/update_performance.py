@@ -27,8 +27,8 @@ from titan.report.plots import Plot, draw_svg
 from titan.results.manifest import MANIFEST_NAME
 from titan.spec.errors import InputError, TitanError
 from titan.spec.files import read_text, write_atomically
-from titan.spec.load import read_toml
 from titan.spec.record import RECORD_NAME, read_record
+from titan.spec.toml import read_toml
 
 MARKED = re.compile(r"^<!-- results: (\S+) -->\n(?:(?!<!-- results: ).*\n)*?<!-- end -->$", re.MULTILINE)
 PREDICTED = re.compile(r"^<!-- predicted: (\S+) -->\n(?:.*\n)*?<!-- end -->$", re.MULTILINE)

@@ -11,7 +11,7 @@ import pytest
 from tests.bench.records import WPS, record, titan, titan_json
 from tests.processes import started, survivors_of_killing, wait_until
 from titan.bench.sweep import load_sweep
-from titan.spec.load import presets_folder
+from titan.spec.toml import presets_folder
 
 TINY = """
 config = "debug_model"

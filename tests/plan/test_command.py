@@ -9,8 +9,9 @@ from tests.tiny import ROOT, flags, run_python
 from titan.bench.sweep import load_sweep
 from titan.cli.main import main
 from titan.spec.hardware import DEVICES
-from titan.spec.load import load_config, presets_folder
+from titan.spec.load import load_config
 from titan.spec.overrides import parse_overrides
+from titan.spec.toml import presets_folder
 
 EIGHT = ["--config=llama_8b", "--gpus=8", "--device=h100"]
 

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.tiny import ROOT, run_python
-from titan.cli.config import as_toml
 from titan.cli.main import main
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.load import DEFAULTS, flatten, load_config, presets_folder
+from titan.spec.load import DEFAULTS, flatten, load_config
 from titan.spec.overrides import parse_overrides
+from titan.spec.toml import as_toml, presets_folder
 
 TEXT = '# Größe\n[training]\nsteps = 7\n\n[job]\ndescription = """two\nlines"""\n'
 BOOLEANS = [key for key, value in DEFAULTS.items() if isinstance(value, bool)] + ["model.tie_embeddings"]

@@ -13,9 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from titan.bench.job import BenchJob
 from titan.spec.config import Count, JobConfig, Positive
 from titan.spec.errors import ConfigError
-from titan.spec.load import check_keys, find_toml, flatten, presets_folder, read_toml
+from titan.spec.load import check_keys, flatten
 from titan.spec.micro import Benchmark, OptimizerConfig
 from titan.spec.overrides import setting_text
+from titan.spec.toml import find_toml, presets_folder, read_toml
 
 MOST_CASES, MOST_REPEATS = 10_000, 10_000
 _LAUNCH_KEYS = ("config", "nproc", "nodes")

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from typing import Any
 
 from titan.cli.job_arguments import job_parser, parse_job, positive
 from titan.data.sources import is_hub_name
@@ -10,6 +9,7 @@ from titan.spec.check import check_job
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.layout import least_world_size
 from titan.spec.shapes import DecoderShape
+from titan.spec.toml import as_toml
 from titan.spec.word import WORD_SHAPES
 from titan.train.resume.start import first_start
 
@@ -39,21 +39,10 @@ def run(argv: list[str]) -> int:
         if of_words and not source:
             print("# the vocabulary follows the training text, and these figures with it")
     print(f"# {layout.describe()}; {layout.tokens_per_step:,} tokens a step; accumulation {layout.accumulation}")
-    print(as_toml(config.model_dump(mode="json")))
+    print(f"\n{as_toml(config.model_dump(mode='json'))}", end="")
     return 0
 
 
 def _fitting_any_layout(ranks: int) -> DecoderShape:
     """Stands in for a shape that only the network could tell, so that everything else is still checked."""
     return DecoderShape(2 * ranks, 8 * ranks, ranks, ranks, ranks, ranks)
-
-
-def as_toml(table: dict[str, Any], name: str = "") -> str:
-    # A JSON string, number, boolean or list is also TOML, which has no null.
-    lines = [
-        f"# {key} is not set" if value is None else f"{key} = {json.dumps(value, ensure_ascii=False)}"
-        for key, value in table.items()
-        if not isinstance(value, dict)
-    ]
-    inner = [as_toml(value, f"{name}.{key}".lstrip(".")) for key, value in table.items() if isinstance(value, dict)]
-    return "\n".join(([f"\n[{name}]", *lines] if lines else []) + inner)

@@ -21,9 +21,9 @@ from titan.report.document import to_text, write_output
 from titan.spec import legacy
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError
-from titan.spec.load import find_toml, presets_folder
 from titan.spec.overrides import parse_overrides
 from titan.spec.shapes import DecoderShape
+from titan.spec.toml import find_toml, presets_folder
 from titan.train.resume.start import find_start, first_start
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 
-from titan.cli.config import as_toml
 from titan.cli.job_arguments import job_parser, parse_job, positive
 from titan.cli.ranks import finish_for_killed_ranks, said_once
 from titan.data.precheck import check_inputs
@@ -15,6 +14,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
+from titan.spec.toml import as_toml
 from titan.train.resume.start import Start, check_saving, find_start
 from titan.workloads.hf.files import weights_file
 

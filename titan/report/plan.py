@@ -1,6 +1,5 @@
 """A plan as tables, as JSON and as a sweep."""
 
-import json
 import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from titan.report.document import Block, Items, Paragraph, Table
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.overrides import setting_text
+from titan.spec.toml import as_toml
 
 _SWEEP_STEPS = 20
 _NOT_ON_FAKE_TENSORS = ("checkpoint.enable", "model.document_masking", ASYNC)  # none changes the predicted memory
@@ -185,21 +185,12 @@ def as_sweep(plan: Plan, config: str) -> str:
     steps = min(plan.config.training.steps, _SWEEP_STEPS + (plan.config.metrics.warmup_steps or 0))
     shared = {key: value for key, value in plan.given.items() if key != "job.dump_folder"}
     shared |= {"job.device": "cuda" if cluster.gpu else "cpu", "training.steps": steps, "checkpoint.enable": False}
-    tables = [_toml("", top | {"repeats": 3}), _toml("[overrides]\n", shared)]
+    tables = [as_toml(top | {"repeats": 3, "overrides": shared})]
     for number, candidate in enumerate(fitting, 1):
         one = candidate.prediction
         comment = (
             f"# Predicted: {one.tokens_per_s_per_device:,.0f} tokens/s/device, {one.peak_memory_bytes / GIB:.1f} GiB\n"
         )
         name = f"{number}: {layout_text(one)}, recompute {recomputation_text(one)}"
-        tables.append(_toml(f"{comment}[[cases]]\n", {"name": name} | candidate.settings))
+        tables.append(f"{comment}[[cases]]\n" + as_toml({"name": name} | candidate.settings))
     return "\n".join(tables)
-
-
-def _toml(head: str, table: dict[str, Any]) -> str:
-    # A JSON string, number, boolean or list is also TOML, but for the one character that only TOML escapes.
-    lines = (
-        f"{json.dumps(key) if '.' in key else key} = {json.dumps(value, ensure_ascii=False)}\n"
-        for key, value in table.items()
-    )
-    return head + "".join(lines).replace("\x7f", "\\u007f")

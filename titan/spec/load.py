@@ -5,61 +5,17 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import tomli
 from pydantic import BaseModel, ValidationError
 
 from titan.spec import legacy
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
-from titan.spec.files import read_text
 from titan.spec.hints import unknown_keys
+from titan.spec.toml import find_toml, presets_folder, read_toml
 
 log = logging.getLogger(__name__)
 
 Config = TypeVar("Config", bound=BaseModel)
-
-# Our longest key has 4 parts, and 6 within a sweep.
-MOST_KEY_PARTS, LARGEST_TOML_BYTES = 32, 4 * 2**20
-
-
-def presets_folder() -> Path:
-    """`train_configs/` in a checkout; a wheel holds the same files as `titan/presets/`."""
-    package = Path(__file__).parents[1]
-    return package / "presets" if (package / "presets").is_dir() else package.parent / "train_configs"
-
-
-def find_toml(name: str | Path, presets: Path) -> Path:
-    """A path, or the name of a file in `presets`, with or without `.toml`."""
-    given = Path(name).expanduser()
-    for path in (given, Path(f"{given}.toml"), presets / given, presets / f"{given}.toml"):
-        if path.is_file():
-            return path
-    known = ", ".join(sorted(path.stem for path in presets.glob("*.toml")))
-    raise ConfigError(f"no file or preset named {str(name)!r}; give the path of a TOML file, or one of: {known}")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > LARGEST_TOML_BYTES:
-        raise ConfigError(f"{path} is past the limit of {LARGEST_TOML_BYTES >> 20} MiB for a TOML file; check the path")
-    try:
-        tree = tomli.loads(read_text(path))
-        _check_depth(tree)
-        return tree
-    except RecursionError:
-        raise ConfigError(
-            f"{path} is nested past the limit of {MOST_KEY_PARTS} levels; write its keys as section.key"
-        ) from None
-    except ValueError as error:
-        raise ConfigError(
-            f"{path} is not valid TOML: {error}; put text in straight quotes, and backslashes in 'single' ones"
-        ) from None
-
-
-def _check_depth(node: Any, depth: int = 0) -> None:
-    if depth > MOST_KEY_PARTS:
-        raise RecursionError  # as the parser does at its own, higher limit
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        _check_depth(child, depth + 1)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
