@@ -22,7 +22,7 @@ from titan.bench.interleave import in_turn
 from titan.bench.job import BenchJob, describe_outcome
 from titan.bench.process import exit_on_termination
 from titan.bench.runner import slug
-from titan.cli.bench_options import at_least, parse_with_overrides, seconds
+from titan.cli.arguments import at_least, parse_with_overrides, seconds
 from titan.kernels import onednn
 from titan.spec.errors import ConfigError, TitanError
 from titan.spec.record import RunRecord

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from titan.cli.bench_options import at_least, new_parser, parse_with_overrides, print_json, seconds
+from titan.cli.arguments import at_least, new_parser, parse_with_overrides, print_json, seconds
 from titan.spec.errors import InputError
 
 

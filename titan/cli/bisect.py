@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from titan.cli import bench_options as options
+from titan.cli import arguments
 from titan.spec.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _FINDINGS = {
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = options.new_parser("bisect", __doc__)
+    parser = arguments.new_parser("bisect", __doc__)
     parser.epilog = "With --config, --section.key value overrides a setting."
     parser.add_argument("--good", required=True, help="a commit from before the change")
     parser.add_argument("--bad", default="HEAD", help="a commit from after it (HEAD)")
@@ -28,19 +28,19 @@ def run(argv: Sequence[str]) -> int:
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--config", help="train with this config, importing from each commit's worktree")
     what.add_argument("--command", help="run this shell command in each commit's worktree")
-    parser.add_argument("--nproc", type=options.at_least(1), help="ranks, with --config (1)")
+    parser.add_argument("--nproc", type=arguments.at_least(1), help="ranks, with --config (1)")
     parser.add_argument(
         "--metric",
         help="a metric of the run, or of the result that --command writes under $TITAN_OUT "
         "(tokens_per_s_per_device; with --command, its wall time)",
     )
-    parser.add_argument("--repeats", type=options.at_least(1), default=3, help="least launches of a commit (3)")
-    parser.add_argument("--max-repeats", type=options.at_least(2), default=20, help="most in a confirmation (20)")
-    parser.add_argument("--margin", type=options.fraction, default=0.03, help="what counts as the same (3%%)")
-    parser.add_argument("--timeout", type=options.seconds, default=3600, help="seconds a launch may take (3600)")
+    parser.add_argument("--repeats", type=arguments.at_least(1), default=3, help="least launches of a commit (3)")
+    parser.add_argument("--max-repeats", type=arguments.at_least(2), default=20, help="most in a confirmation (20)")
+    parser.add_argument("--margin", type=arguments.fraction, default=0.03, help="what counts as the same (3%%)")
+    parser.add_argument("--timeout", type=arguments.seconds, default=3600, help="seconds a launch may take (3600)")
     parser.add_argument("--out", type=Path, help="where a new folder keeps the launches (outputs/bisect)")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    args, overrides = options.parse_with_overrides(parser, argv)
+    args, overrides = arguments.parse_with_overrides(parser, argv)
     if args.command is not None and (overrides or args.nproc):
         raise InputError("--nproc and settings apply only to --config; with --command, write them into the command")
 
@@ -55,7 +55,7 @@ def run(argv: Sequence[str]) -> int:
 
     commits = commits_between(args.repo, args.good, args.bad)
     metric = args.metric or (THROUGHPUT if args.config else WALL_TIME)
-    out = options.fresh_folder(args.out, "bisect")
+    out = arguments.fresh_folder(args.out, "bisect")
     log.info(f"{len(commits) - 1} commits; launches are kept in {out}")
     with exit_on_termination(), Worktrees(args.repo, args.build, out) as trees:
 
@@ -71,7 +71,7 @@ def run(argv: Sequence[str]) -> int:
     if args.json:
         found = {"status": outcome.status, "culprit": culprit, "suspects": outcome.suspects, "metric": metric}
         change = {"ratio": outcome.change.value, "interval": outcome.change.interval}
-        options.print_json({**found, **change, "skipped": outcome.skipped})
+        arguments.print_json({**found, **change, "skipped": outcome.skipped})
     else:
         print(f"{metric}: {outcome.change.value:.3f}x ({interval_text(outcome.change.interval, '.3f')})")
         print(_FINDINGS[outcome.status])

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from titan.cli import bench_options as options
+from titan.cli import arguments
 from titan.spec.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = options.new_parser("compare", __doc__)
+    parser = arguments.new_parser("compare", __doc__)
     parser.add_argument("a", metavar="A", help="the baseline: a result file or folder, or what --run says")
     parser.add_argument("b", metavar="B", help="the candidate")
     parser.add_argument("--metric", action="append", default=[], help="judge only this name or pattern; repeatable")
-    parser.add_argument("--margin", type=options.fraction, default=0.03, help="what counts as the same (3%%)")
-    parser.add_argument("--alpha", type=options.fraction, default=0.05, help="the chance of any false alarm (5%%)")
+    parser.add_argument("--margin", type=arguments.fraction, default=0.03, help="what counts as the same (3%%)")
+    parser.add_argument("--alpha", type=arguments.fraction, default=0.05, help="the chance of any false alarm (5%%)")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown")
@@ -38,14 +38,14 @@ def run(argv: Sequence[str]) -> int:
         live.add_argument("--config", help="the config that two commits or two Pythons run"),
         live.add_argument("--set-a", action="append", metavar="KEY=VALUE", help="a setting of A alone; repeatable"),
         live.add_argument("--set-b", action="append", metavar="KEY=VALUE", help="a setting of B alone; repeatable"),
-        live.add_argument("--nproc", type=options.at_least(1), default=1, help="ranks (1)"),
-        live.add_argument("--max-repeats", type=options.at_least(2), default=20, help="most launches a side (20)"),
-        live.add_argument("--timeout", type=options.seconds, default=3600, help="seconds a launch may take (3600)"),
+        live.add_argument("--nproc", type=arguments.at_least(1), default=1, help="ranks (1)"),
+        live.add_argument("--max-repeats", type=arguments.at_least(2), default=20, help="most launches a side (20)"),
+        live.add_argument("--timeout", type=arguments.seconds, default=3600, help="seconds a launch may take (3600)"),
         live.add_argument("--repo", type=Path, help="the repository of the commits (.)"),
         live.add_argument("--build", help="a shell command to run once in each commit's worktree"),
         live.add_argument("--out", type=Path, help="where a new folder keeps the launches (outputs/compare)"),
     ]
-    args, overrides = options.parse_with_overrides(parser, argv)
+    args, overrides = arguments.parse_with_overrides(parser, argv)
     given = [one.option_strings[0] for one in needing_run if getattr(args, one.dest) != one.default]
     if not args.run and (given or overrides):
         raise InputError(f"{[*given, *overrides][0]} applies only to launches; add --run, or leave it out")
@@ -63,7 +63,7 @@ def run(argv: Sequence[str]) -> int:
     if args.json:
         for problem in comparison.problems:
             log.warning(problem)
-        options.print_json(as_json(comparison))
+        arguments.print_json(as_json(comparison))
     else:
         print((to_markdown if args.markdown else to_text)(as_blocks(comparison, rules)), end="")
     return comparison.exit_code
@@ -90,7 +90,7 @@ def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "R
     check_selection(rules.metrics, [("", metric) for metric in metrics])
     if args.benchmark == "embeddings" and args.run != "pythons":
         check_torchrec()
-    names, out = (args.a, args.b), options.fresh_folder(args.out, "compare")
+    names, out = (args.a, args.b), arguments.fresh_folder(args.out, "compare")
     configs = names if args.run == "configs" else (args.config, args.config)
     settings = [overrides | parse_overrides([f"--{one}" for one in own or []]) for own in (args.set_a, args.set_b)]
     jobs = [

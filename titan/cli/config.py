@@ -1,9 +1,8 @@
 """`titan config`: checks a config and prints it resolved, without torch, data or network."""
 
-import json
 from dataclasses import asdict
 
-from titan.cli.job_arguments import job_parser, parse_job, positive
+from titan.cli.arguments import at_least, job_parser, parse_job, print_json
 from titan.data.sources import is_hub_name
 from titan.spec.check import check_job
 from titan.spec.idle import warn_of_idle_overrides
@@ -17,7 +16,7 @@ from titan.train.resume.start import first_start
 def run(argv: list[str]) -> int:
     parser = job_parser("config", "Check a config and print it with every key resolved. The output loads as a config.")
     parser.add_argument(
-        "--world-size", type=positive, metavar="N", help="ranks to check the layout for (default: the least)"
+        "--world-size", type=at_least(1), metavar="N", help="ranks to check the layout for (default: the least)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of TOML")
     args, config = parse_job(parser, argv)
@@ -28,7 +27,7 @@ def run(argv: list[str]) -> int:
     shape = _fitting_any_layout(ranks) if on_hub else first_start(config, thorough=False).shape
     layout = check_job(config, ranks, shape)
     if args.json:
-        print(json.dumps(config.model_dump(mode="json"), indent=2))
+        print_json(config.model_dump(mode="json"))
         return 0
     if on_hub:
         print(f"# the shape is that of {source} on the hub; `titan train` checks the layout against it")

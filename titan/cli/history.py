@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from titan.cli.bench_options import fraction, new_parser, print_json
+from titan.cli.arguments import fraction, new_parser, print_json
 from titan.spec.errors import InputError
 
 log = logging.getLogger(__name__)

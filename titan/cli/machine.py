@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from titan.cli.bench_options import at_least, new_parser, print_json
+from titan.cli.arguments import at_least, new_parser, print_json
 from titan.cli.ranks import said_once
 from titan.runtime.agreement import Disagreement
 from titan.spec.disks import check_writable

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from titan.bench.job import BenchJob
 from titan.bench.process import exit_on_termination
-from titan.cli.bench_options import at_least, new_parser, parse_with_overrides, print_json
+from titan.cli.arguments import at_least, new_parser, parse_with_overrides, print_json
 from titan.cli.ranks import finish_for_killed_ranks, said_once
 from titan.runtime.agreement import Disagreement
 from titan.spec.disks import check_writable

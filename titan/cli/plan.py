@@ -8,8 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NoReturn
 
-from titan.cli.bench_options import print_json
-from titan.cli.job_arguments import job_parser, parse_job, positive
+from titan.cli.arguments import at_least, job_parser, parse_job, print_json
 from titan.plan.choices import GLOBAL_BATCH, SCHEDULE, changed, setting_of
 from titan.plan.hardware import ByHand
 from titan.plan.job import check_plannable, describe_job
@@ -56,10 +55,10 @@ def _parser() -> argparse.ArgumentParser:
         "stays fixed in the search.",
     )
     add = parser.add_argument
-    add("--gpus", type=positive, required=True, metavar="N", help="ranks in the job")
+    add("--gpus", type=at_least(1), required=True, metavar="N", help="ranks in the job")
     add("--device", metavar="NAME", help="such as h100, a100-40gb or cpu (default: that of the records)")
     add("--as-is", action="store_true", help="predict only the config's own layout")
-    add("--top", type=positive, metavar="N", help="candidates to list (default: 5)")
+    add("--top", type=at_least(1), metavar="N", help="candidates to list (default: 5)")
     add("--tokens", type=_tokens, metavar="N", help="a token budget, such as 15T, to give the days for")
     add("--price", type=_amount, metavar="X", help="of a GPU for an hour; without --tokens, for training.steps")
     add(
@@ -74,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--float8-tflops", type=_amount, metavar="X", help="the dense float8 peak")
     add("--link-gb-per-s", type=_amount, metavar="X", help="between the GPUs of a node, in one direction")
     add("--network-gbit-per-s", type=_amount, metavar="X", help="between nodes, for each GPU")
-    add("--gpus-per-node", type=positive, metavar="N", help="(default: 8, or as in a record of several nodes)")
+    add("--gpus-per-node", type=at_least(1), metavar="N", help="(default: 8, or as in a record of several nodes)")
     return parser
 
 

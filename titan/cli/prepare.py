@@ -1,13 +1,13 @@
 """`titan prepare`: tokenizes files or a hub data set once, ahead of training."""
 
 import argparse
-import json
 import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from titan.cli.arguments import CONFIG_OPTIONS, new_parser, print_json, split_overrides
 from titan.data.sources import MANIFEST, Source, Split, is_dataset_name
 from titan.data.tokenizers.files import named_tokenizer
 from titan.spec.config import JobConfig, TokenDtype
@@ -29,19 +29,16 @@ SHORTCUTS = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="titan prepare",
-        usage="titan prepare [SOURCE] [options] [--section.key value ...]",
-        description="Tokenize files or a hub data set once. Training finds local files in the cache by their content.",
-        allow_abbrev=False,
-    )
+    about = "Tokenize files or a hub data set once. Training finds local files in the cache by their content."
+    parser = new_parser("prepare", about)
+    parser.usage = "titan prepare [SOURCE] [options] [--section.key value ...]"
     parser.add_argument(
         "source",
         nargs="?",
         metavar="SOURCE",
         help="a file, folder or quoted glob, c4, or OWNER/NAME[:SUBSET[:SPLIT]] (default: the config's data)",
     )
-    parser.add_argument("--config", "--job.config_file", help="a TOML file or preset, for its tokenizer and data")
+    parser.add_argument(*CONFIG_OPTIONS, help="a TOML file or preset, for its tokenizer and data")
     parser.add_argument("--tokenizer", help="builtin, a file, a folder or a hub name (default: the config's)")
     parser.add_argument("--text-column", help='the column that holds the text (default: "text", or the only one)')
     parser.add_argument("--text-unit", choices=("file", "paragraph", "line"), help="one document of a plain text file")
@@ -51,21 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _split_off_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Left to argparse, the value of an override would pass for SOURCE."""
-    own: list[str] = []
-    overrides: list[str] = []
-    awaits_value = False
-    for word in argv:
-        key = word.partition("=")[0]
-        is_key = key.startswith("--") and "." in key and key != "--job.config_file"
-        (overrides if is_key or (awaits_value and not word.startswith("--")) else own).append(word)
-        awaits_value = is_key and "=" not in word
-    return own, overrides
-
-
 def run(argv: Sequence[str]) -> int:
-    own, overrides = _split_off_overrides(argv)
+    own, overrides = split_overrides(argv)
     parser = _parser()
     args, extra = parser.parse_known_args(own)
     if extra:
@@ -88,7 +72,7 @@ def run(argv: Sequence[str]) -> int:
         _check_out(args.out, len(wanted))
     results = [_prepare(config, shape.vocab_size, split, source, args.out) for split, source in wanted]
     if args.json:
-        print(json.dumps({"prepared": results}, indent=2))
+        print_json({"prepared": results})
         return 0
     for result in results:
         section = "training" if result["split"] == "train" else "validation"

@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 
-from titan.cli.job_arguments import job_parser, parse_job, positive
+from titan.cli.arguments import at_least, job_parser, parse_job
 from titan.cli.ranks import finish_for_killed_ranks, said_once
 from titan.data.precheck import check_inputs
 from titan.data.sources import is_hub_name
@@ -23,11 +23,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = job_parser("train", "Train a model and measure it.")
     parser.add_argument(
         "--nproc",
-        type=lambda text: text if text == "auto" else positive(text),
+        type=lambda text: text if text == "auto" else at_least(1)(text),
         metavar="N",
         help="ranks on this node (default: 1); `auto` is every GPU, or 2 ranks without one",
     )
-    parser.add_argument("--nnodes", type=positive, default=1, metavar="N", help="nodes in the job")
+    parser.add_argument("--nnodes", type=at_least(1), default=1, metavar="N", help="nodes in the job")
     parser.add_argument("--node-rank", type=int, default=0, metavar="N", help="this node's number, from 0")
     parser.add_argument("--rdzv-endpoint", metavar="HOST:PORT", help="where the nodes meet: a free port on node 0")
     return parser

@@ -5,7 +5,7 @@ import logging
 import os
 from typing import Any
 
-from titan.cli.job_arguments import job_parser, parse_job, positive
+from titan.cli.arguments import at_least, job_parser, parse_job
 from titan.cli.ranks import said_once
 from titan.runtime.agreement import Disagreement
 from titan.spec.check import check_job
@@ -15,7 +15,7 @@ from titan.train.resume.start import first_start
 
 def run(argv: list[str]) -> int:
     parser = job_parser("verify", "Train five steps in a config's layout, and compare with one plain float64 process.")
-    parser.add_argument("--nproc", type=positive, default=1, metavar="N", help="ranks on this node (default: 1)")
+    parser.add_argument("--nproc", type=at_least(1), default=1, metavar="N", help="ranks on this node (default: 1)")
     parser.add_argument("--json", action="store_true", help="print every check as JSON")
     under_torchrun = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
     if under_torchrun:

@@ -1,0 +1,92 @@
+"""The arguments that the commands share: `--config`, dotted overrides, and kinds of numbers."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from titan.spec.config import JobConfig
+from titan.spec.errors import ConfigError
+from titan.spec.load import DEFAULTS, load_config
+from titan.spec.overrides import parse_overrides
+from titan.spec.record import new_run_id
+
+CONFIG_OPTIONS = ("--config", "--job.config_file", "--job.config-file")
+
+
+def new_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog=f"titan {command}", description=description, allow_abbrev=False)
+
+
+def job_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = new_parser(command, description)
+    parser.usage = f"titan {command} --config FILE [options] [--section.key value ...]"
+    parser.epilog = "Any key of the config can be overridden, as in --training.steps 100; `titan config` lists them."
+    about = "a TOML file or a preset's name (default: debug_model)"
+    parser.add_argument(*CONFIG_OPTIONS, dest="config", metavar="FILE", default="debug_model", help=about)
+    return parser
+
+
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A command's own words, and each `--section.key value`, whose value argparse would take for an argument."""
+    own: list[str] = []
+    dotted: list[str] = []
+    awaits_value = False
+    for word in argv:
+        key = word.partition("=")[0].partition(" ")[0]
+        is_key = key.startswith("--") and "." in key and key not in CONFIG_OPTIONS
+        (dotted if is_key or (awaits_value and not word.startswith("--")) else own).append(word)
+        awaits_value = is_key and "=" not in word
+    return own, dotted
+
+
+def parse_with_overrides(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    own, dotted = split_overrides(argv)
+    return parser.parse_args(own), parse_overrides(dotted)
+
+
+def parse_job(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[argparse.Namespace, JobConfig]:
+    """The command's own options, with the override words as `overrides`, and the config."""
+    own, dotted = split_overrides(argv)
+    args, unknown = parser.parse_known_args(own)
+    for key in (strays := parse_overrides(unknown)):
+        if not any(known.endswith(f".{key}") for known in DEFAULTS):  # or the config's error names its section
+            options = ", ".join(a.option_strings[0] for a in parser._actions if a.option_strings and a.dest != "help")
+            raise ConfigError(f"{parser.prog} has no option --{key}; it takes {options} and --section.key value")
+    args.overrides = dotted
+    return args, load_config(args.config, strays | parse_overrides(dotted))
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, at least {least}")
+        return int(text)
+
+    return whole_number
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} should be a positive number of seconds")
+    return float(text)
+
+
+def fraction(text: str) -> float:
+    value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if not 0 < value < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} should lie between 0 and 1, as 0.03 or 3% does")
+    return value
+
+
+def fresh_folder(parent: Path | None, command: str) -> Path:
+    """Launches of different calls must not end up as one side's samples."""
+    return (parent or Path("outputs", command)) / new_run_id()
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2, allow_nan=False))
