@@ -1,12 +1,12 @@
 """Measure matmul rate, memory bandwidth and the collectives' bus bandwidth, and name any slow rank."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from titan.cli.arguments import at_least, new_parser, print_json
 from titan.cli.ranks import said_once
+from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
 from titan.spec.disks import check_writable
 from titan.spec.errors import InputError
@@ -24,10 +24,9 @@ def run(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     if args.out and args.out.is_dir():
         raise InputError(f"--out {args.out} is a folder; name a file, such as {args.out / 'machine.json'}")
-    if args.out and os.environ.get("RANK", "0") == "0":
+    if args.out and torchrun.place().rank == 0:
         check_writable(args.out.parent, "--out")
-    if "RANK" in os.environ and args.nproc:
-        raise InputError("torchrun has already started the ranks; leave out --nproc")
+    is_worker = torchrun.is_worker(args.nproc)
 
     import torch
 
@@ -39,7 +38,7 @@ def run(argv: Sequence[str]) -> int:
 
     device = device_type(args.device)
     record: RunRecord | None
-    if "RANK" in os.environ:
+    if is_worker:
         with said_once(Disagreement):
             record = work(device, args.max_mib)
         if not record:

@@ -9,9 +9,9 @@ from titan.bench.job import BenchJob
 from titan.bench.process import exit_on_termination
 from titan.cli.arguments import at_least, new_parser, parse_with_overrides, print_json
 from titan.cli.ranks import finish_for_killed_ranks, said_once
+from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
 from titan.spec.disks import check_writable
-from titan.spec.errors import InputError
 from titan.spec.micro import OptimizerConfig, load_micro
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, run_folder
 from titan.spec.torchrec import check_torchrec
@@ -26,11 +26,9 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the record")
     with said_once():
         args, overrides = parse_with_overrides(parser, argv)
-        is_worker = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
-        if is_worker and args.nproc:
-            raise InputError("torchrun has already started the ranks; leave out --nproc")
-        ranks = int(os.environ["WORLD_SIZE"]) if is_worker else args.nproc or 1
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if is_worker else ranks
+        is_worker, place = torchrun.is_worker(args.nproc), torchrun.place()
+        ranks = place.size if is_worker else args.nproc or 1
+        local_ranks = (is_worker and place.local_size) or ranks
         config = load_micro(args.benchmark, args.config, overrides, ranks)
         if args.benchmark == "embeddings":
             check_torchrec()
@@ -52,7 +50,7 @@ def run(argv: Sequence[str]) -> int:
         return _launch(for_workers, ranks, config.job.dump_folder)
     with exit_on_termination() if ranks == 1 else said_once(Disagreement), borrowed_process():
         record = run_rank(config, ["titan", *words])
-    if not is_worker or os.environ["RANK"] == "0":
+    if not is_worker or place.rank == 0:
         label = config.case_name(device, ranks) if isinstance(config, OptimizerConfig) else config.embeddings.sharding
         _show(record, label, run_folder(config.job.dump_folder, record.id) / RECORD_NAME, args.json)
     return 0

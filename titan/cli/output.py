@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any, TextIO
 
+from titan.runtime import torchrun
 from titan.spec.disks import WriteError, writing
 
 
@@ -57,7 +58,7 @@ class _StandardError(logging.Handler):
 def show_log() -> None:
     """Notices go to standard error, from the ranks named in LOG_RANK only, so that each shows once."""
     log = logging.getLogger("titan")
-    shown = os.environ.get("RANK", "0") in os.environ.get("LOG_RANK", "0").replace(" ", "").split(",")
-    log.setLevel(logging.INFO if shown or "RANK" not in os.environ else logging.ERROR)
+    shown = str(torchrun.place().rank) in os.environ.get("LOG_RANK", "0").replace(" ", "").split(",")
+    log.setLevel(logging.INFO if shown or not torchrun.is_worker() else logging.ERROR)
     if not log.handlers:
         log.addHandler(_StandardError())

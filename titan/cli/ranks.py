@@ -1,11 +1,11 @@
 """What the commands that run as several ranks share, so that each failure is told exactly once."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from titan.runtime import torchrun
 from titan.spec.disks import WriteError
 from titan.spec.errors import TitanError
 from titan.spec.record import read_record
@@ -19,7 +19,7 @@ def said_once(kind: type[TitanError] = TitanError) -> Iterator[None]:
     try:
         yield
     except kind:
-        if "WORLD_SIZE" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        if torchrun.is_worker() and torchrun.place().local_rank:
             time.sleep(30)  # the first rank says it, and torchrun then ends this one
         raise
 

@@ -8,6 +8,7 @@ from titan.cli.arguments import at_least, job_parser, parse_job
 from titan.cli.ranks import finish_for_killed_ranks, said_once
 from titan.data.precheck import check_inputs
 from titan.data.sources import is_hub_name
+from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
@@ -34,15 +35,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run(argv: list[str]) -> int:
-    under_torchrun = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if under_torchrun and RUN_ID_VARIABLE in os.environ:  # our launcher has shown the config's notices
+    place = torchrun.place()
+    if torchrun.is_worker() and RUN_ID_VARIABLE in os.environ:  # our launcher has shown the config's notices
         logging.getLogger("titan.spec").setLevel(logging.ERROR)
     with said_once():
         args, config = parse_job(_parser(), argv)
         warn_of_idle_overrides(config, args.overrides)
+        under_torchrun = torchrun.is_worker(args.nproc or args.nnodes > 1)
         local_ranks, world_size = _count_ranks(args, config, under_torchrun)
         simulated = config.comm.mode != "default"
-        first_node = int(os.environ.get("GROUP_RANK", args.node_rank)) == 0
+        first_node = (args.node_rank if place.node is None else place.node) == 0
         start = find_start(config, world_size, thorough=False, first_node=first_node)
         check_job(start.config, world_size, start.shape)
         _check_means(config, start, 1 if simulated else local_ranks, first_node)
@@ -52,7 +54,7 @@ def run(argv: list[str]) -> int:
     from titan.train.borrowed import borrowed_process
     from titan.train.run import run_rank
 
-    if config.job.print_config and os.environ.get("RANK", "0") == "0":
+    if config.job.print_config and place.rank == 0:
         print(as_toml(config.model_dump(mode="json")))
     nodes = ["--nnodes", str(world_size // local_ranks)] if world_size > local_ranks else []
     command = ["titan", "train", "--config", args.config, "--nproc", str(local_ranks), *nodes, *args.overrides]
@@ -85,10 +87,10 @@ def _check_means(config: JobConfig, start: Start, local_ranks: int, first_node: 
 def _count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bool) -> tuple[int, int]:
     """The ranks on this node, and in the job."""
     if under_torchrun:
-        world_size = int(os.environ["WORLD_SIZE"])
-        if args.nproc or args.nnodes > 1 or (config.comm.mode != "default" and world_size > 1):
-            raise InputError("--nproc, --nnodes and a simulating comm.mode do their own launching; drop torchrun")
-        return int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), world_size
+        place = torchrun.place()
+        if config.comm.mode != "default" and place.size > 1:
+            raise InputError(f'comm.mode="{config.comm.mode}" stands for all ranks in one process; drop torchrun')
+        return place.local_size or place.size, place.size
     if args.nnodes > 1 and config.comm.mode == "default" and not args.rdzv_endpoint:
         raise InputError(f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT, a free port on node 0")
     if not 0 <= args.node_rank < args.nnodes:

@@ -2,11 +2,11 @@
 
 import json
 import logging
-import os
 from typing import Any
 
 from titan.cli.arguments import at_least, job_parser, parse_job
 from titan.cli.ranks import said_once
+from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError
@@ -17,8 +17,7 @@ def run(argv: list[str]) -> int:
     parser = job_parser("verify", "Train five steps in a config's layout, and compare with one plain float64 process.")
     parser.add_argument("--nproc", type=at_least(1), default=1, metavar="N", help="ranks on this node (default: 1)")
     parser.add_argument("--json", action="store_true", help="print every check as JSON")
-    under_torchrun = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if under_torchrun:
+    if torchrun.is_worker():
         logging.getLogger("titan.spec").setLevel(logging.ERROR)
     args, config = parse_job(parser, argv)
     if config.comm.mode != "default":
@@ -30,8 +29,9 @@ def run(argv: list[str]) -> int:
     from titan.train.preflight import check_machine
     from titan.verify.judge import verify_rank
 
+    under_torchrun = torchrun.is_worker()  # `launch` hands its workers the same --nproc
     shape = first_start(config, thorough=False).shape
-    check_job(config, int(os.environ["WORLD_SIZE"]) if under_torchrun else args.nproc, shape)
+    check_job(config, torchrun.place().size if under_torchrun else args.nproc, shape)
     check_machine(config, 1 if under_torchrun else args.nproc)
     if args.nproc > 1 and not under_torchrun:
         from titan.runtime.launch import launch

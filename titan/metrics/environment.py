@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from titan import __version__
+from titan.runtime import torchrun
 
 _TUNING_VARIABLE = re.compile(
     r"(NCCL|TORCH_NCCL|TORCHINDUCTOR|GLOO|CUBLAS|CUDNN|OMP|MKL|ONEDNN|MALLOC)_\w+|PYTORCH_(CUDA_)?ALLOC_CONF"
@@ -37,7 +38,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "cpu": _cpu_name(),
         "threads": torch.get_num_threads(),
         "world_size": world_size,
-        "nodes": int(os.environ.get("GROUP_WORLD_SIZE", 1)),
+        "nodes": torchrun.place().nodes,
         **_git_state(),
         "variables": {
             name: value

@@ -19,6 +19,7 @@ from typing import NamedTuple, NoReturn
 import psutil
 import torch.distributed as dist
 
+from titan.runtime import torchrun
 from titan.runtime.agreement import name_ranks
 from titan.runtime.hang import diagnose, own_report
 from titan.runtime.last_words import Backstop, CrashNote, Neighbour
@@ -113,7 +114,7 @@ class Watchdog:
 
     def _speaks_for_node(self) -> bool:
         """Its first rank does. The others stay until that has gone, or the launcher would cut it short."""
-        first = self._neighbours.get(self._world.rank - int(os.environ.get("LOCAL_RANK", 0)))
+        first = self._neighbours.get(self._world.rank - torchrun.place().local_rank)
         end = time.monotonic() + 2 * _GRACE_POLLS * self._poll_s
         while first is not None and first.is_alive() and time.monotonic() < end:
             time.sleep(self._poll_s / 10)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from titan.runtime import torchrun
 from titan.runtime.agreement import Facts
 from titan.runtime.handshake import shake_hands, software
 from titan.runtime.waiting import SilentStore
@@ -97,8 +98,8 @@ def join_world(
     kind = device_type(device)
     place = torch.device("cpu")
     if kind == "cuda":
-        check_gpu_count(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        check_gpu_count(torchrun.place().local_size or 1)
+        place = torch.device("cuda", torchrun.place().local_rank)
         torch.cuda.set_device(place)
     timeout = timedelta(seconds=timeout_s)
     store: dist.Store = dist.HashStore()
@@ -109,7 +110,7 @@ def join_world(
         return World(simulated_rank, simulated_size, place, timeout, store, None, simulated=True)
     limit = threading.Timer(timeout_s + _GRACE_S, _give_up, [timeout_s])
     try:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if torchrun.place().size > 1:
             limit.start()
         return _connect(place, timeout, store, facts or {})
     except RuntimeError as error:
@@ -131,7 +132,7 @@ def _give_up(timeout_s: float) -> None:
 
 def _connect(place: torch.device, timeout: timedelta, store: dist.Store, facts: Facts) -> World:
     rank, size = 0, 1
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if torchrun.place().size > 1:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         # torchrun keeps its store when it restarts the workers.
         store = dist.PrefixStore(f"titan-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -1,7 +1,6 @@
 """What a training job's ranks compare: their settings as they join, then the weights that they start from."""
 
 import importlib.metadata
-import os
 import socket
 import uuid
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from titan.checkpoint.manifest import Checkpoint
 from titan.data.cache import content_hash, fingerprint_of
 from titan.data.sources import is_hub_name
 from titan.data.tokenizers.files import named_tokenizer
+from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement, Facts, name_ranks, require_same, shared_settings
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
@@ -91,6 +91,6 @@ def _agree_on_files(paths: list[Path], world: World) -> None:
     if len(set(world.gather(fingerprint_of(stamps)))) == 1:
         return
     # A node's ranks each begin with another file, and find the rest in the cache.
-    turn = len(paths) * int(os.environ.get("LOCAL_RANK", 0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    turn = len(paths) * torchrun.place().local_rank // (torchrun.place().local_size or 1)
     hashes = {path.name: content_hash(path) for path in paths[turn:] + paths[:turn]}
     require_same(world.gather({"the content of checkpoint.initial_load_path": fingerprint_of(hashes)}), _REMEDY)

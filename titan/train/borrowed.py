@@ -14,11 +14,12 @@ from torch._functorch import config as functorch_config
 from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
 from titan.kernels.allocator import release_memory
+from titan.runtime import torchrun
 
 
 @contextmanager
 def borrowed_process() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # a worker, which ends with its run
+    if torchrun.place().size > 1:  # a worker, which ends with its run
         yield
         return
     with ExitStack() as undo:
