@@ -27,6 +27,7 @@ from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
 from titan.checkpoint.manifest import Checkpoint, Checksum, new_digest
+from titan.runtime.dtypes import dtype_name
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object
 
@@ -105,7 +106,7 @@ class _Writer(dcp.FileSystemWriter):
         places = {result.index: result.storage_data for of_a_rank in results for result in of_a_rank}
         index = {
             name: {
-                "dtype": str(tensor.properties.dtype).removeprefix("torch."),
+                "dtype": dtype_name(tensor.properties.dtype),
                 "shape": tensor.size,
                 "pieces": [
                     [chunk.offsets, chunk.sizes, place.relative_path, place.offset, place.length]

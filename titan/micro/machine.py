@@ -13,7 +13,9 @@ from titan.metrics.environment import describe_environment
 from titan.metrics.memory import take_peak
 from titan.micro.collectives import measure_collectives
 from titan.micro.timing import seconds_per_call
+from titan.runtime.dtypes import compute_dtype, dtype_name
 from titan.runtime.world import World, join_world
+from titan.spec.config import Training
 from titan.spec.record import RunRecord
 
 MIB = 2**20
@@ -47,9 +49,9 @@ def message_sizes(largest_bytes: int) -> list[int]:
 
 def measure_machine(world: World, largest_mib: int | None) -> RunRecord:
     gpu = world.device.type == "cuda"
-    dtype = torch.bfloat16 if gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    dtype = compute_dtype(Training(), world.device.type)
     record = RunRecord(kind="machine", environment=describe_environment(world.device))
-    record.applied = {"device": world.device.type, "dtype": str(dtype).removeprefix("torch.")}
+    record.applied = {"device": world.device.type, "dtype": dtype_name(dtype)}
     # A rank is slow only if even its best round is; one disturbed round says nothing about it.
     rounds = [(matmul_flops_per_s(world.device, dtype), memory_bytes_per_s(world)) for _ in range(_ROUNDS)]
     matmul, memory = map(max, zip(*rounds, strict=True))

@@ -12,11 +12,11 @@ from titan.data.sources import is_hub_name
 from titan.data.tokenizers.files import named_tokenizer
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement, Facts, name_ranks, require_same, shared_settings
+from titan.runtime.dtypes import compute_dtype
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.files import write_atomically
 from titan.spec.shapes import Shape
-from titan.train.preflight import compute_dtype
 from titan.train.resume.start import Start, store_of
 from titan.workloads.hf.files import required_file
 
@@ -47,7 +47,7 @@ def agree_on_start(start: Start, world: World) -> None:
         **shape_facts(start.shape),
     }
     require_same(world.gather(facts), _REMEDY)
-    dtype = {"training.mixed_precision_param": str(compute_dtype(start.config, world.device.type))}
+    dtype = {"training.mixed_precision_param": str(compute_dtype(start.config.training, world.device.type))}
     require_same(world.gather(dtype), 'Their GPUs differ; set it to "float32"')
     if start.config.checkpoint.enable:
         _agree_on_folder(store_of(start.config).folder, world)

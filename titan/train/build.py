@@ -12,13 +12,13 @@ from titan.parallel.mesh import Mesh
 from titan.parallel.model import ParallelModel
 from titan.parallel.shards import initialize
 from titan.runtime.agreement import require_same
+from titan.runtime.dtypes import compute_dtype
 from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.shapes import Shape, model_shape
 from titan.train.loaders import host_peers, train_loader, validation_loader
-from titan.train.preflight import compute_dtype
 from titan.train.trainer import Trainer
 from titan.workloads.workload import Workload, choose_workload, fit_to_data
 
@@ -44,7 +44,7 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     shape = fit_to_data(shape, config, [corpus, validation] if validation else [corpus])
 
     layout = check_job(config, world.size, shape)
-    dtype = compute_dtype(config, world.device.type)
+    dtype = compute_dtype(config.training, world.device.type)
     mesh = Mesh(world, layout)
     workload = choose_workload(config, shape, mesh, dtype)
     model = parallelize(workload, config, mesh, dtype)

@@ -14,6 +14,7 @@ from titan.metrics.extras import Extra
 from titan.metrics.sinks import JsonLinesSink, Sink, TensorBoardSink, WandbSink
 from titan.metrics.summary import Tally
 from titan.parallel.async_tp import AsyncTP
+from titan.runtime.dtypes import dtype_name
 from titan.runtime.watchdog import Failure
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
@@ -151,8 +152,8 @@ def _applied(trainer: Trainer) -> dict[str, Any]:
     return {
         "trainer": "titan",
         "device": trainer.world.device.type,
-        "dtype": str(trainer.dtype).removeprefix("torch."),
-        "weights_dtype": str(model.shards[0].weight.dtype).removeprefix("torch."),
+        "dtype": dtype_name(trainer.dtype),
+        "weights_dtype": dtype_name(model.shards[0].weight.dtype),
         "attention_backend": trainer.workload.attention_backend,
         "matmul_backend": trainer.workload.matmul_backend,
         "compiled": [part for part in ("model", "loss") if config.compile.covers(part)],

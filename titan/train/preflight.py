@@ -18,14 +18,6 @@ from titan.spec.errors import ConfigError, InputError
 from titan.spec.pipeline import schedule_name
 
 
-def compute_dtype(config: JobConfig, device: str) -> torch.dtype:
-    native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    name = config.training.compute_dtype(native)
-    if name == "bfloat16" and device == "cuda" and not native:
-        raise ConfigError('this GPU has no bfloat16; set training.dtype and mixed_precision_param to "float32"')
-    return getattr(torch, name)
-
-
 def has_zero_bubble() -> bool:
     """Torch 2.11 frees a custom autograd function, such as the chunked loss, between the halves of a backward pass."""
     return torch.__version__ >= "2.13.0.dev0"

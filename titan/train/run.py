@@ -14,6 +14,7 @@ from titan.metrics.ceiling import find_peak
 from titan.metrics.memory import forget_peak, is_out_of_memory
 from titan.metrics.profiler import Profiler
 from titan.runtime.aftermath import finish_after_exit
+from titan.runtime.dtypes import compute_dtype
 from titan.runtime.numa import bind_beside, gpu_folder
 from titan.runtime.signals import on_stop_signal
 from titan.runtime.watchdog import Failure, Watchdog
@@ -26,7 +27,6 @@ from titan.train.agreement import agree_on_start, job_facts
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop
-from titan.train.preflight import compute_dtype
 from titan.train.resume.saving import Saver
 from titan.train.resume.start import find_start, store_of
 from titan.train.resume.state import restore
@@ -87,7 +87,9 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
         journal.record.applied["cpu_allocator"] = use_allocator(config.job.cpu_allocator)
     elif config.job.numa_binding:
         journal.record.applied["numa_nodes"] = world.gather(bind_beside(gpu_folder(world.device)))
-    peak = find_peak(world.device, compute_dtype(config, world.device.type), config.metrics.peak_tflops, world.gather)
+    peak = find_peak(
+        world.device, compute_dtype(config.training, world.device.type), config.metrics.peak_tflops, world.gather
+    )
     profiler = Profiler(config.profiling, Path(config.job.dump_folder), world.device, world.rank)
     try:
         with ExitStack() as undisturbed, ExitStack() as cleanup:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from titan.kernels.choose import choose_attention
+from titan.runtime.dtypes import compute_dtype, dtype_name
 from titan.runtime.world import World, join_world
 from titan.spec.config import JobConfig
 from titan.spec.layout import resolve_layout
@@ -16,7 +17,6 @@ from titan.spec.shapes import DecoderShape, Shape
 from titan.spec.word import WordShape
 from titan.train.agreement import job_facts, shape_facts
 from titan.train.build import build_trainer
-from titan.train.preflight import compute_dtype
 from titan.verify.trace import Trace, trace_plainly, trace_trainer
 
 STEPS = 5
@@ -113,7 +113,7 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
     """Every rank calls it; rank 0 gets the result."""
     small, small_shape = scale_down(config, shape, world.size)
     # The kernel to check is the one that the real shape gets.
-    layout, dtype = resolve_layout(config, world.size), compute_dtype(config, world.device.type)
+    layout, dtype = resolve_layout(config, world.size), compute_dtype(config.training, world.device.type)
     attention = choose_attention(config, shape, layout, world, dtype) if isinstance(shape, DecoderShape) else None
     if attention not in (None, "flex"):
         small = with_overrides(small, {"training.attention_backend": attention})
@@ -136,7 +136,7 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
         "repeatable": difference == 0,
         "repeat_difference": difference,
         "layout": trainer.layout.describe(),
-        "dtype": str(trainer.dtype).removeprefix("torch.") + (" with float8 matmuls" if float8 else ""),
+        "dtype": dtype_name(trainer.dtype) + (" with float8 matmuls" if float8 else ""),
         "attention_backend": trainer.workload.attention_backend,
         "judged_against_plain_eager": reduced is not None,
         "scaled_down": small_shape != shape,
