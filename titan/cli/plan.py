@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from titan.cli.arguments import at_least, job_parser, parse_job, print_json
-from titan.plan.choices import GLOBAL_BATCH, SCHEDULE, changed, setting_of
+from titan.plan.choices import GLOBAL_BATCH, SCHEDULE
 from titan.plan.hardware import ByHand
 from titan.plan.job import check_plannable, describe_job
 from titan.plan.predict import predict
@@ -20,6 +20,7 @@ from titan.report.document import to_text, write_output
 from titan.spec import legacy
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError
+from titan.spec.load import changed, setting_of
 from titan.spec.overrides import parse_overrides
 from titan.spec.shapes import DecoderShape
 from titan.spec.toml import find_toml, presets_folder

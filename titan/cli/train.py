@@ -78,7 +78,7 @@ def _check_means(config: JobConfig, start: Start, local_ranks: int, first_node: 
     if fake:
         check_stand_in(config)
         return
-    check_saving(config, device := check_machine(config, local_ranks))
+    check_saving(config.checkpoint, device := check_machine(config, local_ranks))
     check_folders(config, first_node)
     if config.job.numa_binding and device != "cuda":
         raise ConfigError("job.numa_binding keeps each rank beside its GPU, and this job runs on the CPU; turn it off")

@@ -29,7 +29,7 @@ def run(argv: list[str]) -> int:
     from titan.train.preflight import check_machine
     from titan.verify.judge import verify_rank
 
-    under_torchrun = torchrun.is_worker()  # `launch` hands its workers the same --nproc
+    under_torchrun = torchrun.started_this() or torchrun.is_worker(args.nproc > 1)  # workers get our --nproc too
     shape = first_start(config, thorough=False).shape
     check_job(config, torchrun.place().size if under_torchrun else args.nproc, shape)
     check_machine(config, 1 if under_torchrun else args.nproc)

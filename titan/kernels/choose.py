@@ -58,14 +58,13 @@ def _activate_flash3() -> None:
         ) from None
 
 
-def choose_matmul(config: JobConfig, device: torch.device, dtype: torch.dtype) -> str:
-    asked = config.training.matmul_backend
-    fits = device.type == "cpu" and dtype == torch.float32 and not config.model.converters and onednn.available()
+def choose_matmul(asked: str, device: torch.device, dtype: torch.dtype, float8: bool, recomputation: str) -> str:
+    fits = device.type == "cpu" and dtype == torch.float32 and not float8 and onednn.available()
     if asked == "onednn" and not fits:
         raise ConfigError(
             'training.matmul_backend="onednn" is for float32 on a CPU, without float8, in a torch build that has '
             'oneDNN; use "auto"'
         )
     # The memory budget weighs operators by their FLOPs, and knows those of PyTorch's own matmuls only.
-    wanted = fits and onednn.beats_blas() and config.activation_checkpoint.mode != "memory_budget"
+    wanted = fits and onednn.beats_blas() and recomputation != "memory_budget"
     return asked if asked != "auto" else "onednn" if wanted else "blas"

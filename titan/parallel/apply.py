@@ -51,7 +51,7 @@ class Recipe(Protocol):
 
 def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtype) -> ParallelModel:
     """This rank's share of the model, with its weights still on the meta device."""
-    stored = getattr(torch, config.training.dtype)
+    stored, sharding = getattr(torch, config.training.dtype), (config.parallelism, config.training)
     with torch.device("meta"):
         everything = [recipe.build(stage).to(stored) for stage in recipe.stages]
         if use_float8 := "float8" in config.model.converters:
@@ -79,7 +79,7 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         if config.compile.covers("loss"):
             recipe.compile_loss(part, compiler(config.compile))
         if needs_fsdp(config, mesh.layout, mixed_precision=dtype != stored):
-            shard_weights(part, recipe.gather_units(part), recipe.forward_only_units(part), config, mesh, dtype)
+            shard_weights(part, recipe.gather_units(part), recipe.forward_only_units(part), *sharding, mesh, dtype)
     if use_float8 and not (mesh.world.simulated and mesh.layout.pp > 1):  # other stages may have the layers
         float8.require_layers(mesh.world.largest(float8_layers))
 
@@ -96,7 +96,7 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         ],
         mesh=mesh,
         pipeline=pipeline,
-        accumulation=Accumulation(keeps_weights(config, mesh.layout), keeps_gradients(config, mesh.layout)),
+        accumulation=Accumulation(keeps_weights(*sharding, mesh.layout), keeps_gradients(*sharding, mesh.layout)),
         splits_vocabulary=mesh.splits_tensors and not config.parallelism.disable_loss_parallel,
         async_tp=async_tp,
         float8_layers=float8_layers,

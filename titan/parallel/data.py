@@ -9,7 +9,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from titan.parallel.gloo import DirectAllGather, DirectReduceScatter
 from titan.parallel.mesh import Mesh
-from titan.spec.config import JobConfig, Parallelism
+from titan.spec.config import Parallelism, Training
 from titan.spec.layout import keeps_weights
 
 
@@ -17,16 +17,17 @@ def shard_weights(
     part: nn.Module,
     units: Sequence[nn.Module],
     forward_only: Sequence[nn.Module],
-    config: JobConfig,
+    settings: Parallelism,
+    training: Training,
     mesh: Mesh,
     dtype: torch.dtype,
 ) -> None:
     """Each of `units`, in forward order, is gathered by itself; what remains of `part` stays gathered."""
-    reduce_dtype = getattr(torch, config.training.mixed_precision_reduce)
+    reduce_dtype = getattr(torch, training.mixed_precision_reduce)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
-    offload = CPUOffloadPolicy() if config.training.enable_cpu_offload else OffloadPolicy()
-    policy = config.parallelism.fsdp_reshard_after_forward
-    kept = keeps_weights(config, mesh.layout)
+    offload = CPUOffloadPolicy() if training.enable_cpu_offload else OffloadPolicy()
+    policy = settings.fsdp_reshard_after_forward
+    kept = keeps_weights(settings, training, mesh.layout)
     for unit in (*units, part):
         # The backward pass starts where the forward pass ends, and would gather those weights again at once.
         reshard = policy == "always" or not (kept or unit is part or unit is units[-1])
@@ -36,12 +37,12 @@ def shard_weights(
         if gradient_divisor(mesh) == 1 and mesh.fsdp.size() > 1:
             unit.set_gradient_divide_factor(1)
             unit.set_force_sum_reduction_for_comms(True)
-        if config.parallelism.enable_fsdp_symm_mem:
+        if settings.enable_fsdp_symm_mem:
             unit.set_symm_mem_for_comm()
         if mesh.world.device.type == "cpu" and not mesh.world.simulated:
             unit.set_custom_all_gather(DirectAllGather())
             unit.set_custom_reduce_scatter(DirectReduceScatter())
-    _overlap_reductions(part, config.parallelism)
+    _overlap_reductions(part, settings)
 
 
 def _overlap_reductions(part: nn.Module, settings: Parallelism) -> None:

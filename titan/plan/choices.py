@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from titan.spec.config import JobConfig
+from titan.spec.load import setting_of
 from titan.spec.shapes import DecoderShape, divisors
 
 Settings = dict[str, Any]
@@ -25,22 +26,6 @@ _ENOUGH_TOKENS = 2**17
 _ENOUGH_MICROBATCHES = 2**11
 
 _divisors = cache(divisors)
-
-
-def setting_of(config: JobConfig, key: str) -> Any:
-    value: Any = config
-    for name in key.split("."):
-        value = getattr(value, name)
-    return value
-
-
-def changed(config: JobConfig, settings: Settings) -> JobConfig:
-    """`with_overrides` without its checks of types, which would take most of the search's time."""
-    sections: dict[str, Settings] = {}
-    for key, value in settings.items():
-        section, name = key.split(".")
-        sections.setdefault(section, {})[name] = value
-    return config.model_copy(update={k: getattr(config, k).model_copy(update=v) for k, v in sections.items()})
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ def check_plannable(config: JobConfig, pipelined: bool) -> None:
         ('training.attention_backend="math"', config.training.attention_backend == "math", 'use "auto"'),
         ("activation_checkpoint.early_stop=false", runs_on, "turn it on"),
         ("the InterleavedZeroBubble schedule", zero_bubble, "use Interleaved1F1B"),
-        *((key, True, "unset it") for key in fsdp_levers(config)),
+        *((key, True, "unset it") for key in fsdp_levers(config.parallelism)),
     ):
         if asked:
             raise ConfigError(f"the planner has no model of {setting}; {remedy}, or measure it with `titan bench`")
@@ -218,8 +218,8 @@ def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) 
         schedule=schedule_name(parallelism) if layout.pp > 1 else "",
         microbatches=microbatches,
         fsdp=needs_fsdp(config, layout, mixed_precision=width != BYTES[training.dtype]),
-        keeps_weights=keeps_weights(config, layout),
-        keeps_gradients=keeps_gradients(config, layout),
+        keeps_weights=keeps_weights(parallelism, training, layout),
+        keeps_gradients=keeps_gradients(parallelism, training, layout),
     )
 
 

@@ -7,27 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from titan.plan.choices import (
-    ALL_CHUNKS,
-    CP,
-    MODE,
-    OPTION,
-    PP,
-    REPLICATE,
-    SCHEDULE,
-    SHARD,
-    TP,
-    Choices,
-    Settings,
-    changed,
-    setting_of,
-)
+from titan.plan.choices import ALL_CHUNKS, CP, MODE, OPTION, PP, REPLICATE, SCHEDULE, SHARD, TP, Choices, Settings
 from titan.plan.cluster import Cluster
 from titan.plan.job import BYTES, describe_job
 from titan.plan.predict import Prediction, predict
 from titan.plan.speed import least_seconds
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
+from titan.spec.load import changed, setting_of
 from titan.spec.shapes import DecoderShape
 
 MOST_RANKS = 2**17

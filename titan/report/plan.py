@@ -4,13 +4,14 @@ import shlex
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from titan.plan.choices import ASYNC, SHARD, Settings, setting_of
+from titan.plan.choices import ASYNC, SHARD, Settings
 from titan.plan.cluster import GIB, USABLE_MEMORY
 from titan.plan.predict import Prediction
 from titan.plan.search import MOST_RANKS, Candidate
 from titan.report.document import Block, Items, Paragraph, Table
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
+from titan.spec.load import setting_of
 from titan.spec.overrides import setting_text
 from titan.spec.toml import as_toml
 

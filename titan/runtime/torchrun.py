@@ -22,9 +22,13 @@ def place() -> Place:
     return Place(**{field: int(value) for field, value in given if value})
 
 
+def started_this() -> bool:
+    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def is_worker(asks_for_ranks: object = False) -> bool:
     """Whether something else has started the ranks, so that the command must not."""
-    if "LOCAL_RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    if not started_this():
         # Some schedulers set RANK and WORLD_SIZE alone, for a process a node that may start ranks of its own.
         return place().size > 1 and not asks_for_ranks
     if asks_for_ranks:

@@ -1,6 +1,6 @@
 """The checks that span several settings. They need no torch, data or network."""
 
-from titan.spec.config import JobConfig
+from titan.spec.config import JobConfig, Parallelism
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout, check_split, resolve_layout
 from titan.spec.pipeline import microbatch_count, schedule_name, split_stages
@@ -27,9 +27,8 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) ->
     return layout
 
 
-def fsdp_levers(config: JobConfig) -> list[str]:
+def fsdp_levers(settings: Parallelism) -> list[str]:
     """The settings in use that change how FSDP's collectives travel."""
-    settings = config.parallelism
     used = {
         "fsdp_separate_reduce_scatter_group": settings.fsdp_separate_reduce_scatter_group,
         "fsdp_reduce_scatter_buffers": settings.fsdp_reduce_scatter_buffers > 1,
@@ -64,7 +63,7 @@ def _check_features(config: JobConfig, layout: Layout) -> None:
         key = "parallelism.enable_async_tensor_parallel"
         _refuse(layout.tp == 1, f"{key} needs parallelism.tensor_parallel_degree above 1; raise it or turn this off")
         _refuse(not inductor, f"{key} {needs_inductor}; turn that on or this off")
-    for key in fsdp_levers(config):
+    for key in fsdp_levers(config.parallelism):
         _refuse(
             layout.dp_shard * layout.cp == 1, f"{key} acts on sharded weights, and this job has one shard; unset it"
         )

@@ -1,8 +1,9 @@
 """How a job is split over ranks: the degrees resolved against the world size, and the batch arithmetic."""
 
+import math
 from dataclasses import dataclass
 
-from titan.spec.config import JobConfig
+from titan.spec.config import JobConfig, Parallelism, Training
 from titan.spec.errors import ConfigError
 from titan.spec.shapes import DecoderShape, divisors
 
@@ -39,24 +40,20 @@ class Layout:
         return " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one rank"
 
 
-def _fixed_degrees(config: JobConfig) -> dict[str, int]:
-    degrees = {key: value for key, value in config.parallelism if key.endswith("_degree")}
-    return {key: degree for key, degree in degrees.items() if degree > 1}
+def _fixed_degrees(parallelism: Parallelism) -> dict[str, int]:
+    return {key: degree for key, degree in parallelism if key.endswith("_degree") and degree > 1}
 
 
-def least_world_size(config: JobConfig) -> int:
-    size = 1
-    for degree in _fixed_degrees(config).values():
-        size *= degree
-    return size
+def least_world_size(parallelism: Parallelism) -> int:
+    return math.prod(_fixed_degrees(parallelism).values())
 
 
 def resolve_layout(config: JobConfig, world_size: int) -> Layout:
     parallelism, training = config.parallelism, config.training
-    needed = least_world_size(config)
+    needed = least_world_size(parallelism)
     shard = parallelism.data_parallel_shard_degree
     if world_size % needed or (shard != -1 and world_size != needed):
-        asked = " x ".join(f"parallelism.{key}={n}" for key, n in _fixed_degrees(config).items())
+        asked = " x ".join(f"parallelism.{key}={n}" for key, n in _fixed_degrees(parallelism).items())
         raise ConfigError(
             f"{asked or 'parallelism.data_parallel_shard_degree=1'} needs {'a multiple of ' if shard == -1 else ''}"
             f"{needed} rank{'s' if needed > 1 else ''}, but the job has {world_size}; change the degrees "
@@ -92,18 +89,17 @@ def needs_fsdp(config: JobConfig, layout: Layout, mixed_precision: bool) -> bool
     return layout.dp * layout.cp > 1 or mixed_precision or config.training.enable_cpu_offload or float8_gather
 
 
-def keeps_weights(config: JobConfig, layout: Layout) -> bool:
+def keeps_weights(parallelism: Parallelism, training: Training, layout: Layout) -> bool:
     """Whether gathered weights stay until the step ends."""
-    policy = config.parallelism.fsdp_reshard_after_forward
-    if policy != "default":
+    if (policy := parallelism.fsdp_reshard_after_forward) != "default":
         return policy == "never"
     # A pipeline would gather for every micro-batch; and with a single shard there is little to free.
-    return layout.pp > 1 or (layout.dp_shard * layout.cp == 1 and not config.training.enable_cpu_offload)
+    return layout.pp > 1 or (layout.dp_shard * layout.cp == 1 and not training.enable_cpu_offload)
 
 
-def keeps_gradients(config: JobConfig, layout: Layout) -> bool:
+def keeps_gradients(parallelism: Parallelism, training: Training, layout: Layout) -> bool:
     """Whether whole gradients are summed over the step and reduced once. A sum in bfloat16 would lose too much."""
-    return keeps_weights(config, layout) and config.training.mixed_precision_reduce == "float32"
+    return keeps_weights(parallelism, training, layout) and training.mixed_precision_reduce == "float32"
 
 
 def check_split(shape: DecoderShape, layout: Layout) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -96,3 +97,16 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
 def with_overrides(config: BaseModel, overrides: Mapping[str, Any]) -> JobConfig:
     """A checked copy of `config` with some dotted keys changed."""
     return load_config(None, flatten(config.model_dump(exclude_unset=True)) | dict(overrides))
+
+
+def setting_of(config: JobConfig, key: str) -> Any:
+    return attrgetter(key)(config)
+
+
+def changed(config: JobConfig, settings: Mapping[str, Any]) -> JobConfig:
+    """`with_overrides` without its checks of types, for values that titan has worked out itself."""
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in settings.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    return config.model_copy(update={k: getattr(config, k).model_copy(update=v) for k, v in sections.items()})

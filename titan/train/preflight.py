@@ -51,7 +51,7 @@ def check_machine(config: JobConfig, local_ranks: int) -> str:
             f"the InterleavedZeroBubble schedule needs torch 2.13 or later, and this is {torch.__version__}; "
             'upgrade it, or set parallelism.pipeline_parallel_schedule="Interleaved1F1B"'
         )
-    if (levers := fsdp_levers(config)) and torch.__version__ < "2.13.0.dev0":
+    if (levers := fsdp_levers(config.parallelism)) and torch.__version__ < "2.13.0.dev0":
         raise ConfigError(
             f"{levers[0]} needs torch 2.13 or later, and this is {torch.__version__}; upgrade or unset it"
         )

@@ -13,7 +13,7 @@ from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
-from titan.spec.load import with_overrides
+from titan.spec.load import changed, with_overrides
 from titan.spec.shapes import DecoderShape
 from titan.train.build import allocate
 from titan.train.journal import Journal
@@ -57,7 +57,7 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     layout = check_job(config, world.size, shape)
     # Inductor's kernels need real memory; its stand-in goes where the backend's name would.
     backend = inductor_without_kernels(tracker) if config.compile.backend == "inductor" else config.compile.backend
-    running = config.model_copy(update={"compile": config.compile.model_copy(update={"backend": backend})})
+    running = changed(config, {"compile.backend": backend})
     workload = DecoderWorkload(config, layout, shape, "flash")
     model = parallelize(workload, running, Mesh(world, layout), dtype)
     for module in (module for part in model.parts for module in part.modules()):

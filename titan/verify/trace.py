@@ -13,7 +13,7 @@ from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.float8 import convert_to_float8
 from titan.parallel.shards import draw_rows
-from titan.spec.config import JobConfig
+from titan.spec.config import JobConfig, Optimizer
 from titan.spec.shapes import Shape
 from titan.train.trainer import Trainer
 from titan.workloads.decoder import number_documents
@@ -76,7 +76,7 @@ def trace_plainly(
         name: nn.Parameter(draw_rows(name, p.shape, range(len(p)), initial_std(name), seed).to(stored).to(device, kept))
         for name, p in model.named_parameters()
     }
-    update = _plain_update(config, weights, dtype)
+    update = _plain_update(config.optimizer, training.dtype, weights, dtype)
     loader = TrainLoader(
         corpus, seq_len=training.seq_len, global_batch_size=global_batch_size, dp_rank=0, dp_size=1, seed=seed
     )
@@ -130,10 +130,9 @@ class Whole:
 
 
 def _plain_update(
-    config: JobConfig, weights: dict[str, nn.Parameter], dtype: torch.dtype
+    settings: Optimizer, stored: str, weights: dict[str, nn.Parameter], dtype: torch.dtype
 ) -> Callable[[int, float], None]:
-    settings = config.optimizer
-    if settings.name == "Muon" or settings.state_dtype != config.training.dtype:  # torch.optim has no twin for these
+    if settings.name == "Muon" or settings.state_dtype != stored:  # torch.optim has no twin for these
         ours = ShardOptimizer([Whole(*item) for item in weights.items()], settings, dtype)
         return lambda step, lr: ours.step(step, lr, torch.ones(()))
     theirs = getattr(torch.optim, settings.name)(

@@ -46,7 +46,8 @@ def fit_to_data(shape: Shape, config: JobConfig, corpora: Sequence[Corpus]) -> S
 
 
 def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dtype) -> Workload:
-    matmul = choose_matmul(config, mesh.world.device, dtype)
+    float8, mode = bool(config.model.converters), config.activation_checkpoint.mode
+    matmul = choose_matmul(config.training.matmul_backend, mesh.world.device, dtype, float8, mode)
     if isinstance(shape, WordShape):
         return WordWorkload(config, shape, matmul)
     attention = choose_attention(config, shape, mesh.layout, mesh.world, dtype)

@@ -3,16 +3,16 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
 from titan.checkpoint.store import ALONE, Ranks, Store, find_checkpoint, is_checkpoint, require_whole
 from titan.data.tokenizers.files import named_tokenizer
 from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
 from titan.runtime.agreement import require_same
-from titan.spec.config import JobConfig
+from titan.spec.config import Checkpointing, JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
+from titan.spec.load import changed
 from titan.spec.shapes import Shape, divisors, model_shape, shape_overrides
 from titan.spec.word import WORD_SHAPES, WordShape, word_shape
 from titan.workloads.hf.config import read_hf_shape
@@ -86,8 +86,8 @@ def _kind_of(source: str | None) -> str:
     return "a checkpoint" if is_checkpoint(Path(source).expanduser()) else "a folder of checkpoints"
 
 
-def check_saving(config: JobConfig, device: str) -> None:
-    if config.checkpoint.enable and config.checkpoint.async_mode == "async_with_pinned_mem" and device != "cuda":
+def check_saving(settings: Checkpointing, device: str) -> None:
+    if settings.enable and settings.async_mode == "async_with_pinned_mem" and device != "cuda":
         raise ConfigError(
             'checkpoint.async_mode="async_with_pinned_mem" needs a GPU, and this job runs on the CPU; use "async"'
         )
@@ -142,7 +142,7 @@ def _with_its_own_reading(start: Start, checkpoint: Checkpoint, ranks: Ranks) ->
     if not ranks.gather(bare)[0]:
         return start
     notice = f"{folder} was trained with {named} without the settings beside it, and goes on with its own copy"
-    config = _changed(start.config, "model", tokenizer_path=str(folder / TOKENIZER_FOLDER))
+    config = changed(start.config, {"model.tokenizer_path": str(folder / TOKENIZER_FOLDER)})
     return replace(start, config=config, notices=(*start.notices, notice))
 
 
@@ -156,7 +156,7 @@ def _with_batch(start: Start, rows: int, world_size: int) -> Start:
         )
     local = max(size for size in divisors(rows // dp) if size <= asked)
     notice = f"training.local_batch_size is {local} instead of {asked}, to keep the checkpoint's global batch of {rows}"
-    config = _changed(start.config, "training", global_batch_size=rows, local_batch_size=local)
+    config = changed(start.config, {"training.global_batch_size": rows, "training.local_batch_size": local})
     return replace(start, config=config, notices=(notice,) if local != asked else ())
 
 
@@ -185,8 +185,4 @@ def _overridden(shape: Shape, config: JobConfig) -> Shape:
 def _with_tokenizer(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
     if named_tokenizer(config) or checkpoint.manifest.tokenizer is None:
         return config
-    return _changed(config, "model", tokenizer_path=str(checkpoint.folder / TOKENIZER_FOLDER))
-
-
-def _changed(config: JobConfig, section: str, **values: Any) -> JobConfig:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+    return changed(config, {"model.tokenizer_path": str(checkpoint.folder / TOKENIZER_FOLDER)})
