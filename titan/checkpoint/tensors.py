@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX, FileSystem, _StorageInfo
+from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX, FileSystem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
@@ -30,6 +30,8 @@ from titan.checkpoint.manifest import Checkpoint, Checksum, new_digest
 from titan.runtime.dtypes import dtype_name
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object
+from titan.torch_private import StorageInfo
+from titan.torch_private.patches import local_corner
 
 INDEX_NAME = "tensors.json"
 _REMEDY = "restore the checkpoint from a copy, or use another step"
@@ -47,7 +49,7 @@ class Piece(NamedTuple):
     def of(cls, tensor: Tensor) -> Self:
         """This rank's part of `tensor`, sharing its memory."""
         if isinstance(tensor, DTensor):
-            return cls(tensor.to_local(), tuple(tensor.__create_chunk_list__()[0].offsets), tuple(tensor.shape))
+            return cls(tensor.to_local(), local_corner(tensor), tuple(tensor.shape))
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
 
 
@@ -95,7 +97,7 @@ class _Writer(dcp.FileSystemWriter):
                 offset = file.tell()
                 torch.save(planner.resolve_data(item), cast(IO[bytes], file))
                 length = file.tell() - offset
-                results.append(WriteResult(item.index, length, _StorageInfo(name, offset, length)))
+                results.append(WriteResult(item.index, length, StorageInfo(name, offset, length)))
             os.fsync(file.fileno())
         written: Future[list[WriteResult]] = Future()
         written.set_result(results)

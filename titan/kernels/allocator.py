@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from titan import torch_private
 from titan.data.cache import build_once, fingerprint_of
 from titan.spec.errors import InputError, TitanError
 from titan.spec.files import cache_folder
@@ -31,7 +32,7 @@ def use_cuda_allocator() -> str:
         if variable in os.environ:
             return os.environ[variable]
     # PyTorch reads the variables once, and a mere question about the GPU may have made it do so already.
-    torch._C._accelerator_setAllocatorSettings(_GROWING_SEGMENTS)
+    torch_private.set_allocator_settings(_GROWING_SEGMENTS)
     return _GROWING_SEGMENTS
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from titan.torch_private import onednn_linear
+
 
 def available() -> bool:
-    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return torch.backends.mkldnn.is_available() and onednn_linear is not None
 
 
 def beats_blas() -> bool:
@@ -31,7 +33,7 @@ def beats_blas() -> bool:
 def mm(a: Tensor, b: Tensor) -> Tensor:
     # oneDNN's fast kernels take `b` by rows or by columns, but not with gaps.
     weight = b.T if b.is_contiguous() else b.T.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(a, weight, None, "none", [], "")
+    return onednn_linear(a, weight, None, "none", [], "")
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from titan.spec.hardware import find_device
+from titan.torch_private import onednn_linear
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def matmul_seconds(device: torch.device, dtype: torch.dtype, size: int, repeats:
         start = time.perf_counter()
         for _ in range(queued):
             if onednn:
-                torch.ops.mkldnn._linear_pointwise(a, a, None, "none", [], "")
+                onednn_linear(a, a, None, "none", [], "")
             else:
                 torch.mm(a, a.T)
         synchronize(device)
@@ -42,7 +43,7 @@ def synchronize(device: torch.device) -> None:
 
 def matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
     """The best rate over growing sizes, up to one that takes a noticeable time, and over the libraries at hand."""
-    has_onednn = device.type == "cpu" and dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    has_onednn = device.type == "cpu" and dtype == torch.float32 and onednn_linear is not None
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         seconds = min(matmul_seconds(device, dtype, size, 8, onednn) for onednn in {False, has_onednn})

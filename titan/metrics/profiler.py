@@ -16,6 +16,7 @@ from titan.metrics.extras import Extra
 from titan.spec.config import Profiling
 from titan.spec.disks import writing
 from titan.spec.files import write_atomically
+from titan.torch_private import memory_snapshot, record_memory_history
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,11 @@ class Profiler:
         self._recording = False
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or every rank announces every trace
         if settings.enable_memory_snapshot:
-            torch.cuda.memory._record_memory_history(max_entries=100_000)
+            record_memory_history(max_entries=100_000)
 
     def close(self) -> None:
         if self._settings.enable_memory_snapshot:
-            torch.cuda.memory._record_memory_history(enabled=None)
+            record_memory_history(enabled=None)
 
     def due(self, step: int) -> bool:
         """A window of watched steps ends at a multiple of the frequency. One that the run would cut short is none."""
@@ -98,7 +99,7 @@ class Profiler:
         """Opens at https://pytorch.org/memory_viz."""
         if self._settings.enable_memory_snapshot:
             path = self.snapshots.folder / name / f"rank{self._rank}_memory_snapshot.pickle"
-            self.snapshots.attempt(lambda: write_atomically(path, pickle.dumps(torch.cuda.memory._snapshot())))
+            self.snapshots.attempt(lambda: write_atomically(path, pickle.dumps(memory_snapshot())))
 
 
 def _export(trace: profile, path: Path) -> None:

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import init_device_mesh
 
+from titan import torch_private
 from titan.micro.steps import Measurement, Skip, summarize, time_windows, warm_up
 from titan.micro.timing import seconds_per_call
 from titan.micro.updates import UpdateCheck, sample
 from titan.runtime.world import World
 from titan.spec.micro import MicroCompile, OptimizerConfig, Variant
 from titan.spec.shapes import Shape, model_shape
+from titan.torch_private.patches import plain_local
 from titan.workloads.workload import plain_model
 
 _WEIGHT_STD = 0.02
@@ -61,11 +63,6 @@ def parameter_shapes(shape: Shape) -> dict[str, torch.Size]:
     return {name: parameter.shape for name, parameter in model.named_parameters()}
 
 
-def local(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, dtensor.DTensor) else tensor
-
-
 def random_parameters(shapes: dict[str, torch.Size], world: World, variant: Variant) -> dict[str, nn.Parameter]:
     """On several ranks they are DTensors cut by rows, as FSDP2 hands them to an optimizer."""
     mesh = init_device_mesh(world.device.type, (world.size,)) if world.size > 1 else None
@@ -81,8 +78,8 @@ def random_parameters(shapes: dict[str, torch.Size], world: World, variant: Vari
         # A differentiable step runs under autograd, which refuses to update in place a leaf that it tracks.
         parameters[name] = weight = nn.Parameter(empty(shape), requires_grad="differentiable" not in variant.flags)
         weight.grad = empty(shape)
-        local(weight).normal_(0, _WEIGHT_STD, generator=generator)
-        local(weight.grad).normal_(generator=generator)
+        plain_local(weight).normal_(0, _WEIGHT_STD, generator=generator)
+        plain_local(weight.grad).normal_(generator=generator)
     return parameters
 
 
@@ -100,8 +97,8 @@ class Stepper:
 
     def __init__(self, parameters: dict[str, nn.Parameter], variant: Variant, compiling: MicroCompile) -> None:
         self.optimizers = build_optimizers(parameters, variant)
-        self.weights = {name: local(p) for name, p in parameters.items()}
-        self._grads = {name: local(p.grad) for name, p in parameters.items() if p.grad is not None}
+        self.weights = {name: plain_local(p) for name, p in parameters.items()}
+        self._grads = {name: plain_local(p.grad) for name, p in parameters.items() if p.grad is not None}
         self._check, self._fresh = UpdateCheck(partial(sample, self.weights)), sample(self._grads)
         self._steps: list[Callable[[], object]] = [
             torch.compile(one.step, backend=compiling.backend) if compiling.enable else one.step
@@ -125,7 +122,7 @@ class Stepper:
     @property
     def state_bytes(self) -> int:
         states = [state for optimizer in self.optimizers for state in optimizer.state.values()]
-        return _bytes(local(value) for state in states for value in state.values() if isinstance(value, Tensor))
+        return _bytes(plain_local(value) for state in states for value in state.values() if isinstance(value, Tensor))
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -162,4 +159,4 @@ def time_optimizer(config: OptimizerConfig, world: World) -> Measurement:
 
 
 def _compiled_graphs() -> int:
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return torch_private.compile_counters["stats"]["unique_graphs"]

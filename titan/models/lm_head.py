@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from titan.torch_private import keeps_graph
+
 
 def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -110,7 +112,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         dtype = ctx.saved_tensors[0].dtype
         # A zero-bubble schedule keeps the graph and comes through here twice.
-        spent = not torch._C._autograd._get_current_graph_task_keep_graph()
+        spent = not keeps_graph()
         # A 1-element vector, unlike a scalar tensor, keeps its precision in the product.
         scaled = [
             torch.mul(g, scale.reshape(1), out=g if spent and g.dtype == dtype else torch.empty_like(g, dtype=dtype))

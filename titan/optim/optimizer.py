@@ -11,6 +11,7 @@ from torch.optim.adam import adam
 
 from titan.optim import muon
 from titan.spec import config
+from titan.torch_private import foreach_div_
 
 
 class Updatable(Protocol):
@@ -72,7 +73,7 @@ class ShardOptimizer:
         weights, grads, means, squares = working
         divisor = grad_divisor.to(grads[0].device)
         if not fused:  # the fused kernel clips as it reads
-            torch._foreach_div_(grads, divisor)
+            foreach_div_(grads, divisor)
         done = torch.full((len(pieces),), number - 1.0, device=divisor.device if fused else "cpu")
         adam(
             weights,

@@ -8,12 +8,17 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.distributed import _symmetric_memory
 
 from titan.spec.errors import TitanError
+from titan.torch_private import (
+    ASYNC_TP_OPTION,
+    CustomGraphPass,
+    all_gather_op,
+    enable_symmetric_memory,
+    reduce_scatter_op,
+)
 
-_PLAIN = ("_c10d_functional.all_gather_into_tensor.", "_c10d_functional.reduce_scatter_tensor.")
+_PLAIN = (f"{all_gather_op}.", f"{reduce_scatter_op}.")
 
 
 class AsyncTP(CustomGraphPass):
@@ -23,13 +28,13 @@ class AsyncTP(CustomGraphPass):
         self._fused = self._plain = 0
         self.counts: dict[str, int] | None = None  # of the graphs of the first training pass
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # deprecated, yet inductor asks for it
-            if enable := getattr(_symmetric_memory, "enable_symm_mem_for_group", None):
-                enable(group.group_name)
+            if enable_symmetric_memory:
+                enable_symmetric_memory(group.group_name)
 
     @property
     def inductor_options(self) -> dict[str, Any]:
         # A graph from the cache would not be counted.
-        return {"_micro_pipeline_tp": True, "post_grad_custom_post_pass": self, "fx_graph_cache": False}
+        return {ASYNC_TP_OPTION: True, "post_grad_custom_post_pass": self, "fx_graph_cache": False}
 
     def __call__(self, graph: fx.Graph) -> None:
         called = [str(node.target) for node in graph.nodes if node.op == "call_function"]

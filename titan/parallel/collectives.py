@@ -8,23 +8,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives
 from torch import Tensor
 
-_ops = torch.ops._c10d_functional
+from titan.torch_private import all_gather_op, all_reduce_op, all_to_all_op, reduce_scatter_op, wait_op
 
 
 def wait(started: Tensor) -> Tensor:
-    return _ops.wait_tensor(started)
+    return wait_op(started)
 
 
 def all_gather(x: Tensor, size: int, group: str) -> Tensor:
-    return wait(_ops.all_gather_into_tensor(x.contiguous(), size, group))
+    return wait(all_gather_op(x.contiguous(), size, group))
 
 
 def start_reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
     """The result may be read only through `wait`."""
-    return _ops.reduce_scatter_tensor(x.contiguous(), "sum", size, group)
+    return reduce_scatter_op(x.contiguous(), "sum", size, group)
 
 
 def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
@@ -33,12 +32,12 @@ def reduce_scatter(x: Tensor, size: int, group: str) -> Tensor:
 
 def all_to_all(x: Tensor, size: int, group: str) -> Tensor:
     parts = [len(x) // size] * size
-    return wait(_ops.all_to_all_single(x.contiguous(), parts, parts, group))
+    return wait(all_to_all_op(x.contiguous(), parts, parts, group))
 
 
 def largest(x: Tensor, group: str) -> Tensor:
     """It has no gradient."""
-    return wait(_ops.all_reduce(x, "max", group))
+    return wait(all_reduce_op(x, "max", group))
 
 
 _ADJOINT = {all_gather: reduce_scatter, reduce_scatter: all_gather, all_to_all: all_to_all}

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+
+from titan.torch_private import AllGather, ReduceScatter
 
 
 def _shift(received: Tensor, sent: Tensor, distance: int, group: dist.ProcessGroup) -> None:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from titan.parallel.shards import Shard
 from titan.runtime.world import World
+from titan.torch_private import foreach_norm
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
     """In float32, where `get_total_norm` would keep the three digits of bfloat16 gradients."""
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)))
+    return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors, 2, dtype=torch.float32)))
 
 
 def total_grad_norm(shards: Sequence[Shard], world: World) -> Tensor:

@@ -16,6 +16,7 @@ from titan.parallel.grad_norm import total_grad_norm
 from titan.parallel.mesh import Mesh
 from titan.parallel.pipeline import Pipeline
 from titan.parallel.shards import Shard
+from titan.torch_private import foreach_zero_
 
 
 class Inputs(NamedTuple):
@@ -64,7 +65,7 @@ class ParallelModel:
             self.async_tp.after_training_pass()
         self._sum_partial_gradients()
         if self.mesh.world.simulated:  # the fake group's reductions leave their results unwritten
-            torch._foreach_zero_([shard.grad for shard in self.shards])
+            foreach_zero_([shard.grad for shard in self.shards])
         return Loss(total, tokens)
 
     @torch.no_grad()

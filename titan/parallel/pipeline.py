@@ -1,41 +1,17 @@
 """Runs this rank's stages under a schedule of `torch.distributed.pipelining`."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
-from torch.distributed.fsdp import FSDPModule
 
 from titan.parallel.data import Accumulation
 from titan.parallel.mesh import Mesh
 from titan.spec.config import Parallelism
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name
-
-# From torch 2.15 on, a schedule can be told that its round is not the step's last.
-DEFERS_REDUCTIONS = "finalize_gradients" in inspect.signature(pipelining.Schedule1F1B.step).parameters
-
-
-class _Stage(pipelining.PipelineStage):
-    """Before that, a stage ends every round as a whole step: it reduces the gradients and frees the weights."""
-
-    prepare_reduction: Callable[[nn.Module], None]
-
-    def perform_reduce_grad(self, grad_scale_factor: int) -> None:
-        if DEFERS_REDUCTIONS:
-            super().perform_reduce_grad(grad_scale_factor)
-        elif isinstance(self.submod, FSDPModule) and torch.is_grad_enabled():
-            self.prepare_reduction(self.submod)
-            self.submod._get_fsdp_state()._root_post_backward_final_callback()
-
-
-class _LoneStage(_Stage):
-    """A stage of a simulated job. Stages vote on whether all declared their shapes, and here no answer would come."""
-
-    def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
-        return torch.tensor([1])
+from titan.torch_private.patches import DEFERS_REDUCTIONS, AccumulatingStage, LoneStage, ScheduleActions
 
 
 class Pipeline:
@@ -49,7 +25,7 @@ class Pipeline:
         dtype: torch.dtype,
     ) -> None:
         layout, device = mesh.layout, mesh.world.device
-        self._first, self._rank = stages[0].first, mesh.pp_rank
+        self._first = stages[0].first
         self._scale = torch.ones((), device=device)
         # Declared shapes spare the stages a trial run to find them.
         tokens = torch.empty(
@@ -58,7 +34,7 @@ class Pipeline:
         hidden = torch.empty(tokens.numel() // layout.tp, width, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         self._runners = runners = [
-            (_LoneStage if mesh.world.simulated else _Stage)(
+            (LoneStage if mesh.world.simulated else AccumulatingStage)(
                 part,
                 stage.index,
                 stage.count,
@@ -76,8 +52,7 @@ class Pipeline:
             loss_fn=self._with_scaled_gradient,
             scale_grads=False,
         )
-        # An interleaved schedule also has actions of its own that gather a stage and free it.
-        self._actions = getattr(self._schedule, "pipeline_order_with_comms", None)
+        self._actions = ScheduleActions(self._schedule, mesh.pp_rank)
         self._round: dict[str, bool] = {}
 
     def prepare_round(self, accumulation: Accumulation, first: bool, last: bool) -> None:
@@ -88,12 +63,7 @@ class Pipeline:
         for runner in self._runners:
             runner.prepare_reduction = partial(accumulation.prepare, last=last)
         if accumulation.keeps_weights:
-            self._leave_out({name for name, due in (("UNSHARD", first), ("RESHARD", last)) if not due})
-
-    def _leave_out(self, kinds: set[str]) -> None:
-        if self._actions is not None:
-            own = [action for action in self._actions[self._rank] if action.computation_type.name not in kinds]
-            self._schedule.pipeline_order_with_comms = self._actions | {self._rank: own}
+            self._actions.leave_out({name for name, due in (("UNSHARD", first), ("RESHARD", last)) if not due})
 
     def _with_scaled_gradient(self, loss: Tensor, _target: Tensor) -> Tensor:
         return loss.detach() + (loss - loss.detach()) * self._scale
@@ -102,7 +72,7 @@ class Pipeline:
         """The summed loss on the last stage's rank, and zero elsewhere. Without `scale` there is no backward pass."""
         losses: list[Tensor] = []
         if scale is None:
-            self._leave_out(set())
+            self._actions.leave_out(set())
         step = self._schedule.eval if scale is None else partial(self._schedule.step, **self._round)
         self._scale = self._scale if scale is None else scale
         step(*([tokens] if self._first else []), target=inputs["labels"], losses=losses, return_outputs=False, **inputs)

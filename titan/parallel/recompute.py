@@ -9,20 +9,19 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from titan import torch_private as private
 from titan.spec.config import ActivationCheckpoint
 
-_aten = torch.ops.aten
 _MATMULS = {"aten::mm", "aten::_scaled_mm", "titan::onednn_mm"}
-_ALWAYS_SAVED = {
-    _aten._scaled_dot_product_cudnn_attention.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _aten.max.default,  # float8 scales: tiny, and a whole pass to find again
-    torch.ops._c10d_functional.all_reduce.default,
-    torch.ops._c10d_functional.reduce_scatter_tensor.default,
-    torch.ops._c10d_functional.all_to_all_single.default,
-}
+_ATTENTION = (
+    private.cpu_attention_op,
+    private.cudnn_attention_op,
+    private.efficient_attention_op,
+    private.flash_attention_op,
+)
+_COLLECTIVES = (private.all_reduce_op, private.all_to_all_op, private.reduce_scatter_op)
+# A maximum is a float8 scale: tiny, and a whole pass to find again.
+_ALWAYS_SAVED = {op.default for op in (*_ATTENTION, *_COLLECTIVES, torch.ops.aten.max)}
 
 
 def _selective_contexts(every: int) -> Any:
@@ -51,12 +50,10 @@ def _recomputed(forward: Callable[..., Any], **options: Any) -> Callable[..., An
 
 def apply_recompute(blocks: dict[int, nn.Module], settings: ActivationCheckpoint) -> None:
     """Replaces `forward` rather than wrapping the block, so that parameter names stay as they are."""
-    from torch._functorch import config
-
-    config.activation_memory_budget = settings.memory_budget if settings.mode == "memory_budget" else 1.0
+    budget = settings.memory_budget if settings.mode == "memory_budget" else 1.0
+    private.functorch_config.activation_memory_budget = budget
+    logging.getLogger(private.RECOMPUTE_LOGGER).setLevel(logging.ERROR)
     option = settings.selective_ac_option
-    # Every rank would be warned against in-place operators, of which the blocks have none.
-    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)
     recomputed = partial(_recomputed, early_stop=settings.early_stop)
     for number, block in blocks.items():
         if settings.mode == "selective" and option in _CONTEXTS:

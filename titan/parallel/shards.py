@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as Along
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from titan.parallel.owners import map_on_owners
+from titan.torch_private import DTensorSpec, TensorMeta
+from titan.torch_private.patches import plain_local
 
 # Initial values are drawn in blocks of rows of about this many elements. Changing it changes every model.
 _BLOCK_ELEMENTS = 1 << 20
@@ -26,12 +27,6 @@ def share(whole: range, parts: int, index: int) -> range:
     """Part `index` as FSDP and DTensor cut: equal parts, rounded up, so the last ones may be short or empty."""
     length = -(-len(whole) // parts)
     return whole[index * length : (index + 1) * length]
-
-
-def _local(tensor: Tensor) -> Tensor:
-    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    # For float8 all-gather, torchao wraps the weight once more.
-    return getattr(local, "_tensor", local).detach()
 
 
 @dataclass(frozen=True)
@@ -61,12 +56,12 @@ class Shard:
 
     @property
     def weight(self) -> Tensor:
-        return _local(self.parameter)
+        return plain_local(self.parameter)
 
     @property
     def grad(self) -> Tensor:
         assert self.parameter.grad is not None, f"{self.name} got no gradient"
-        return _local(self.parameter.grad)
+        return plain_local(self.parameter.grad)
 
     @property
     def copies(self) -> int:
@@ -89,7 +84,6 @@ class Shard:
         """A piece shaped like this one (weight, gradient or moment) as a DTensor of the whole. They share memory."""
         placements = (Replicate(), Replicate() if self.tp_dim is None else Along(self.tp_dim), Along(0))
         whole = TensorMeta(self.shape, torch.empty(self.shape, device="meta").stride(), piece.dtype)
-        # Not from_local, which would move an offloaded piece to the mesh's device.
         return DTensor(piece, DTensorSpec(self.mesh, placements, whole), requires_grad=False)
 
     def gather(self, piece: Tensor) -> Tensor:

@@ -7,11 +7,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _world
 
 from titan.runtime.agreement import name_ranks
+from titan.torch_private import dump_gloo_trace, dump_nccl_trace, process_groups
 
 Report = dict[str, Any]
 
@@ -20,13 +19,10 @@ def own_report() -> Report:
     """Where this rank's main thread is, and the last collective that it entered in each of its groups."""
     groups = {
         group.group_name: {"name": group.group_desc, "ranks": list(ranks), "count": 0, "operation": ""}
-        for group, ranks in list(_world.pg_group_ranks.items())
+        for group, ranks in list(process_groups.pg_group_ranks.items())
         if isinstance(group, ProcessGroup)  # groups without this rank are there too, as a marker
     }
-    recorder = torch._C._distributed_c10d
-    for dump in filter(
-        None, (getattr(recorder, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
-    ):
+    for dump in filter(None, (dump_gloo_trace, dump_nccl_trace)):
         for entry in json.loads(dump()).get("entries", []):
             group = groups.get(entry["process_group"][0])
             if group is not None and not entry["is_p2p"] and entry["collective_seq_id"] >= group["count"]:

@@ -104,7 +104,7 @@ def join_world(
     timeout = timedelta(seconds=timeout_s)
     store: dist.Store = dist.HashStore()
     if simulated_size is not None:
-        import torch.testing._internal.distributed.fake_pg as _  # noqa: F401  (registers the backend)
+        from titan.torch_private import fake_backend  # noqa: F401  (registers it)
 
         dist.init_process_group("fake", rank=simulated_rank, world_size=simulated_size, store=store)
         return World(simulated_rank, simulated_size, place, timeout, store, None, simulated=True)

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import torch
 import torch.distributed as dist
-from torch._functorch import config as functorch_config
 from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
 from titan.kernels.allocator import release_memory
 from titan.runtime import torchrun
+from titan.torch_private import RECOMPUTE_LOGGER, functorch_config
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def borrowed_process() -> Iterator[None]:
         undo.callback(gc.collect)  # a trainer is full of cycles
         undo.callback(setattr, sys, "excepthook", sys.excepthook)  # a process group wraps it
         undo.callback(setattr, functorch_config, "activation_memory_budget", functorch_config.activation_memory_budget)
-        undo.callback((log := logging.getLogger("torch._higher_order_ops.wrap")).setLevel, log.level)
+        undo.callback((log := logging.getLogger(RECOMPUTE_LOGGER)).setLevel, log.level)
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         undo.callback(_set_determinism, _determinism())
         if torch.cuda.is_initialized():

@@ -2,7 +2,6 @@
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 from titan.data.corpus import open_corpus
 from titan.data.loader import Batch, TrainLoader
@@ -15,6 +14,7 @@ from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.load import changed, with_overrides
 from titan.spec.shapes import DecoderShape
+from titan.torch_private import FakeTensorMode
 from titan.train.build import allocate
 from titan.train.journal import Journal
 from titan.train.resume.start import first_start

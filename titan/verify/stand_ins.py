@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.decomposition import select_decomp_table
 
+from titan.torch_private import aot_autograd, inductor_decompositions, min_cut_partition
+from titan.torch_private.patches import takes_a_list
 from titan.verify.tracker import TensorTracker
 
 _aten, _prims = torch.ops.aten, torch.ops.prims
@@ -40,17 +39,12 @@ def inductor_without_kernels(tracker: TensorTracker) -> Callable[..., Any]:
 
     def compile_graph(graph: fx.GraphModule, _inputs: Any) -> Callable[[list[Any]], Any]:
         fused = _fused_away(graph.graph)
-
-        def run(inputs: list[Any]) -> Any:
-            return _FusingInterpreter(graph, fused, tracker).boxed_run(inputs)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return takes_a_list(lambda inputs: _FusingInterpreter(graph, fused, tracker).boxed_run(inputs))
 
     return aot_autograd(
         fw_compiler=compile_graph,
-        decompositions=select_decomp_table(),
-        partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
+        decompositions=inductor_decompositions(),
+        partition_fn=partial(min_cut_partition, compiler="inductor"),
         keep_inference_input_mutations=True,
     )
 

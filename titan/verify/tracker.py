@@ -5,14 +5,14 @@ PyTorch's own trackers refuse a second micro-batch and overcount fused optimizer
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
-from torch.utils._pytree import tree_leaves
+
+from titan.torch_private import FakeTensorMode, TorchDispatchMode, is_wrapper_type, tree_leaves, wait_op
+from titan.torch_private.patches import watching_resizes
 
 
 class TensorTracker(TorchDispatchMode):
@@ -54,26 +54,23 @@ class TensorTracker(TorchDispatchMode):
     def _forget(self, key: int) -> None:
         self.live_bytes -= self._sizes.pop(key)
 
+    def _resized(self, storage: torch.UntypedStorage, size: int) -> None:
+        if id(storage) in self._sizes:
+            self._set(id(storage), size)
+
     def __enter__(self) -> Self:
-        # FSDP frees gathered weights by resizing their storage, which is no operator.
-        self._resize = resize = torch.UntypedStorage.resize_
-
-        def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
-            if id(storage) in self._sizes:
-                self._set(id(storage), size)
-            return resize(storage, size)
-
-        torch.UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
+        self._watching = ExitStack()
+        self._watching.enter_context(watching_resizes(self._resized))
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
+        self._watching.close()
         super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(is_traceable_wrapper_subclass_type, types)):
+        if any(map(is_wrapper_type, types)):
             return NotImplemented  # it comes back as operators on the plain tensors inside
-        if func is torch.ops._c10d_functional.wait_tensor.default and self._fake_mode is not None:
+        if func is wait_op.default and self._fake_mode is not None:
             return args[0]  # as the real one does; the fake one makes a copy
         result = func(*args, **(kwargs or {}))
         self.add(result)

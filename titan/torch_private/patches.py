@@ -1,0 +1,81 @@
+"""Where titan changes what PyTorch does, or reads the inside of its objects."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import pipelining
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+# From torch 2.15 on, a schedule can be told that its round is not the step's last.
+DEFERS_REDUCTIONS = "finalize_gradients" in inspect.signature(pipelining.Schedule1F1B.step).parameters
+
+
+class AccumulatingStage(pipelining.PipelineStage):
+    """Before that, a stage ends every round as a whole step: it reduces the gradients and frees the weights."""
+
+    prepare_reduction: Callable[[nn.Module], None]
+
+    def perform_reduce_grad(self, grad_scale_factor: int) -> None:
+        if DEFERS_REDUCTIONS:
+            super().perform_reduce_grad(grad_scale_factor)
+        elif isinstance(self.submod, FSDPModule) and torch.is_grad_enabled():
+            self.prepare_reduction(self.submod)
+            self.submod._get_fsdp_state()._root_post_backward_final_callback()
+
+
+class LoneStage(AccumulatingStage):
+    """A stage of a simulated job. Stages vote on whether all declared their shapes, and here no answer would come."""
+
+    def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
+        return torch.tensor([1])
+
+
+class ScheduleActions:
+    """An interleaved schedule has actions of its own that gather a stage and free it, and no setting against them."""
+
+    def __init__(self, schedule: Any, rank: int) -> None:
+        self._schedule, self._rank = schedule, rank
+        self._all = getattr(schedule, "pipeline_order_with_comms", None)
+
+    def leave_out(self, kinds: Collection[str]) -> None:
+        if self._all is not None:
+            own = [action for action in self._all[self._rank] if action.computation_type.name not in kinds]
+            self._schedule.pipeline_order_with_comms = self._all | {self._rank: own}
+
+
+def plain_local(tensor: Tensor) -> Tensor:
+    """This rank's memory, without the cost of `to_local`. For float8 all-gather, torchao wraps a weight once more."""
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return getattr(local, "_tensor", local).detach()
+
+
+def local_corner(tensor: DTensor) -> tuple[int, ...]:
+    """Where this rank's piece begins, as DCP asks for it."""
+    return tuple(tensor.__create_chunk_list__()[0].offsets)
+
+
+def takes_a_list(run: Any) -> Any:
+    """Marks a compiled graph that is handed its inputs in one list, which it empties so that they can be freed."""
+    run._boxed_call = True
+    return run
+
+
+@contextmanager
+def watching_resizes(notice: Callable[[torch.UntypedStorage, int], None]) -> Iterator[None]:
+    """FSDP frees gathered weights by resizing their storage, which is no operator."""
+    resize = torch.UntypedStorage.resize_
+
+    def watched(storage: torch.UntypedStorage, size: int) -> Any:
+        notice(storage, size)
+        return resize(storage, size)
+
+    torch.UntypedStorage.resize_ = watched  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.UntypedStorage.resize_ = resize  # type: ignore[method-assign]
