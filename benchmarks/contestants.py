@@ -20,8 +20,8 @@ from titan.metrics.environment import describe_environment
 from titan.spec.check import check_job
 from titan.spec.hardware import find_device, utilization
 from titan.spec.load import flatten
+from titan.spec.model import flavor_shape
 from titan.spec.record import RECORD_NAME, RunRecord, read_record
-from titan.spec.shapes import flavor_shape
 
 HERE = Path(os.path.relpath(Path(__file__).parent))
 PEERS = Path(os.environ.get("TITAN_PEER_DIR", "~/.cache/titan-peer")).expanduser()

@@ -18,7 +18,7 @@ from titan.micro.optimizer import parameter_shapes
 from titan.results.read import STEP_TIME
 from titan.results.stats import ratio_in_turns
 from titan.runtime.world import device_type
-from titan.spec.shapes import model_shape
+from titan.spec.model import model_shape
 
 REFERENCE = """
 import json, sys, torch

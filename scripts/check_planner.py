@@ -33,8 +33,8 @@ from titan.results.read import case_of
 from titan.runtime.world import World
 from titan.spec.files import write_atomically
 from titan.spec.load import load_config
+from titan.spec.model import flavor_shape
 from titan.spec.record import RunRecord
-from titan.spec.shapes import flavor_shape
 from titan.train.build import build_trainer
 
 Case = dict[str, Any]

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from titan.spec.families import WORD_SHAPES
 from titan.spec.record import read_record
-from titan.spec.word import WORD_SHAPES
 
 WINDOW, STEPS = 50, 1100  # the first window is start-up, and the last one holds the validation
 MOST_GROWTH = 0.02

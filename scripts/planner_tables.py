@@ -18,7 +18,7 @@ from titan.plan.search import Search
 from titan.report.document import Block, Paragraph, Table
 from titan.report.plan import layout_text, recomputation_text
 from titan.spec.load import flatten, load_config
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 from titan.spec.toml import read_toml
 
 DATA = Path(__file__).parents[1] / "benchmarks/planner"

@@ -8,7 +8,7 @@ from tests.bench.records import titan
 from tests.tiny import ROOT, flags, run_python
 from titan.report.runs import load_report
 from titan.spec.load import load_config
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 
 NARROW = {"model.dim": 32, "model.n_layers": 1, "model.ffn_dim": 64, "model.vocab_size": 64, "training.seq_len": 16}
 PEER = """#!{python}

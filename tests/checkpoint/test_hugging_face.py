@@ -29,8 +29,8 @@ from titan.cli.main import main
 from titan.data.corpus import open_corpus
 from titan.data.loader import TrainLoader
 from titan.spec.errors import InputError
+from titan.spec.families import FLAVORS
 from titan.spec.load import with_overrides
-from titan.spec.shapes import FLAVORS
 from titan.train.build import build_trainer
 from titan.train.resume.start import find_start
 from titan.train.resume.state import restore

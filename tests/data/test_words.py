@@ -13,7 +13,7 @@ from titan.data.text import documents
 from titan.data.tokenizers import words
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
-from titan.spec.shapes import model_shape
+from titan.spec.model import model_shape
 
 TEXT = "b a <s> b\n\nc  b\ta <unk> naïve,\n"
 

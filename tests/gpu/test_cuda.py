@@ -13,7 +13,7 @@ import torch
 from tests.tiny import flags, last_record, tiny_config
 from titan.cli.main import main
 from titan.runtime.world import join_world
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 from titan.train.build import build_trainer
 from titan.verify.judge import verify
 from titan.verify.trace import trace_trainer

@@ -13,8 +13,9 @@ from titan.metrics.memory import Memory
 from titan.metrics.meter import STEADY, WARMUP, Meter, RankWindow, Window
 from titan.metrics.sinks import tagged
 from titan.metrics.summary import Tally
+from titan.spec.families import FLAVORS
 from titan.spec.layout import Layout, resolve_layout
-from titan.spec.shapes import FLAVORS, flavor_shape
+from titan.spec.model import flavor_shape
 
 GIB, CPU = 2**30, torch.device("cpu")
 SHAPE = flavor_shape(tiny_config().model)

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from titan.models.word import WordModel, initial_std
 from titan.spec.load import load_config
-from titan.spec.shapes import model_shape
-from titan.spec.word import WordShape
+from titan.spec.model import model_shape
+from titan.spec.shapes import WordShape
 
 SHAPES = [
     WordShape("word_transformer", 9, 2, 3, 14, 23),

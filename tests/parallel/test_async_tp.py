@@ -24,7 +24,7 @@ from titan.plan.predict import predict
 from titan.runtime.world import join_world
 from titan.spec.errors import TitanError
 from titan.spec.load import with_overrides
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.verify.judge import relative_error

@@ -16,8 +16,8 @@ from titan.parallel.pipeline import DEFERS_REDUCTIONS
 from titan.runtime.watchdog import Watchdog
 from titan.spec.layout import resolve_layout
 from titan.spec.load import with_overrides
+from titan.spec.model import flavor_shape
 from titan.spec.pipeline import split_stages
-from titan.spec.shapes import flavor_shape
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop

@@ -6,7 +6,7 @@ from titan.plan.job import describe_job
 from titan.plan.memory import rank_memory
 from titan.runtime.world import join_world
 from titan.spec.load import load_config
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 from titan.train.build import build_trainer
 from titan.verify.dry_run import step_on_fake_tensors, track_step
 from titan.verify.tracker import TensorTracker

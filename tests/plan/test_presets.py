@@ -12,7 +12,7 @@ from titan.plan.search import TIE, Search
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError
 from titan.spec.load import load_config
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 from titan.spec.toml import presets_folder
 
 H100 = describe_cluster("h100", ByHand())

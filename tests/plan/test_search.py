@@ -15,7 +15,7 @@ from titan.plan.search import TIE, Search
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError
 from titan.spec.load import load_config, with_overrides
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 
 RECOMPUTATIONS = [{"mode": "none"}, {"mode": "full"}, {"option": "op"}, {"option": "pointwise"}, {"option": "2"}]
 

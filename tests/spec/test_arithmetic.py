@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from tests.tiny import tiny_config
 from titan.spec.errors import InputError
+from titan.spec.families import FLAVORS
 from titan.spec.hardware import find_device
 from titan.spec.layout import resolve_layout
 from titan.spec.load import load_config
+from titan.spec.model import flavor_shape
 from titan.spec.pipeline import split_stages
 from titan.spec.record import RunRecord, read_record
-from titan.spec.shapes import FLAVORS, flavor_shape
 
 FIXTURE = Path(__file__).parent / "fixtures" / "run-format-1.json"
 

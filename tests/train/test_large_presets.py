@@ -11,7 +11,7 @@ from titan.parallel.mesh import Mesh
 from titan.runtime.world import join_world
 from titan.spec.check import check_job
 from titan.spec.load import load_config
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 from titan.train.build import allocate
 from titan.train.trainer import Trainer
 from titan.workloads.decoder import DecoderWorkload

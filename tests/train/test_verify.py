@@ -9,7 +9,7 @@ from tests.tiny import run_python, tiny_config
 from titan.cli.verify import _lines
 from titan.spec.check import check_job
 from titan.spec.load import load_config
-from titan.spec.shapes import flavor_shape
+from titan.spec.model import flavor_shape
 from titan.train.trainer import Trainer
 from titan.verify.judge import scale_down, verify
 

@@ -15,7 +15,7 @@ from tests.parallel.layouts import PARTS, assert_same_training
 from tests.ranks import run_ranks
 from tests.tiny import flags, last_record
 from titan.spec.load import load_config
-from titan.spec.shapes import model_shape
+from titan.spec.model import model_shape
 from titan.train.build import build_trainer
 from titan.verify.judge import verify
 from titan.verify.trace import trace_plainly, trace_trainer

@@ -5,11 +5,11 @@ from dataclasses import asdict
 from titan.cli.arguments import at_least, job_parser, parse_job, print_json
 from titan.data.sources import is_hub_name
 from titan.spec.check import check_job
+from titan.spec.families import WORD_SHAPES
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.layout import least_world_size
 from titan.spec.shapes import DecoderShape
 from titan.spec.toml import as_toml
-from titan.spec.word import WORD_SHAPES
 from titan.train.resume.start import first_start
 
 

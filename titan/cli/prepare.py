@@ -13,8 +13,8 @@ from titan.data.tokenizers.files import named_tokenizer
 from titan.spec.config import JobConfig, TokenDtype
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
+from titan.spec.model import model_shape
 from titan.spec.overrides import parse_overrides
-from titan.spec.shapes import model_shape
 from titan.train.resume.start import first_start
 
 log = logging.getLogger(__name__)

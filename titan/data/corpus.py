@@ -25,8 +25,8 @@ from titan.data.tokens.sampling import Mixture, Synthetic, Tokens
 from titan.data.tokens.stream import Stream
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.shapes import vocabulary_follows_data
-from titan.spec.word import WORD_SHAPES
+from titan.spec.families import WORD_SHAPES
+from titan.spec.model import vocabulary_follows_data
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,8 @@ from titan.micro.timing import seconds_per_call
 from titan.micro.updates import UpdateCheck, sample
 from titan.runtime.world import World
 from titan.spec.micro import MicroCompile, OptimizerConfig, Variant
-from titan.spec.shapes import Shape, model_shape
+from titan.spec.model import model_shape
+from titan.spec.shapes import Shape
 from titan.torch_private.patches import plain_local
 from titan.workloads.workload import plain_model
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from titan.models.lm_head import LMHead
-from titan.spec.word import WordShape
+from titan.spec.shapes import WordShape
 
 # cuDNN says so whenever it copies the weights into one buffer, which `LSTMLayer` leaves to it on purpose.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")

@@ -8,10 +8,11 @@ from titan.spec.check import check_job, fsdp_levers
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.exchange import Exchange, choose_exchange
+from titan.spec.families import FLAVORS
 from titan.spec.float8 import in_float8
 from titan.spec.layout import Layout, keeps_gradients, keeps_weights, needs_fsdp
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name, split_stages
-from titan.spec.shapes import FLAVORS, DecoderShape
+from titan.spec.shapes import DecoderShape
 
 BYTES = {"bfloat16": 2, "float32": 4}
 # The layers at a block's ways off and back onto the residual stream.

@@ -2,10 +2,12 @@
 
 from titan.spec.config import JobConfig, Parallelism
 from titan.spec.errors import ConfigError
+from titan.spec.families import FLAVORS
 from titan.spec.layout import Layout, check_split, resolve_layout
+from titan.spec.limits import check_word_job
+from titan.spec.model import model_shape
 from titan.spec.pipeline import microbatch_count, schedule_name, split_stages
-from titan.spec.shapes import FLAVORS, DecoderShape, Shape, model_shape
-from titan.spec.word import WordShape, check_word_job
+from titan.spec.shapes import DecoderShape, Shape, WordShape
 
 
 def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) -> Layout:

@@ -8,8 +8,9 @@ from pydantic import Field, field_validator
 
 from titan.spec.config import Count, Model, Names, Number, Positive, Section
 from titan.spec.errors import ConfigError
+from titan.spec.families import FLAVORS
 from titan.spec.load import build_config, check_keys, flatten, load_config
-from titan.spec.shapes import FLAVORS, model_shape
+from titan.spec.model import model_shape
 from titan.spec.toml import find_toml, presets_folder, read_toml
 
 Benchmark = Literal["train", "optimizer", "embeddings"]

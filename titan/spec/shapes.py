@@ -1,11 +1,9 @@
-"""Llama shapes, and the parameter and FLOP counts that follow from them."""
+"""Shapes of models, and the parameter and FLOP counts that follow from them."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 
-from titan.spec.config import JobConfig, Model
 from titan.spec.errors import ConfigError
-from titan.spec.word import WORD_SHAPES, WordShape, word_shape
 
 
 @dataclass(frozen=True)
@@ -71,53 +69,51 @@ class DecoderShape:
         return 6 * self.matmul_weights + round((6 if causal else 12) * self.n_layers * self.dim * span)
 
 
-Shape = DecoderShape | WordShape
-
-
 def divisors(n: int) -> list[int]:
     return sorted({d for k in range(1, math.isqrt(n) + 1) if n % k == 0 for d in (k, n // k)})
 
 
-# Columns: width, layers, heads, KV heads, feed-forward width, vocabulary. From Meta's model cards.
-FLAVORS = {
-    "llama2": {
-        "debugmodel": DecoderShape(256, 6, 8, 8, 768, 2048),
-        "7B": DecoderShape(4096, 32, 32, 32, 11008, 32000),
-        "13B": DecoderShape(5120, 40, 40, 40, 13824, 32000),
-        "70B": DecoderShape(8192, 80, 64, 8, 28672, 32000),
-    },
-    "llama3": {
-        "debugmodel": DecoderShape(256, 6, 8, 4, 768, 2048, 500_000.0, RopeScaling(8.0)),
-        "1B": DecoderShape(2048, 16, 32, 8, 8192, 128256, 500_000.0, RopeScaling(32.0), tie_embeddings=True),
-        "3B": DecoderShape(3072, 28, 24, 8, 8192, 128256, 500_000.0, RopeScaling(32.0), tie_embeddings=True),
-        "8B": DecoderShape(4096, 32, 32, 8, 14336, 128256, 500_000.0, RopeScaling(8.0)),
-        "70B": DecoderShape(8192, 80, 64, 8, 28672, 128256, 500_000.0, RopeScaling(8.0)),
-        "405B": DecoderShape(16384, 126, 128, 8, 53248, 128256, 500_000.0, RopeScaling(8.0)),
-    },
-}
+WIKITEXT_2_WORDS = 33_278
 
 
-def shape_overrides(model: Model) -> dict[str, int | float]:
-    """The shape's fields that the config sets itself."""
-    return {f.name: value for f in fields(DecoderShape) if (value := getattr(model, f.name, None)) is not None}
+@dataclass(frozen=True)
+class WordShape:
+    name: str
+    dim: int = 200
+    n_layers: int = 2
+    n_heads: int | None = None  # None for the LSTM, like ffn_dim
+    ffn_dim: int | None = None
+    vocab_size: int = WIKITEXT_2_WORDS  # until the text is read, the most that it may be
+    tie_embeddings: bool = False
+    dropout: float = 0.2
+
+    def __post_init__(self) -> None:
+        if self.n_heads and self.dim % self.n_heads:
+            raise ConfigError(
+                f"model.dim={self.dim} does not split into model.n_heads={self.n_heads} heads; "
+                f"use a multiple of {self.n_heads}"
+            )
+
+    @property
+    def recurrent(self) -> bool:
+        return self.name == "word_lstm"
+
+    @property
+    def matmul_weights(self) -> int:
+        """N: the head counts, tied or not; the embedding lookup, the biases and the norms do not."""
+        layer = 8 * self.dim**2 if self.ffn_dim is None else 4 * self.dim**2 + 2 * self.dim * self.ffn_dim
+        return self.n_layers * layer + self.vocab_size * self.dim
+
+    @property
+    def parameters(self) -> int:
+        biases_and_norms = 8 * self.dim if self.ffn_dim is None else 9 * self.dim + self.ffn_dim
+        embedding = 0 if self.tie_embeddings else self.vocab_size * self.dim
+        return self.matmul_weights + self.n_layers * biases_and_norms + embedding
+
+    def flops_per_token(self, span: float, causal: bool = False) -> int:
+        """Forward and backward. `span` is the sequence length."""
+        attention = 0 if self.recurrent else round((6 if causal else 12) * self.n_layers * self.dim * span)
+        return 6 * self.matmul_weights + attention
 
 
-def flavor_shape(model: Model) -> DecoderShape:
-    if model.name not in FLAVORS:
-        raise ConfigError(f"model.name={model.name!r} is no Llama, and this needs one; use one of {list(FLAVORS)}")
-    flavors = FLAVORS[model.name]
-    if model.flavor not in flavors:
-        raise ConfigError(f"model.flavor={model.flavor!r} is not a {model.name} flavor; use one of {list(flavors)}")
-    return replace(flavors[model.flavor], **shape_overrides(model))  # type: ignore[arg-type]
-
-
-def vocabulary_follows_data(config: JobConfig) -> bool:
-    """That of a new debug or word model does. Any other model's size is part of what is measured."""
-    model = config.model
-    if config.checkpoint.initial_load_path:
-        return False
-    return model.name in WORD_SHAPES or (model.flavor == "debugmodel" and model.vocab_size is None)
-
-
-def model_shape(model: Model) -> Shape:
-    return word_shape(model) if model.name in WORD_SHAPES else flavor_shape(model)
+Shape = DecoderShape | WordShape

@@ -17,7 +17,8 @@ from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
-from titan.spec.shapes import Shape, model_shape
+from titan.spec.model import model_shape
+from titan.spec.shapes import Shape
 from titan.train.loaders import host_peers, train_loader, validation_loader
 from titan.train.trainer import Trainer
 from titan.workloads.workload import Workload, choose_workload, fit_to_data

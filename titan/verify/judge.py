@@ -13,8 +13,7 @@ from titan.spec.config import JobConfig
 from titan.spec.layout import resolve_layout
 from titan.spec.load import with_overrides
 from titan.spec.pipeline import split_stages
-from titan.spec.shapes import DecoderShape, Shape
-from titan.spec.word import WordShape
+from titan.spec.shapes import DecoderShape, Shape, WordShape
 from titan.train.agreement import job_facts, shape_facts
 from titan.train.build import build_trainer
 from titan.verify.trace import Trace, trace_plainly, trace_trainer

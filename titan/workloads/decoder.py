@@ -17,8 +17,9 @@ from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
+from titan.spec.model import vocabulary_follows_data
 from titan.spec.pipeline import Stage, split_stages
-from titan.spec.shapes import DecoderShape, vocabulary_follows_data
+from titan.spec.shapes import DecoderShape
 from titan.workloads.sharding import split_context, split_tensors
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.pipeline import Stage
-from titan.spec.word import WordShape
+from titan.spec.shapes import WordShape
 
 
 @dataclass(frozen=True)

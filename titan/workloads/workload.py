@@ -12,8 +12,7 @@ from titan.models import decoder, word
 from titan.parallel.apply import Recipe
 from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
-from titan.spec.shapes import Shape
-from titan.spec.word import WordShape
+from titan.spec.shapes import Shape, WordShape
 from titan.workloads.decoder import DecoderWorkload, fit_vocabulary
 from titan.workloads.word import WordWorkload, fit_word_vocabulary
 

@@ -11,10 +11,11 @@ from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
 from titan.runtime.agreement import require_same
 from titan.spec.config import Checkpointing, JobConfig
 from titan.spec.errors import ConfigError, InputError
+from titan.spec.families import WORD_SHAPES
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed
-from titan.spec.shapes import Shape, divisors, model_shape, shape_overrides
-from titan.spec.word import WORD_SHAPES, WordShape, word_shape
+from titan.spec.model import model_shape, shape_overrides, word_shape
+from titan.spec.shapes import Shape, WordShape, divisors
 from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import is_hf_folder, is_hf_model, required_file
 from titan.workloads.hf.generation import Generation, read_generation

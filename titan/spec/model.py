@@ -1,0 +1,48 @@
+"""From the `[model]` section to a shape."""
+
+from dataclasses import fields, replace
+
+from titan.spec.config import JobConfig, Model
+from titan.spec.errors import ConfigError
+from titan.spec.families import FLAVORS, WORD_SHAPES
+from titan.spec.shapes import DecoderShape, Shape, WordShape
+
+
+def shape_overrides(model: Model) -> dict[str, int | float]:
+    """The shape's fields that the config sets itself."""
+    return {f.name: value for f in fields(DecoderShape) if (value := getattr(model, f.name, None)) is not None}
+
+
+def flavor_shape(model: Model) -> DecoderShape:
+    if model.name not in FLAVORS:
+        raise ConfigError(f"model.name={model.name!r} is no Llama, and this needs one; use one of {list(FLAVORS)}")
+    flavors = FLAVORS[model.name]
+    if model.flavor not in flavors:
+        raise ConfigError(f"model.flavor={model.flavor!r} is not a {model.name} flavor; use one of {list(flavors)}")
+    return replace(flavors[model.flavor], **shape_overrides(model))  # type: ignore[arg-type]
+
+
+def vocabulary_follows_data(config: JobConfig) -> bool:
+    """That of a new debug or word model does. Any other model's size is part of what is measured."""
+    model = config.model
+    if config.checkpoint.initial_load_path:
+        return False
+    return model.name in WORD_SHAPES or (model.flavor == "debugmodel" and model.vocab_size is None)
+
+
+def model_shape(model: Model) -> Shape:
+    return word_shape(model) if model.name in WORD_SHAPES else flavor_shape(model)
+
+
+def word_shape(model: Model) -> WordShape:
+    usual = WORD_SHAPES[model.name]
+    for key in ("n_heads", "ffn_dim", "n_kv_heads", "rope_theta", "norm_eps"):
+        if (value := getattr(model, key)) is not None and getattr(usual, key, None) is None:
+            raise ConfigError(f"model.{key}={value} does not apply to {model.name}; leave it unset")
+    if model.flavor != Model().flavor:
+        raise ConfigError(
+            f"model.flavor={model.flavor!r} does not apply to {model.name}, which has no flavors; remove the key, "
+            "and size the model with model.dim and model.n_layers"
+        )
+    overrides = {f.name: value for f in fields(usual) if (value := getattr(model, f.name)) is not None}
+    return replace(usual, **overrides)
