@@ -189,14 +189,14 @@ def test_every_flavor_survives_a_pass_through_transformers(tmp_path, shape):
         ({"model_type": "qwen2"}, "model_type='qwen2'"),
         ({"attention_bias": True}, "attention_bias=true"),
         ({"mlp_bias": True}, "mlp_bias=true"),
-        ({"head_dim": 32}, "head_dim=32, and titan's Llama has only 16"),
+        ({"head_dim": 32}, "head_dim=32, and titan's decoder has only 16"),
         ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, 'rope_type="yarn"'),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 'rope_type="linear"'),
         ({"rope_scaling": LLAMA3_ROPE | {"factor": None}}, "factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"num_key_value_heads": 3}, "no possible Llama"),
+        ({"num_key_value_heads": 3}, "no possible model"),
     ],
 )
 def test_what_our_model_cannot_be_is_refused_by_name(copy, changes, message):

@@ -216,7 +216,7 @@ def test_a_machine_record_of_several_nodes_sets_the_network(plan, tmp_path):
         (["--parallelism.tensor_parallel_degree=3"], "no layout of 8 ranks is legal"),
         (["--as-is", "--training.global_batch_size=3"], "is not a multiple"),
         (["--as-is", "--top=2"], "no --top"),
-        (["--config=word_lstm"], "knows only Llama"),
+        (["--config=word_lstm"], "knows only the arithmetic of titan's decoders"),
         (["--device=cpu"], "titan machine"),
         (["--job.device=cpu"], "would not run on the H100"),
         (["--device="], "name the hardware"),

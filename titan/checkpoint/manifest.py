@@ -6,11 +6,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
 
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
-from titan.spec.shapes import Shape
+from titan.spec.shapes import DecoderShape, Shape, WordShape
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "checkpoint.json"
@@ -49,6 +49,14 @@ class Manifest(BaseModel):
     config: dict[str, Any]
     generation: dict[str, dict[str, Any]] = {}  # what the first model said about stopping, for an export
     files: dict[str, Checksum] = {}
+
+    @field_validator("shape", mode="before")
+    @classmethod
+    def _of_its_kind(cls, shape: Any) -> Any:
+        """Left to the union, the kind would follow from which fields happen to fit."""
+        if not isinstance(shape, dict):
+            return shape
+        return TypeAdapter(WordShape if "name" in shape else DecoderShape).validate_python(shape)
 
     @field_validator("files")
     @classmethod

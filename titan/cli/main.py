@@ -35,7 +35,7 @@ def _command(words: list[str]) -> str:
     parser = argparse.ArgumentParser(
         prog="titan",
         usage="titan COMMAND [options]",
-        description="A distributed Llama training benchmark.\n\ncommands:\n"
+        description="A distributed LLM training benchmark.\n\ncommands:\n"
         + "\n".join(f"  {name:<10}{job}" for name, job in COMMANDS.items()),
         epilog="`titan COMMAND --help` gives a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -1,4 +1,4 @@
-"""Llama 2 and 3. Hidden states are [tokens, dim], with a batch's sequences laid end to end."""
+"""The decoder of every family. Hidden states are [tokens, dim], with a batch's sequences laid end to end."""
 
 import torch
 import torch.nn.functional as F

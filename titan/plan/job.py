@@ -164,7 +164,7 @@ def check_plannable(config: JobConfig, pipelined: bool) -> None:
     """Unless `pipelined`, the config's schedule will not be used."""
     if config.model.name not in FLAVORS:
         raise ConfigError(
-            f"the planner knows only Llama's arithmetic, not model.name={config.model.name!r}; "
+            f"the planner knows only the arithmetic of titan's decoders, not model.name={config.model.name!r}; "
             "measure that model with `titan train`"
         )
     zero_bubble = pipelined and schedule_name(config.parallelism) == "InterleavedZeroBubble"

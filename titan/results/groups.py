@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from titan.results.read import Launch, is_number
 from titan.spec.load import DEFAULTS, flatten
 from titan.spec.record import RunRecord
+from titan.spec.shapes import DecoderShape
 
 HARDWARE = ("environment.device_name", "environment.cpu", "environment.world_size", "applied.device")
 WORK = (
@@ -24,6 +25,7 @@ WORK = (
     "optimizer.name",
 )
 _INCIDENTAL = ("job.dump_folder", "job.description", "job.print_config")
+_DECODER_DEFAULTS = {f"applied.shape.{f.name}": f.default for f in fields(DecoderShape) if f.default is not MISSING}
 
 
 @dataclass
@@ -73,6 +75,8 @@ def facts_of(record: RunRecord) -> dict[str, str]:
     facts = config | flatten({"kind": record.kind, "applied": record.applied, "environment": record.environment})
     if record.kind == "train":
         facts.setdefault("applied.weights_dtype", "float32")
+    if "applied.shape.n_kv_heads" in facts:  # a decoder from before a field existed had its default
+        facts = _DECODER_DEFAULTS | facts
     if record.applied.get("device") == "cuda":
         # A GPU run on another host processor is the same hardware for our purpose, so only list it.
         facts["environment.host_cpu"] = facts.pop("environment.cpu", None)

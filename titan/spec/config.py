@@ -2,7 +2,18 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from titan.spec.families import DEFAULT_NAME, FLAVORS, WORD_SHAPES
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -24,6 +35,12 @@ def _or_minus_one(value: int) -> int:
     return value
 
 
+def _model_name(name: str) -> str:
+    if name not in (known := [*FLAVORS, *WORD_SHAPES]):
+        raise ValueError(f"should be one of {known}")
+    return name
+
+
 MOST_LAYERS = 10_000
 
 Number = BeforeValidator(_not_a_boolean)
@@ -37,7 +54,6 @@ Beta = Annotated[float, Number, Field(ge=0, lt=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 Dtype = Literal["bfloat16", "float32"]
-WordName = Literal["word_transformer", "word_lstm"]
 
 
 class Section(BaseModel):
@@ -54,7 +70,7 @@ class Job(Section):
 
 
 class Model(Section):
-    name: Literal["llama2", "llama3", WordName] = "llama3"
+    name: Annotated[str, AfterValidator(_model_name)] = DEFAULT_NAME
     flavor: str = "debugmodel"
     hf_assets_path: str | None = None
     tokenizer_path: str | None = None

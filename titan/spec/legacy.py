@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from titan.spec.config import Float8, as_list
 from titan.spec.errors import ConfigError
+from titan.spec.families import OLDER_NAMES
 
 
 def _moved(old: str, new: str, *names: str) -> dict[str, str]:
@@ -71,7 +72,7 @@ SWITCHES: dict[str, tuple[str, Any, Any]] = {
 }
 _SAMPLES = {"c4_test": "builtin", "c4_mini": "builtin"}
 RESPELT: dict[str, dict[str, str]] = {
-    "model.name": {"llama": "llama2"},
+    "model.name": OLDER_NAMES,
     "model.converters": dict.fromkeys(("dynamic", _FLOAT8, "quantize.dense.float8"), "float8"),
     "training.dataset": _SAMPLES,
     "validation.dataset": _SAMPLES,

@@ -6,7 +6,6 @@ from titan.spec.shapes import WordShape
 
 
 def check_word_job(config: JobConfig, shape: WordShape) -> None:
-    """Refuses, by name, what only Llama can do."""
 
     def refuse(broken: object, setting: str, remedy: str) -> None:
         if broken:

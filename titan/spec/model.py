@@ -15,7 +15,9 @@ def shape_overrides(model: Model) -> dict[str, int | float]:
 
 def flavor_shape(model: Model) -> DecoderShape:
     if model.name not in FLAVORS:
-        raise ConfigError(f"model.name={model.name!r} is no Llama, and this needs one; use one of {list(FLAVORS)}")
+        raise ConfigError(
+            f"model.name={model.name!r} is not one of titan's decoders, and this needs one; use one of {list(FLAVORS)}"
+        )
     flavors = FLAVORS[model.name]
     if model.flavor not in flavors:
         raise ConfigError(f"model.flavor={model.flavor!r} is not a {model.name} flavor; use one of {list(flavors)}")

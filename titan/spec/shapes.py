@@ -28,6 +28,7 @@ class DecoderShape:
     rope_scaling: RopeScaling | None = None
     tie_embeddings: bool = False
     norm_eps: float = 1e-5
+    family: str = "llama"  # also that of the records and checkpoints that name none
 
     def __post_init__(self) -> None:
         if self.dim % (2 * self.n_heads):
@@ -93,6 +94,10 @@ class WordShape:
                 f"model.dim={self.dim} does not split into model.n_heads={self.n_heads} heads; "
                 f"use a multiple of {self.n_heads}"
             )
+
+    @property
+    def family(self) -> str:
+        return self.name
 
     @property
     def recurrent(self) -> bool:

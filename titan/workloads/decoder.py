@@ -1,4 +1,4 @@
-"""Llama as a workload: its shape and data for a config, and how `titan.parallel` may take it apart."""
+"""The decoder as a workload: its shape and data for a config, and how `titan.parallel` may take it apart."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""How Llama is cut for tensor and context parallelism."""
+"""How the decoder is cut for tensor and context parallelism."""
 
 from functools import partial
 

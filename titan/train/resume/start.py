@@ -11,11 +11,11 @@ from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
 from titan.runtime.agreement import require_same
 from titan.spec.config import Checkpointing, JobConfig
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.families import WORD_SHAPES
+from titan.spec.families import FLAVORS
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed
 from titan.spec.model import model_shape, shape_overrides, word_shape
-from titan.spec.shapes import Shape, WordShape, divisors
+from titan.spec.shapes import DecoderShape, Shape, WordShape, divisors
 from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import is_hf_folder, is_hf_model, required_file
 from titan.workloads.hf.generation import Generation, read_generation
@@ -59,7 +59,7 @@ def first_start(config: JobConfig, ranks: Ranks = ALONE, thorough: bool = True) 
         return Start(config, model_shape(config.model))
     same_ids = loads or named_tokenizer(config) == source  # new weights may get another vocabulary
     if is_hf_model(source):
-        if config.model.name in WORD_SHAPES:
+        if config.model.name not in FLAVORS:
             raise ConfigError(
                 f"checkpoint.initial_load_path={source!r} names a Hugging Face model, and {config.model.name} starts "
                 "only from a checkpoint of its own; give one, or leave it unset"
@@ -75,7 +75,7 @@ def first_start(config: JobConfig, ranks: Ranks = ALONE, thorough: bool = True) 
     problem = "holds no config.json and no checkpoint" if Path(source).expanduser().is_dir() else "is not a folder"
     raise InputError(
         f"checkpoint.initial_load_path={source!r} {problem}; give the folder or hub name (OWNER/NAME) of a "
-        "Hugging Face Llama, or a checkpoint or dump folder of titan's"
+        "Hugging Face model, or a checkpoint or dump folder of titan's"
     )
 
 
@@ -161,16 +161,13 @@ def _with_batch(start: Start, rows: int, world_size: int) -> Start:
     return replace(start, config=config, notices=(notice,) if local != asked else ())
 
 
-def family(shape: Shape) -> str:
-    return shape.name if isinstance(shape, WordShape) else "Llama"
-
-
 def _overridden(shape: Shape, config: JobConfig) -> Shape:
     name, overrides = config.model.name, shape_overrides(config.model)
-    if (held := family(shape)) != (name if name in WORD_SHAPES else "Llama"):
+    # Weights bring their family along, so any decoder's name will do for a decoder.
+    if not (name in FLAVORS if isinstance(shape, DecoderShape) else name == shape.family):
         raise ConfigError(
             f"model.name={name!r} does not fit the weights of {config.checkpoint.initial_load_path}, which are of a "
-            f"{held}; use the config of that model"
+            f"{shape.family} model; use the config of that model"
         )
     if isinstance(shape, WordShape):  # dropout is no property of the weights
         shape = replace(shape, dropout=word_shape(config.model).dropout)

@@ -11,7 +11,7 @@ from titan.checkpoint.tensors import Piece, TensorReader
 from titan.spec.errors import InputError
 from titan.spec.load import DEFAULTS
 from titan.spec.shapes import DecoderShape
-from titan.train.resume.start import Start, family
+from titan.train.resume.start import Start
 from titan.train.trainer import Trainer
 from titan.workloads.hf.weights import load_hf_weights
 
@@ -117,7 +117,7 @@ def _fill(reader: TensorReader, pieces: dict[str, Piece]) -> None:
 
 
 def _differences(trainer: Trainer, saved: Manifest) -> list[str]:
-    if family(saved.shape) != family(trainer.workload.shape):
+    if saved.shape.family != trainer.workload.shape.family:
         return _settings_changes(trainer, saved, "model", ("name",))
     found = _changes("model", asdict(saved.shape), asdict(trainer.workload.shape))
     found += _settings_changes(trainer, saved, "training", ("dtype",))

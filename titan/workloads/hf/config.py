@@ -1,4 +1,4 @@
-"""A Llama's shape from and to the `config.json` of `transformers`."""
+"""A decoder's shape from and to the `config.json` of `transformers`."""
 
 import json
 from dataclasses import asdict
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from titan.spec.config import Count, Positive
 from titan.spec.errors import ConfigError, InputError
+from titan.spec.families import FAMILIES
 from titan.spec.files import read_json_object
 from titan.spec.shapes import DecoderShape, RopeScaling
 
@@ -48,8 +49,10 @@ def read_hf_shape(path: Path, source: str) -> tuple[DecoderShape, int]:
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a model's config ({error}); download it again") from None
     settings |= {"rope_type": rope.get("type")} | rope
-    if settings.get("model_type") != "llama":
-        raise InputError(f"{source} has model_type={settings.get('model_type')!r}; titan trains only 'llama' models")
+    if (family := settings.get("model_type")) not in list(FAMILIES):
+        raise InputError(
+            f"{source} has model_type={family!r}; titan trains only {', '.join(map(repr, FAMILIES))} models"
+        )
     try:
         sizes = _Sizes.model_validate(settings)
         _refuse_what_differs(settings, sizes, source)
@@ -65,12 +68,13 @@ def read_hf_shape(path: Path, source: str) -> tuple[DecoderShape, int]:
             rope_scaling=RopeScaling(**scaling.model_dump()) if scaling else None,
             tie_embeddings=sizes.tie_word_embeddings,
             norm_eps=sizes.rms_norm_eps,
+            family=str(family),
         )
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{path}: {problem['loc'][0]}: {problem['msg']}; correct it or download it again") from None
     except ConfigError as error:
-        raise InputError(f"{path} describes no possible Llama: {error}") from None
+        raise InputError(f"{path} describes no possible model: {error}") from None
     return shape, sizes.max_position_embeddings
 
 
@@ -87,7 +91,7 @@ def _refuse_what_differs(settings: dict[str, Any], sizes: _Sizes, source: str) -
     for key, values in possible.items():
         if settings.get(key) not in (None, *values):
             raise InputError(
-                f"{source} has {key}={json.dumps(settings[key])}, and titan's Llama has only "
+                f"{source} has {key}={json.dumps(settings[key])}, and titan's decoder has only "
                 f"{' or '.join(map(json.dumps, values))}; start from another model"
             )
     if settings.get("quantization_config"):
@@ -100,8 +104,8 @@ def hf_config(shape: DecoderShape, context_length: int) -> dict[str, Any]:
         # transformers wants a scaled model's limit to lie beyond the context that the scaling starts from.
         context_length = round(scaling.factor * scaling.original_max_position_embeddings)
     return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
+        "architectures": [FAMILIES[shape.family].architecture],
+        "model_type": shape.family,
         "hidden_size": shape.dim,
         "num_hidden_layers": shape.n_layers,
         "num_attention_heads": shape.n_heads,

@@ -2,10 +2,14 @@
 
 import json
 import logging
+import shutil
+import uuid
 from pathlib import Path
+from typing import Any
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
-from titan.spec.errors import InputError
+from titan.checkpoint.store import find_checkpoint
+from titan.spec.errors import InputError, TitanError
 from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.config import hf_config
 from titan.workloads.hf.generation import CONFIG, for_export
@@ -13,7 +17,43 @@ from titan.workloads.hf.generation import CONFIG, for_export
 log = logging.getLogger(__name__)
 
 
-def write_model(
+def export(source: Path, target: Path, dtype: str | None, tokenizer: str | None) -> dict[str, Any]:
+    """Returns what it wrote."""
+    out = target.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder; remove it or choose another")
+    checkpoint = find_checkpoint(source.expanduser())
+    if checkpoint is None:
+        raise InputError(f"{source} holds no checkpoint; give the job.dump_folder of a run with checkpoint.enable=true")
+    saved = checkpoint.manifest
+    if not isinstance(saved.shape, DecoderShape):
+        raise InputError(
+            f"{checkpoint.folder} holds a {saved.shape.family} model, and only titan's decoders are "
+            "exported. PyTorch's own tools read the checkpoint as it is (docs/checkpoints.md)"
+        )
+    dtype = dtype or saved.config["checkpoint"]["export_dtype"]
+    # An empty folder that exists may be a mount point or someone's working directory, so it is filled, not replaced.
+    scratch = (out if out.exists() else out.parent) / f".{out.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        scratch.mkdir(parents=True)
+        _write_model(checkpoint, saved.shape, scratch, dtype, tokenizer)
+        if scratch.parent == out:
+            for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+                file.rename(out / file.name)
+        else:
+            scratch.rename(out)
+    except OSError as error:
+        raise TitanError(
+            f"could not write {target}: {error.strerror or error}; choose a folder that you can write to, with room"
+        ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    written = {"checkpoint": str(checkpoint.folder), "step": saved.step, "out": str(out), "dtype": dtype}
+    return written | {"parameters": saved.shape.parameters}
+
+
+def _write_model(
     checkpoint: Checkpoint, shape: DecoderShape, folder: Path, dtype: str, tokenizer_source: str | None
 ) -> None:
     from titan.checkpoint.tensors import DTYPES, TensorReader

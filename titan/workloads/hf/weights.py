@@ -1,4 +1,4 @@
-"""Llama's weights from and to the safetensors files of `transformers`.
+"""The decoder's weights from and to the safetensors files of `transformers`.
 
 Both sides pair RoPE's channels the same way, so only the names differ.
 """
@@ -19,57 +19,35 @@ from titan.spec.errors import InputError
 from titan.spec.files import read_json_object
 from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.files import INDEX_FILE, SINGLE_FILE, required_file, weights_file
+from titan.workloads.hf.names import EMBEDDING, HEAD, WEIGHT_NAMES, hf_names
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FILE_BYTES = 5 * 10**9
-
-_IN_A_LAYER = {
-    "attention_norm": "input_layernorm",
-    "attention.wq": "self_attn.q_proj",
-    "attention.wk": "self_attn.k_proj",
-    "attention.wv": "self_attn.v_proj",
-    "attention.wo": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w2": "mlp.down_proj",
-    "feed_forward.w3": "mlp.up_proj",
-}
-
-
-def hf_names(shape: DecoderShape) -> dict[str, str]:
-    """Their name for each of our parameters."""
-    layers = {
-        f"layers.{n}.{ours}.weight": f"model.layers.{n}.{theirs}.weight"
-        for n in range(shape.n_layers)
-        for ours, theirs in _IN_A_LAYER.items()
-    }
-    head = {} if shape.tie_embeddings else {"output.weight": HEAD}
-    return {"tok_embeddings.weight": EMBEDDING, **layers, "norm.weight": "model.norm.weight", **head}
 
 
 def load_hf_weights(source: str, shape: DecoderShape, weights: Mapping[str, Piece]) -> None:
     """Fills this rank's pieces, and reads no more than those."""
     names, files = hf_names(shape), _files_by_tensor(source)
-    if shape.tie_embeddings and HEAD in files and EMBEDDING not in files:
-        names["tok_embeddings.weight"] = HEAD
+    embedding, head = names[EMBEDDING], WEIGHT_NAMES[shape.family][HEAD]
+    if shape.tie_embeddings and head in files and embedding not in files:
+        names[EMBEDDING] = head
     # Older files carry RoPE's frequencies, which follow from the config, and some repeat a tied head.
     stored = {name for name in files if not name.endswith("rotary_emb.inv_freq")}
     wanted = set(names.values())
-    for odd, problem in ((wanted - stored, "lacks"), (stored - wanted - {HEAD}, "also holds")):
+    for odd, problem in ((wanted - stored, "lacks"), (stored - wanted - {head}, "also holds")):
         if odd:
             raise InputError(
                 f"{source} {problem} {min(odd)}{f' and {len(odd) - 1} more' if len(odd) > 1 else ''}, so its weights "
-                "are not those of the Llama in its config.json; download it again, or start from another model"
+                "are not those of the model in its config.json; download it again, or start from another model"
             )
     paths = {file: required_file(source, file) for file in sorted({files[names[name]] for name in weights})}
     for name, piece in weights.items():
         if not piece.values.numel():
             continue
         values = _read_box(paths[files[names[name]]], names[name], piece)
-        repeated = names[name] == EMBEDDING and shape.tie_embeddings and HEAD in files
-        if repeated and not values.equal(_read_box(required_file(source, files[HEAD]), HEAD, piece)):
+        repeated = names[name] == embedding and shape.tie_embeddings and head in files
+        if repeated and not values.equal(_read_box(required_file(source, files[head]), head, piece)):
             raise InputError(
-                f"{source} ties its embeddings, yet its {HEAD} differs from them; "
+                f"{source} ties its embeddings, yet its {head} differs from them; "
                 "set tie_word_embeddings to false in its config.json"
             )
         piece.values.copy_(values)
