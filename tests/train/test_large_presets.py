@@ -23,7 +23,7 @@ def test_a_preset_takes_a_step_on_fake_tensors(preset, ranks):
     layout, shape = check_job(config, ranks), flavor_shape(config.model)
     world = join_world("cpu", 60, simulated_size=ranks)
     try:
-        workload = DecoderWorkload(config, layout, shape, "flash")
+        workload = DecoderWorkload(config, shape, "flash", layout=layout)
         model = parallelize(workload, config, Mesh(world, layout), torch.bfloat16)
         with FakeTensorMode(allow_non_fake_inputs=True):
             allocate(model, workload)

@@ -21,7 +21,7 @@ from titan.spec.micro import MicroCompile, OptimizerConfig, Variant
 from titan.spec.model import model_shape
 from titan.spec.shapes import Shape
 from titan.torch_private.patches import plain_local
-from titan.workloads.workload import plain_model
+from titan.workloads.choose import plain_model
 
 _WEIGHT_STD = 0.02
 

@@ -24,12 +24,10 @@ from titan.spec.pipeline import Stage
 class Recipe(Protocol):
     """What a workload says about its model. A `part` is what `build` returns."""
 
-    @property
-    def stages(self) -> list[Stage]: ...
+    shape: Any  # a pipeline asks it for `dim`, the width of the hidden states
 
     @property
-    def width(self) -> int:
-        """Of the hidden states that pass between stages."""
+    def stages(self) -> list[Stage]: ...
 
     def build(self, stage: Stage | None) -> nn.Module:
         """One stage, or with None the whole model."""
@@ -86,7 +84,7 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
     stage_group = mesh.stage_group() if config.optimizer.name == "Muon" else None
     pipeline = None
     if mesh.layout.pp > 1:
-        pipeline = Pipeline(parts, recipe.stages[own], mesh, config.parallelism, recipe.width, dtype)
+        pipeline = Pipeline(parts, recipe.stages[own], mesh, config.parallelism, recipe.shape.dim, dtype)
     return ParallelModel(
         parts=parts,
         shards=[

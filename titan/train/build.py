@@ -21,7 +21,8 @@ from titan.spec.model import model_shape
 from titan.spec.shapes import Shape
 from titan.train.loaders import host_peers, train_loader, validation_loader
 from titan.train.trainer import Trainer
-from titan.workloads.workload import Workload, choose_workload, fit_to_data
+from titan.workloads.choose import choose_workload, fit_to_data
+from titan.workloads.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,8 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
 
 def allocate(model: ParallelModel, workload: Workload) -> None:
     for part in model.parts:
-        part.to_empty(device="cpu" if workload.config.training.enable_cpu_offload else model.mesh.world.device)
-        workload.prepare(part, model.mesh)
+        offloaded = workload.config.training.enable_cpu_offload
+        workload.materialize(part, model.mesh, "cpu" if offloaded else model.mesh.world.device)
 
 
 def _agreed(corpus: Corpus, split: str, config: JobConfig, world: World) -> Corpus:

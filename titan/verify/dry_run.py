@@ -58,7 +58,7 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     # Inductor's kernels need real memory; its stand-in goes where the backend's name would.
     backend = inductor_without_kernels(tracker) if config.compile.backend == "inductor" else config.compile.backend
     running = changed(config, {"compile.backend": backend})
-    workload = DecoderWorkload(config, layout, shape, "flash")
+    workload = DecoderWorkload(config, shape, "flash", layout=layout)
     model = parallelize(workload, running, Mesh(world, layout), dtype)
     for module in (module for part in model.parts for module in part.modules()):
         if gpu and isinstance(module, nn.RMSNorm):

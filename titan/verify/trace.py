@@ -16,8 +16,8 @@ from titan.parallel.shards import draw_rows
 from titan.spec.config import JobConfig, Optimizer
 from titan.spec.shapes import Shape
 from titan.train.trainer import Trainer
+from titan.workloads.choose import plain_model
 from titan.workloads.decoder import number_documents
-from titan.workloads.workload import plain_model
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,17 +21,16 @@ from titan.spec.model import vocabulary_follows_data
 from titan.spec.pipeline import Stage, split_stages
 from titan.spec.shapes import DecoderShape
 from titan.workloads.sharding import split_context, split_tensors
+from titan.workloads.workload import Workload
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class DecoderWorkload:
-    config: JobConfig
-    layout: Layout
+@dataclass
+class DecoderWorkload(Workload):
     shape: DecoderShape
     attention_backend: str
-    matmul_backend: str = "blas"
+    layout: Layout = field(kw_only=True)
 
     @property
     def name(self) -> str:
@@ -40,10 +39,6 @@ class DecoderWorkload:
     @property
     def stages(self) -> list[Stage]:
         return split_stages(self.shape, self.config.parallelism, self.layout)
-
-    @property
-    def width(self) -> int:
-        return self.shape.dim
 
     def build(self, stage: Stage | None) -> Decoder:
         model = Decoder(self.shape, stage, self.config.training.loss_chunks, self.attention_backend)
@@ -83,9 +78,6 @@ class DecoderWorkload:
     def compile_loss(self, part: Decoder, compiler: Callable[[Any], Any]) -> None:
         if part.stage.last:
             part.output.compile_kernels(compiler)
-
-    def prepare(self, part: Any, mesh: Mesh) -> None:
-        part.set_positions(mesh.positions, mesh.world.device)
 
     def initial_std(self, name: str) -> float | None:
         return initial_std(self.shape, name)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -16,39 +15,20 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.pipeline import Stage
 from titan.spec.shapes import WordShape
+from titan.workloads.workload import Workload, seed_dropout
 
 
-@dataclass(frozen=True)
-class WordWorkload:
-    config: JobConfig
+@dataclass
+class WordWorkload(Workload):
+    """`matmul_backend` is that of the head, which is most of the work."""
+
     shape: WordShape
-    matmul_backend: str = "blas"  # of the head, which is most of the work
-
-    @property
-    def name(self) -> str:
-        return self.shape.name
-
-    @property
-    def attention_backend(self) -> str | None:
-        """The stock layer leaves the kernel to `scaled_dot_product_attention`."""
-        return None if self.shape.recurrent else "sdpa"
-
-    @property
-    def stages(self) -> list[Stage]:
-        return [Stage(0, 1, range(self.shape.n_layers))]
-
-    @property
-    def width(self) -> int:
-        return self.shape.dim
 
     def build(self, stage: Stage | None) -> WordModel:
         model = WordModel(self.shape, self.config.training.loss_chunks)
         if self.matmul_backend == "onednn":
             model.output.mm = onednn.mm
         return model
-
-    def split(self, part: WordModel, mesh: Mesh) -> dict[str, int]:
-        return {}
 
     def blocks(self, part: WordModel) -> dict[int, nn.Module]:
         return dict(enumerate(part.layers))
@@ -64,10 +44,9 @@ class WordWorkload:
     def compile_loss(self, part: WordModel, compiler: Callable[[Any], Any]) -> None:
         part.output.compile_kernels(compiler)
 
-    def prepare(self, part: Any, mesh: Mesh) -> None:
-        part.set_positions(mesh.positions, mesh.world.device)
-        # With one seed for all, every rank would drop the same units.
-        torch.manual_seed(int(np.random.SeedSequence([self.config.debug.seed, mesh.dp_rank]).generate_state(1)[0]))
+    def materialize(self, part: Any, mesh: Mesh, device: torch.device | str) -> None:
+        super().materialize(part, mesh, device)
+        seed_dropout(self.config.debug.seed, mesh.dp_rank)
 
     def initial_std(self, name: str) -> float | None:
         return initial_std(self.shape, name)
