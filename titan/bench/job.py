@@ -15,7 +15,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import load_config
 from titan.spec.micro import Benchmark, MicroConfig, load_micro
-from titan.spec.overrides import setting_text
+from titan.spec.overrides import override_words
 from titan.spec.record import RECORD_NAME, RunRecord, read_record
 
 LOG_NAME = "launch.log"
@@ -54,14 +54,10 @@ class BenchJob:
             check_job(config, self.nproc * self.nodes)
         return config
 
-    @property
-    def override_words(self) -> list[str]:
-        return [f"--{key}={setting_text(value)}" for key, value in self.overrides.items()]
-
     def command(self, *verb: str) -> list[str]:
         """The arguments of `titan` that hand this job to the command `verb`."""
         config = [f"--config={self.config}"] if self.config else []
-        return [*verb, *config, f"--nproc={self.nproc}", *self.override_words]
+        return [*verb, *config, f"--nproc={self.nproc}", *override_words(self.overrides)]
 
     @property
     def arguments(self) -> list[str]:
@@ -125,7 +121,16 @@ def slurm_command(job: BenchJob, slurm: Slurm, timeout_s: float | None) -> list[
     """Time in the queue is no fault of the job, so the limit is Slurm's to enforce."""
     limit = [f"--time={math.ceil(timeout_s / 60) + _SLURM_NOTICE_MIN}"] if timeout_s else []
     size = [f"--nodes={job.nodes}", f"--gpus-per-node={job.nproc}"]
-    return ["sbatch", "--wait", "--parsable", *size, *limit, *slurm.options, slurm.script, *job.override_words]
+    return [
+        "sbatch",
+        "--wait",
+        "--parsable",
+        *size,
+        *limit,
+        *slurm.options,
+        slurm.script,
+        *override_words(job.overrides),
+    ]
 
 
 def _submit(command: list[str], dump: str, job: BenchJob, log: Path) -> Ending:

@@ -54,7 +54,7 @@ def run_process(
             return Ending(None, log, timeout_s)
         finally:
             if child.returncode is None:
-                _stop(child, whole_group=isinstance(command, str))
+                stop(child, whole_group=isinstance(command, str))
 
 
 def _start(
@@ -80,7 +80,7 @@ def _start(
         raise InputError(f"cannot start a launch: {error}; check that path and its permissions") from None
 
 
-def _stop(child: subprocess.Popen[bytes], whole_group: bool) -> None:
+def stop(child: subprocess.Popen[bytes], whole_group: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
         with suppress(ProcessLookupError):
             os.killpg(child.pid, number) if whole_group else child.send_signal(number)

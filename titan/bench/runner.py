@@ -62,7 +62,7 @@ def _plan(sweep: Sweep, cases: list[Case], out: Path) -> SweepManifest:
     for case in cases:
         checked = case.job.check()
         config, defaults = (flatten(one.model_dump(mode="json")) for one in (checked, type(checked)()))
-        settings = {key: value for key, value in config.items() if value != defaults[key]}
+        settings = {key: value for key, value in config.items() if value != defaults.get(key)}
         settings |= {"nproc": case.job.nproc, "nodes": case.job.nodes}
         settings |= {"benchmark": sweep.benchmark} if sweep.benchmark != "train" else {}
         before = manifest.cases.get(case.name, PlannedCase(repeats=0, settings=settings))

@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
 
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
-from titan.spec.shapes import DecoderShape, Shape, WordShape
+from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "checkpoint.json"
@@ -56,7 +56,8 @@ class Manifest(BaseModel):
         """Left to the union, the kind would follow from which fields happen to fit."""
         if not isinstance(shape, dict):
             return shape
-        return TypeAdapter(WordShape if "name" in shape else DecoderShape).validate_python(shape)
+        kind = WordShape if "name" in shape else CustomShape if shape.get("family") == "custom" else DecoderShape
+        return TypeAdapter(kind).validate_python(shape)
 
     @field_validator("files")
     @classmethod

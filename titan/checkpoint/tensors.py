@@ -35,7 +35,7 @@ from titan.torch_private.patches import local_corner
 
 INDEX_NAME = "tensors.json"
 _REMEDY = "restore the checkpoint from a copy, or use another step"
-DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "uint8")}
+DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 class Piece(NamedTuple):
@@ -72,12 +72,16 @@ class _Planner(dcp.DefaultSavePlanner):
         super().__init__(flatten_state_dict=False)
         self._pieces, self._dtype = pieces, dtype
 
+    def _type_of(self, piece: Piece) -> torch.dtype:
+        return self._dtype if self._dtype and piece.values.is_floating_point() else piece.values.dtype
+
     def create_local_plan(self) -> SavePlan:
         held = ((name, piece) for name, piece in self._pieces.items() if piece.values.numel())
-        return SavePlan([_write_item(name, piece, self._dtype or piece.values.dtype) for name, piece in held])
+        return SavePlan([_write_item(name, piece, self._type_of(piece)) for name, piece in held])
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        values = self._pieces[write_item.index.fqn].values.detach().to("cpu", self._dtype).contiguous()
+        piece = self._pieces[write_item.index.fqn]
+        values = piece.values.detach().to("cpu", self._type_of(piece)).contiguous()
         # `torch.save` writes all the memory that a view lies in.
         return values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
 
@@ -171,6 +175,10 @@ class TensorReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._index = read_json_object(checkpoint.folder / INDEX_NAME, _REMEDY)
+
+    def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        with self._explained(INDEX_NAME):
+            return {name: tuple(entry["shape"]) for name, entry in self._index.items() if name.startswith(prefix)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._index

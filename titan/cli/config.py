@@ -5,10 +5,10 @@ from dataclasses import asdict
 from titan.cli.arguments import at_least, job_parser, parse_job, print_json
 from titan.data.sources import is_hub_name
 from titan.spec.check import check_job
-from titan.spec.families import WORD_SHAPES
+from titan.spec.families import FLAVORS, WORD_SHAPES
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.layout import least_world_size
-from titan.spec.shapes import DecoderShape
+from titan.spec.shapes import CustomShape, DecoderShape
 from titan.spec.toml import as_toml
 from titan.train.resume.start import first_start
 
@@ -23,7 +23,7 @@ def run(argv: list[str]) -> int:
     warn_of_idle_overrides(config, args.overrides)
     ranks, source = args.world_size or least_world_size(config.parallelism), config.checkpoint.initial_load_path
     of_words = config.model.name in WORD_SHAPES
-    on_hub = source is not None and is_hub_name(source) and not of_words
+    on_hub = source is not None and is_hub_name(source) and config.model.name in FLAVORS
     shape = _fitting_any_layout(ranks) if on_hub else first_start(config, thorough=False).shape
     layout = check_job(config, ranks, shape)
     if args.json:
@@ -31,6 +31,8 @@ def run(argv: list[str]) -> int:
         return 0
     if on_hub:
         print(f"# the shape is that of {source} on the hub; `titan train` checks the layout against it")
+    elif isinstance(shape, CustomShape):
+        print("# the model is your own; `titan train` imports it, and counts its parameters and FLOPs")
     else:
         sizes = ", ".join(f"{key} {value}" for key, value in asdict(shape).items() if isinstance(value, int))
         full, causal = (shape.flops_per_token(layout.seq_len, causal) for causal in (False, True))

@@ -68,13 +68,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextmanager
 def _restoring_variables() -> Iterator[None]:
     """Workers and PyTorch take some settings only from the environment, which the calling program gets back."""
-    before = dict(os.environ)
+    before, path = dict(os.environ), list(sys.path)
     try:
         yield
     finally:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+        sys.path[:] = path  # the working folder joins it for a user's model
 
 
 def _run(words: list[str]) -> int:

@@ -17,6 +17,7 @@ from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
 from titan.spec.toml import as_toml
 from titan.train.resume.start import Start, check_saving, find_start
+from titan.workloads.custom.importing import find_builder
 from titan.workloads.hf.files import weights_file
 
 
@@ -73,6 +74,8 @@ def _check_means(config: JobConfig, start: Start, local_ranks: int, first_node: 
         if isinstance(start.initial, str) and not is_hub_name(start.initial):
             weights_file(start.initial)
         check_inputs(start.config)
+    if config.model.is_custom:
+        find_builder(config.model.name)
     from titan.train.preflight import check_folders, check_machine, check_stand_in
 
     if fake:
@@ -108,7 +111,7 @@ def _count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bo
 def _launch(args: argparse.Namespace, config: JobConfig, nproc: int) -> int:
     from titan.runtime.launch import Nodes, launch
 
-    os.environ[RUN_ID_VARIABLE] = run_id = new_run_id()
+    run_id = os.environ.setdefault(RUN_ID_VARIABLE, new_run_id())
     nodes = Nodes(args.nnodes, args.node_rank, args.rdzv_endpoint) if args.nnodes > 1 else None
     words = ["train", "--config", args.config, *args.overrides]
     code = launch("titan", words, nproc, nodes, config.comm.init_timeout_seconds)

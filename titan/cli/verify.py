@@ -2,15 +2,25 @@
 
 import json
 import logging
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from titan.cli.arguments import at_least, job_parser, parse_job
 from titan.cli.ranks import said_once
 from titan.runtime import torchrun
-from titan.runtime.agreement import Disagreement
 from titan.spec.check import check_job
-from titan.spec.errors import ConfigError
+from titan.spec.errors import ConfigError, InputError
 from titan.train.resume.start import first_start
+from titan.workloads.custom.importing import find_builder
+
+_SIZES = {
+    "dim": "width {}",
+    "n_layers": "{} layers",
+    "n_heads": "{} heads",
+    "parameters": "{:,} parameters",
+    "vocab_size": "vocabulary {}",
+}
 
 
 def run(argv: list[str]) -> int:
@@ -33,11 +43,13 @@ def run(argv: list[str]) -> int:
     shape = first_start(config, thorough=False).shape
     check_job(config, torchrun.place().size if under_torchrun else args.nproc, shape)
     check_machine(config, 1 if under_torchrun else args.nproc)
+    if config.model.is_custom:
+        find_builder(config.model.name)
     if args.nproc > 1 and not under_torchrun:
         from titan.runtime.launch import launch
 
         return launch("titan", ["verify", *argv], args.nproc)
-    with said_once(Disagreement), borrowed_process():
+    with said_once(InputError), borrowed_process(), redirect_stdout(sys.stderr):  # a user's model may print
         result = verify_rank(config, shape)
     if result is None:
         return 0
@@ -47,12 +59,12 @@ def run(argv: list[str]) -> int:
 
 def _lines(result: dict[str, Any]) -> list[str]:
     shape, backend = result["shape"], result["attention_backend"]
-    attention, heads = (f", {backend} attention", f"{shape['n_heads']} heads, ") if backend else ("", "")
-    dropout = ", dropout off" if "dropout" in shape else ""
+    attention = f", {backend} attention" if backend else ""
+    sizes = [form.format(shape[key]) for key, form in _SIZES.items() if shape.get(key)]
+    sizes += [f"sequence {result['seq_len']}", *["dropout off"] * result["dropout_off"]]
     lines = [
         f"{result['layout']} in {result['dtype']}{attention}, against plain float64",
-        f"{'scaled-down ' if result['scaled_down'] else ''}model: width {shape['dim']}, {shape['n_layers']} layers, "
-        f"{heads}vocabulary {shape['vocab_size']}, sequence {result['seq_len']}{dropout}",
+        f"{'scaled-down ' if result['scaled_down'] else ''}model: {', '.join(sizes)}",
         *(
             ["limits follow what plain eager mode loses in this precision"]
             if result["judged_against_plain_eager"]

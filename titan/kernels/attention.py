@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-BACKENDS = {
+BACKENDS: dict[str, SDPBackend | list[SDPBackend]] = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "flash3": SDPBackend.FLASH_ATTENTION,  # once FlashAttention 3 is activated in its place
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
+    # Left to PyTorch.
+    "sdpa": [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
 }
 Mask = Tensor | BlockMask | None
 

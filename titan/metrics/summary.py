@@ -10,12 +10,12 @@ from titan.metrics.meter import STEADY, WARMUP, Window
 from titan.metrics.straggler import Stragglers
 from titan.spec.hardware import utilization
 from titan.spec.layout import Layout
-from titan.spec.shapes import Shape
+from titan.spec.shapes import Counts, DecoderShape
 
 
 class Tally:
-    def __init__(self, shape: Shape, layout: Layout, peak: Peak, float8: bool) -> None:
-        self._shape, self._layout, self._peak, self._float8 = shape, layout, peak, float8
+    def __init__(self, counts: Counts | DecoderShape, layout: Layout, peak: Peak, float8: bool) -> None:
+        self._counts, self._layout, self._peak, self._float8 = counts, layout, peak, float8
         self._tokens_per_device = layout.tokens_per_step / layout.world_size
         self._steps: Counter[str] = Counter()
         self._seconds: dict[str, float] = defaultdict(float)
@@ -66,7 +66,7 @@ class Tally:
 
     def _speed(self, step_time_s: float | None, span: float) -> dict[str, Any]:
         rate = step_time_s and self._tokens_per_device / step_time_s
-        full, causal = (self._shape.flops_per_token(span, causal) for causal in (False, True))
+        full, causal = (self._counts.flops_per_token(span, causal) for causal in (False, True))
         speed = {"step_time_s": step_time_s, "tokens_per_s_per_device": rate, "tflops": rate and full * rate / 1e12}
         peaks = {"": self._peak.flops_per_s, "_float8": self._float8 and self._peak.float8_flops_per_s}
         for suffix, peak in peaks.items():
@@ -89,7 +89,7 @@ class Tally:
         steps, steady = self._steps.total(), self._steps[STEADY]
         span = self._span_total / steps if steps else self._layout.seq_len
         return {
-            "parameters": self._shape.parameters,
+            "parameters": self._counts.parameters,
             "steps": steps,
             "steady_steps": steady,
             "tokens_seen": self._last.get("tokens_seen"),
@@ -99,8 +99,8 @@ class Tally:
             **self._latency(),
             "warmup_s": self._seconds.get(WARMUP, 0.0),
             "excluded_s": {kind: seconds for kind, seconds in sorted(self._seconds.items()) if kind != STEADY},
-            "flops_per_token": self._shape.flops_per_token(span),
-            "flops_per_token_causal": self._shape.flops_per_token(span, causal=True),
+            "flops_per_token": self._counts.flops_per_token(span),
+            "flops_per_token_causal": self._counts.flops_per_token(span, causal=True),
             "peak_flops": self._peak.flops_per_s,
             "peak_source": self._peak.source,
             **({"peak_flops_float8": self._peak.float8_flops_per_s} if self._float8 else {}),

@@ -19,7 +19,7 @@ from titan.micro.updates import UpdateCheck, sample
 from titan.runtime.world import World
 from titan.spec.micro import MicroCompile, OptimizerConfig, Variant
 from titan.spec.model import model_shape
-from titan.spec.shapes import Shape
+from titan.spec.shapes import CustomShape, Shape
 from titan.torch_private.patches import plain_local
 from titan.workloads.choose import plain_model
 
@@ -60,6 +60,7 @@ def check_support(variant: Variant, world: World) -> None:
 
 
 def parameter_shapes(shape: Shape) -> dict[str, torch.Size]:
+    assert not isinstance(shape, CustomShape)
     model, _ = plain_model(shape)
     return {name: parameter.shape for name, parameter in model.named_parameters()}
 

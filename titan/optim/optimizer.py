@@ -39,10 +39,14 @@ class ShardOptimizer:
     """All its state is in `moments`, which exists from the start: a checkpoint always has a place to load into."""
 
     def __init__(
-        self, pieces: Sequence[Updatable], settings: config.Optimizer, compute_dtype: torch.dtype = torch.float32
+        self,
+        pieces: Sequence[Updatable],
+        settings: config.Optimizer,
+        compute_dtype: torch.dtype = torch.float32,
+        block_names: tuple[str, ...] = ("layers.",),
     ) -> None:
         self._settings, self._compute_dtype = settings, compute_dtype
-        in_blocks = {p.name for p in pieces if p.name.startswith("layers.") and p.weight.ndim == 2}
+        in_blocks = {p.name for p in pieces if p.name.startswith(block_names) and p.weight.ndim == 2}
         self._muon = [p for p in pieces if settings.name == "Muon" and p.name in in_blocks]
         self._adam = [p for p in pieces if settings.name != "Muon" or p.name not in in_blocks]
         dtype = getattr(torch, settings.state_dtype)

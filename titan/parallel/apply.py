@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from titan.parallel import float8
 from titan.parallel.async_tp import AsyncTP
-from titan.parallel.compile import compiler
+from titan.parallel.compile import allowing_breaks, compiler
 from titan.parallel.data import Accumulation, shard_weights
 from titan.parallel.mesh import Mesh
 from titan.parallel.model import ParallelModel
@@ -25,6 +26,7 @@ class Recipe(Protocol):
     """What a workload says about its model. A `part` is what `build` returns."""
 
     shape: Any  # a pipeline asks it for `dim`, the width of the hidden states
+    is_foreign: bool = False  # not written for titan, so it may leave parameters unused or break a compiled graph
 
     @property
     def stages(self) -> list[Stage]: ...
@@ -44,7 +46,8 @@ class Recipe(Protocol):
     def forward_only_units(self, part: Any) -> list[nn.Module]:
         """The modules whose backward pass does not read their weights."""
 
-    def compile_loss(self, part: Any, compiler: Callable[[Any], Any]) -> None: ...
+    def compile_loss(self, part: Any, compiler: Callable[[Any], Any]) -> bool:
+        """Returns whether the model has a loss that titan can compile."""
 
 
 def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtype) -> ParallelModel:
@@ -63,9 +66,12 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
     if mesh.splits_tensors:  # reordered, a matmul no longer lies between a collective's start and the wait for it
         options["reorder_for_peak_memory"] = False
     compile_block = compiler(config.compile, options | (async_tp.inductor_options if async_tp else {}))
+    graph_breaks: set[str] = set()
+    if recipe.is_foreign:
+        compile_block = partial(allowing_breaks, compile=compile_block, reasons=graph_breaks)
 
     tp_dims: dict[str, int] = {}
-    float8_layers = 0
+    float8_layers, compiled = 0, ["model"] * config.compile.covers("model")
     for part in parts:
         tp_dims |= recipe.split(part, mesh)
         if use_float8:
@@ -74,10 +80,12 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         if config.compile.covers("model"):
             for block in recipe.blocks(part).values():
                 block.forward = compile_block(block.forward)
-        if config.compile.covers("loss"):
-            recipe.compile_loss(part, compiler(config.compile))
+        if config.compile.covers("loss") and recipe.compile_loss(part, compiler(config.compile)):
+            compiled.append("loss")
         if needs_fsdp(config, mesh.layout, mixed_precision=dtype != stored):
             shard_weights(part, recipe.gather_units(part), recipe.forward_only_units(part), *sharding, mesh, dtype)
+            if recipe.is_foreign and hasattr(part, "set_reduce_scatter_unused_params"):  # from torch 2.13
+                part.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
     if use_float8 and not (mesh.world.simulated and mesh.layout.pp > 1):  # other stages may have the layers
         float8.require_layers(mesh.world.largest(float8_layers))
 
@@ -97,6 +105,9 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         accumulation=Accumulation(keeps_weights(*sharding, mesh.layout), keeps_gradients(*sharding, mesh.layout)),
         splits_vocabulary=mesh.splits_tensors and not config.parallelism.disable_loss_parallel,
         async_tp=async_tp,
+        compiled=list(dict.fromkeys(compiled)),
+        graph_breaks=graph_breaks,
+        may_leave_unused=recipe.is_foreign,
         float8_layers=float8_layers,
         precomputes_float8_scales=use_float8 and config.quantize.linear.float8.precompute_float8_dynamic_scale_for_fsdp,
     )

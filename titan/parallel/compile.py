@@ -6,10 +6,33 @@ from typing import Any
 
 import torch
 
+from titan import torch_private
 from titan.spec.config import Compile
 
+_MOST_GRAPHS = 256  # of one function: the compiler's own ceiling
 
-def compiler(settings: Compile, inductor_options: dict[str, Any] | None = None) -> Callable[[Any], Any]:
+
+def compiler(settings: Compile, inductor_options: dict[str, Any] | None = None) -> Callable[..., Any]:
     options = inductor_options if settings.backend == "inductor" else None
     # With fullgraph, a graph break or too many recompilations is an error rather than a quiet return to eager mode.
     return partial(torch.compile, backend=settings.backend, fullgraph=True, dynamic=False, options=options or None)
+
+
+def allowing_breaks(function: Callable[..., Any], compile: Callable[..., Any], reasons: set[str]) -> Callable[..., Any]:
+    """For a user's block: one graph if it can be, and else several, with the cause added to `reasons`."""
+    current = whole = compile(function)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal current
+        # Each of such blocks may need a graph of its own.
+        with torch_private.dynamo_config.patch(recompile_limit=_MOST_GRAPHS, fail_on_recompile_limit_hit=True):
+            try:
+                return current(*args, **kwargs)
+            except torch_private.DynamoError as error:  # raised while tracing, so nothing has run yet
+                if current is not whole:
+                    raise
+                reasons.add(str(error).partition("\n")[0])
+            current = compile(function, fullgraph=False)
+            return current(*args, **kwargs)
+
+    return run

@@ -30,7 +30,7 @@ def shard_weights(
     kept = keeps_weights(settings, training, mesh.layout)
     for unit in (*units, part):
         # The backward pass starts where the forward pass ends, and would gather those weights again at once.
-        reshard = policy == "always" or not (kept or unit is part or unit is units[-1])
+        reshard = policy == "always" or not (kept or unit is part or unit in units[-1:])
         fully_shard(unit, mesh=mesh.fsdp, reshard_after_forward=reshard, mp_policy=precision, offload_policy=offload)
         assert isinstance(unit, FSDPModule)
         unit.set_unshard_in_backward(unit not in forward_only)

@@ -1,7 +1,9 @@
 """This rank's share of a model, behind an interface that is the same in every layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -43,8 +45,15 @@ class ParallelModel:
     accumulation: Accumulation
     splits_vocabulary: bool
     async_tp: AsyncTP | None
+    compiled: list[str]
+    graph_breaks: set[str]  # their causes, once a step has run
+    may_leave_unused: bool
     float8_layers: int
     precomputes_float8_scales: bool
+
+    @cached_property
+    def trained(self) -> list[Shard]:
+        return [shard for shard in self.shards if shard.parameter.requires_grad]
 
     def forward_backward(self, batches: Sequence[Inputs], progress: Callable[[], None] = lambda: None) -> Loss:
         """Leaves in the shards the gradient of the mean loss over the real tokens of all ranks' batches."""
@@ -63,10 +72,25 @@ class ParallelModel:
             progress()
         if self.async_tp is not None:
             self.async_tp.after_training_pass()
+        for shard in self.trained if self.may_leave_unused else ():
+            if shard.parameter.grad is None:  # zeros, as where only another rank's tokens had reached it
+                shard.parameter.grad = torch.zeros_like(shard.parameter)
         self._sum_partial_gradients()
         if self.mesh.world.simulated:  # the fake group's reductions leave their results unwritten
-            foreach_zero_([shard.grad for shard in self.shards])
+            foreach_zero_([shard.grad for shard in self.trained])
         return Loss(total, tokens)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout. Afterwards each module has its own mode again, which for a frozen one may be this."""
+        modes = {module: module.training for part in self.parts for module in part.modules()}
+        try:
+            for part in self.parts:
+                part.eval()
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
 
     @torch.no_grad()
     def evaluate(self, batch: Inputs) -> Loss:
@@ -76,7 +100,7 @@ class ParallelModel:
         return Loss(total, self._token_share([batch]))
 
     def grad_norm(self) -> Tensor:
-        return total_grad_norm(self.shards, self.mesh.world)
+        return total_grad_norm(self.trained, self.mesh.world)
 
     def zero_grad(self) -> None:
         for shard in self.shards:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from titan import torch_private as private
 from titan.spec.config import ActivationCheckpoint
 
-_MATMULS = {"aten::mm", "aten::_scaled_mm", "titan::onednn_mm"}
+_MATMULS = {"aten::mm", "aten::addmm", "aten::_scaled_mm", "titan::onednn_mm"}
 _ATTENTION = (
     private.cpu_attention_op,
     private.cudnn_attention_op,
@@ -42,8 +42,8 @@ _CONTEXTS = {"op": partial(_selective_contexts, 2), "pointwise": partial(_select
 
 
 def _recomputed(forward: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    def recomputed_forward(*args: Any) -> Any:
-        return checkpoint(forward, *args, use_reentrant=False, **options)
+    def recomputed_forward(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
 
     return recomputed_forward
 

@@ -4,7 +4,7 @@ Initial values, the optimizer, clipping and checkpoints all go through `Shard`, 
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -111,9 +111,14 @@ def draw_rows(name: str, shape: torch.Size, rows: range, std: float | None, seed
     return values[rows.start - first : rows.stop - first]
 
 
-def initialize(shards: Sequence[Shard], std_of: Callable[[str], float | None], seed: int) -> None:
-    """A rank draws only the blocks of rows that it holds."""
+def initialize(
+    shards: Sequence[Shard], std_of: Callable[[str], float | None], seed: int, given: Mapping[str, Tensor] | None = None
+) -> None:
+    """A rank draws only the blocks of rows that it holds, and only of the parameters that are not `given` whole."""
     for shard in shards:
         rows, *others = shard.box
-        values = draw_rows(shard.name, shard.shape, rows, std_of(shard.name), seed)
+        if given and shard.name in given:
+            values = given[shard.name][rows.start : rows.stop]
+        else:
+            values = draw_rows(shard.name, shard.shape, rows, std_of(shard.name), seed)
         shard.weight.copy_(values[:, *(slice(span.start, span.stop) for span in others)])

@@ -12,7 +12,7 @@ from titan.report.document import Block, Items, Paragraph, Table
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.load import setting_of
-from titan.spec.overrides import setting_text
+from titan.spec.overrides import override_words
 from titan.spec.toml import as_toml
 
 _SWEEP_STEPS = 20
@@ -45,7 +45,7 @@ class Plan:
             for key, value in candidate.settings.items()
             if setting_of(self.config, key) not in (value, *([-1] if key == SHARD else []))
         }
-        return shlex.join(f"--{key}={setting_text(value)}" for key, value in settings.items())
+        return shlex.join(override_words(settings))
 
     def budget(self, prediction: Prediction) -> dict[str, float]:
         if self.tokens is None:

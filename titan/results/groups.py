@@ -80,7 +80,7 @@ def facts_of(record: RunRecord) -> dict[str, str]:
     if record.applied.get("device") == "cuda":
         # A GPU run on another host processor is the same hardware for our purpose, so only list it.
         facts["environment.host_cpu"] = facts.pop("environment.cpu", None)
-    return {key: as_text(value) for key, value in facts.items() if key not in _INCIDENTAL and value is not None}
+    return {key: as_text(value) for key, value in facts.items() if key not in _INCIDENTAL and value not in (None, {})}
 
 
 def group_launches(launches: Iterable[Launch], also_by: Sequence[str] = (), trust_names: bool = False) -> list[Group]:

@@ -4,17 +4,17 @@ from titan.spec.config import JobConfig, Parallelism
 from titan.spec.errors import ConfigError
 from titan.spec.families import FLAVORS
 from titan.spec.layout import Layout, check_split, resolve_layout
-from titan.spec.limits import check_word_job
+from titan.spec.limits import check_limits
 from titan.spec.model import model_shape
 from titan.spec.pipeline import microbatch_count, schedule_name, split_stages
-from titan.spec.shapes import DecoderShape, Shape, WordShape
+from titan.spec.shapes import DecoderShape, Shape
 
 
 def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) -> Layout:
     """The job's layout, or a `ConfigError` for the first thing that cannot work."""
     shape = shape or model_shape(config.model)
-    if isinstance(shape, WordShape):
-        check_word_job(config, shape)
+    if not isinstance(shape, DecoderShape):
+        check_limits(config, shape)
         _check_features(config, layout := resolve_layout(config, world_size))
         return layout
     dropout = config.model.dropout

@@ -1,7 +1,9 @@
 """What the user asked for: frozen, typed and checked key by key. `docs/config.md` explains each key."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
+import tomli_w
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -36,9 +38,21 @@ def _or_minus_one(value: int) -> int:
 
 
 def _model_name(name: str) -> str:
-    if name not in (known := [*FLAVORS, *WORD_SHAPES]):
-        raise ValueError(f"should be one of {known}")
+    module, colon, function = name.partition(":")
+    is_code = colon and all(word.isidentifier() for word in (*module.split("."), *function.split(".")))
+    if not is_code and name not in (known := [*FLAVORS, *WORD_SHAPES]):
+        raise ValueError(f'should be one of {known}, or name a function as in "my_package.my_module:build"')
     return name
+
+
+def _storable(args: dict[str, Any]) -> dict[str, Any]:
+    """They travel through TOML files, command lines and JSON records."""
+    try:
+        json.dumps(args, allow_nan=False)
+        tomli_w.dumps(args)
+    except (TypeError, ValueError):
+        raise ValueError("should hold only text, finite numbers, booleans, and lists and tables of those") from None
+    return json.loads(json.dumps(args))
 
 
 MOST_LAYERS = 10_000
@@ -86,6 +100,21 @@ class Model(Section):
     rope_theta: Positive | None = None
     norm_eps: Positive | None = None
     dropout: Beta | None = None
+    args: Annotated[dict[str, Any], AfterValidator(_storable)] = {}
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the name is that of a user's function."""
+        return ":" in self.name
+
+    @model_validator(mode="after")
+    def _check_args(self) -> Self:
+        if self.args and not self.is_custom:
+            raise ValueError(f"args is read only by a model of your own, and not by {self.name}; remove it")
+        return self
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for key, value in self if key != "args"))
 
 
 class Training(Section):

@@ -1,16 +1,19 @@
-"""The settings that only the decoder can take, refused by name for the other models."""
+"""The settings that only titan's decoder can take, refused by name for the other models."""
+
+from functools import partial
 
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
-from titan.spec.shapes import WordShape
+from titan.spec.shapes import CustomShape, WordShape
 
 
-def check_word_job(config: JobConfig, shape: WordShape) -> None:
+def _refuse(config: JobConfig, broken: object, setting: str, remedy: str) -> None:
+    if broken:
+        raise ConfigError(f"{setting} does not apply to {config.model.name}; {remedy}")
 
-    def refuse(broken: object, setting: str, remedy: str) -> None:
-        if broken:
-            raise ConfigError(f"{setting} does not apply to {shape.name}; {remedy}")
 
+def check_limits(config: JobConfig, shape: WordShape | CustomShape) -> None:
+    refuse = partial(_refuse, config)
     for kind in ("tensor", "pipeline", "context"):
         degree = getattr(config.parallelism, key := f"{kind}_parallel_degree")
         refuse(degree > 1, f"parallelism.{key}={degree}", "set it to 1, and use the ranks for data parallelism")
@@ -18,16 +21,21 @@ def check_word_job(config: JobConfig, shape: WordShape) -> None:
     refuse(config.model.document_masking, "model.document_masking=true", "turn it off")
     backend = config.training.attention_backend
     refuse(backend != "auto", f'training.attention_backend="{backend}"', 'use "auto"')
-    # These save some operators' results and run the others again, which can then draw other dropout masks.
-    mode, option = config.activation_checkpoint.mode, config.activation_checkpoint.selective_ac_option
-    refuse(mode == "memory_budget", f'activation_checkpoint.mode="{mode}"', 'use "none", "selective" or "full"')
-    refuse(
-        mode == "selective" and not option.isdecimal(),
-        f'activation_checkpoint.selective_ac_option="{option}"',
-        "use n for every n-th layer",
-    )
+    if isinstance(shape, CustomShape):
+        refuse(config.training.matmul_backend == "onednn", 'training.matmul_backend="onednn"', 'use "auto"')
+        return
+    check_dropout(config)
     refuse(
         shape.recurrent and config.compile.covers("model"),
         '"model" in compile.components',
         'compiling would unroll its fused kernel word by word, so set compile.components=["loss"]',
     )
+
+
+def check_dropout(config: JobConfig) -> None:
+    """For a model with dropout. These modes run only some operators again, which can then draw other masks."""
+    mode, option = config.activation_checkpoint.mode, config.activation_checkpoint.selective_ac_option
+    cause = "with dropout it could give wrong gradients, so use"
+    _refuse(config, mode == "memory_budget", f'activation_checkpoint.mode="{mode}"', f'{cause} "selective" or "full"')
+    setting = f'activation_checkpoint.selective_ac_option="{option}"'
+    _refuse(config, mode == "selective" and not option.isdecimal(), setting, f"{cause} n for every n-th layer")

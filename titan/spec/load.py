@@ -1,6 +1,7 @@
 """From a TOML file and dotted overrides to a `JobConfig`."""
 
 import logging
+import os
 from collections.abc import Collection, Mapping
 from operator import attrgetter
 from pathlib import Path
@@ -19,11 +20,20 @@ log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=BaseModel)
 
 
+def is_arg(key: str) -> bool:
+    """Whether a dotted key is `model.args` or lies in it."""
+    return f"{key}.".startswith("model.args.")
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} -> {"a.b": 1}."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        if isinstance(value, Mapping):
+        # In the free table, what dotted keys could not spell stays whole.
+        whole = (
+            isinstance(value, Mapping) and is_arg(f"{prefix}{name}") and (not value or "." in "".join(map(str, value)))
+        )
+        if isinstance(value, Mapping) and not whole:
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value
@@ -37,7 +47,8 @@ def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | N
     """The file or preset `name` (None: the defaults), with dotted `overrides` on top."""
     if not isinstance(overrides, Mapping | None):
         raise ConfigError(f'the overrides {overrides!r} are no mapping; write them as {{"training.steps": 10}}')
-    sources = {"": legacy.translate(flatten(overrides or {}))}
+    given = {key: os.fspath(one) if isinstance(one, Path) else one for key, one in flatten(overrides or {}).items()}
+    sources = {"": legacy.translate(given)}
     if name is not None:
         path = find_toml(name, presets_folder())
         sources = {f" in {path}": legacy.translate(flatten(read_toml(path)))} | sources
@@ -45,9 +56,10 @@ def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | N
     notices: dict[str, str] = {}
     problems = []
     for where, source in sources.items():
-        problems += unknown_keys(source.settings, DEFAULTS, where, "`titan config` lists the keys", legacy.KEYS)
+        fixed = [key for key in source.settings if not is_arg(key)]
+        problems += unknown_keys(fixed, DEFAULTS, where, "`titan config` lists the keys", legacy.KEYS)
         problems += source.problems
-        settings |= {key: value for key, value in source.settings.items() if key in DEFAULTS or key in legacy.KEYS}
+        settings |= {k: value for k, value in source.settings.items() if k in DEFAULTS or k in legacy.KEYS or is_arg(k)}
         notices = {key: notice for key, notice in notices.items() if key not in source.settings} | source.notices
     try:
         legacy.settle(settings, notices)
@@ -73,9 +85,10 @@ def build_config(kind: type[Config], settings: Mapping[str, Any]) -> Config:
         *sections, leaf = key.split(".")
         node = tree
         for section in sections:
-            node = node.setdefault(section, {})
+            # A copy, or a later key would change the table that the caller gave.
+            node[section] = node = dict(node[section]) if isinstance(node.get(section), Mapping) else {}
         # TOML has no null, so an empty value unsets an optional key.
-        node[leaf] = None if defaults[key] is None and value == "" else value
+        node[leaf] = None if defaults.get(key, "") is None and value == "" else value
     try:
         return kind.model_validate(tree)
     except ValidationError as error:
@@ -89,7 +102,9 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
         key = next((key for key in settings if f"{place}.".startswith(f"{key}.")), place)
         reasons.setdefault(key, []).append(problem["msg"].removeprefix("Value error, ").removeprefix("Input "))
     return "; ".join(
-        f"{key}={settings[key]!r} {', or '.join(texts)}" if key in settings else f"{key}.{texts[0]}"
+        f"{key}={settings[key]!r} {', or '.join(texts)}"
+        if key in settings
+        else f"{key}{' ' if is_arg(key) else '.'}{texts[0]}"
         for key, texts in reasons.items()
     )
 

@@ -11,6 +11,7 @@ from titan.spec.errors import ConfigError
 from titan.spec.families import FLAVORS
 from titan.spec.load import build_config, check_keys, flatten, load_config
 from titan.spec.model import model_shape
+from titan.spec.shapes import CustomShape
 from titan.spec.toml import find_toml, presets_folder, read_toml
 
 Benchmark = Literal["train", "optimizer", "embeddings"]
@@ -129,7 +130,10 @@ def _load_optimizer(name: str | None, given: dict[str, Any]) -> OptimizerConfig:
     known = [key for key in flatten(OptimizerConfig().model_dump()) if key in settings or not key.startswith("model.")]
     check_keys(given, " for the optimizer benchmark", known, "see docs/micro.md")
     config = build_config(OptimizerConfig, settings | given)
-    model_shape(config.model)
+    if isinstance(model_shape(config.model), CustomShape):
+        raise ConfigError(
+            f"the optimizer benchmark takes only titan's own models, not model.name={config.model.name!r}"
+        )
     return config
 
 

@@ -4,8 +4,8 @@ from dataclasses import fields, replace
 
 from titan.spec.config import JobConfig, Model
 from titan.spec.errors import ConfigError
-from titan.spec.families import FLAVORS, WORD_SHAPES
-from titan.spec.shapes import DecoderShape, Shape, WordShape
+from titan.spec.families import DEFAULT_NAME, FLAVORS, WORD_SHAPES
+from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape
 
 
 def shape_overrides(model: Model) -> dict[str, int | float]:
@@ -25,14 +25,18 @@ def flavor_shape(model: Model) -> DecoderShape:
 
 
 def vocabulary_follows_data(config: JobConfig) -> bool:
-    """That of a new debug or word model does. Any other model's size is part of what is measured."""
+    """That of a new debug, word or user's model does. Any other model's size is part of what is measured."""
     model = config.model
     if config.checkpoint.initial_load_path:
         return False
-    return model.name in WORD_SHAPES or (model.flavor == "debugmodel" and model.vocab_size is None)
+    is_open = model.flavor == "debugmodel" or (model.is_custom and model.flavor not in FLAVORS[DEFAULT_NAME])
+    return model.name in WORD_SHAPES or (is_open and model.vocab_size is None)
 
 
 def model_shape(model: Model) -> Shape:
+    if model.is_custom:  # a preset keeps its vocabulary, which is part of the work
+        usual = FLAVORS[DEFAULT_NAME]
+        return CustomShape(model.vocab_size or usual.get(model.flavor, usual["debugmodel"]).vocab_size)
     return word_shape(model) if model.name in WORD_SHAPES else flavor_shape(model)
 
 

@@ -1,12 +1,15 @@
 """Dotted overrides from and to the words of a command line."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import tomli
 
 from titan.spec import legacy
 from titan.spec.errors import ConfigError
-from titan.spec.load import DEFAULTS
+from titan.spec.load import DEFAULTS, is_arg
+from titan.spec.toml import as_toml
 
 
 def _is_boolean(key: str) -> bool:
@@ -24,7 +27,7 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
         if not word.startswith("--"):
             raise ConfigError(f"unexpected argument {word!r}; write an override as --section.key value, a list as a,b")
         name, equals, value = word[2:].partition("=")
-        key = name.replace("-", "_")
+        key = name if is_arg(name) else name.replace("-", "_")
         section, _, last = key.rpartition(".")
         overrides.pop(key, None)
         if equals:
@@ -37,10 +40,33 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
             overrides[key] = True
         else:
             raise ConfigError(f"--{key} needs a value, as in --{key} {DEFAULTS[key] or 'VALUE'}")
-    return overrides
+    return {key: _typed(value) if is_arg(key) else value for key, value in overrides.items()}
+
+
+def _typed(value: Any) -> Any:
+    """The free table has no types to read a value by, so it is taken as TOML, and else as text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return tomli.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
+    except (ValueError, RecursionError):
+        return value
+
+
+def override_words(overrides: Mapping[str, Any]) -> list[str]:
+    """The reverse of `parse_overrides`."""
+    return [f"--{key}={_arg_text(value) if is_arg(key) else setting_text(value)}" for key, value in overrides.items()]
+
+
+def _arg_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_arg_text(key)} = {_arg_text(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_arg_text, value))}]"
+    return as_toml({"value": value}).removeprefix("value = ").rstrip()
 
 
 def setting_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(setting_text, value))
-    return json.dumps(value) if isinstance(value, bool) else str(value)
+    return json.dumps(value) if isinstance(value, bool) else "" if value is None else str(value)

@@ -121,4 +121,27 @@ class WordShape:
         return 6 * self.matmul_weights + attention
 
 
-Shape = DecoderShape | WordShape
+@dataclass(frozen=True)
+class CustomShape:
+    """Of a user's module. All else that is known of it comes from the config and from the module itself."""
+
+    vocab_size: int
+    parameters: int = 0  # until it is built
+    family: str = "custom"
+
+
+Shape = DecoderShape | WordShape | CustomShape
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A module's parameters, and its FLOPs a token, forward and backward."""
+
+    parameters: int
+    fixed_flops: float
+    flops_per_position: float  # attention's, for each position that a token could attend to
+    source: str  # "formula", "counted", "counted_on_data" or "declared"
+    counted_flops: int | None = None  # for whole sequences, whatever the source
+
+    def flops_per_token(self, span: float, causal: bool = False) -> int:
+        return round(self.fixed_flops) + round(self.flops_per_position * span / (2 if causal else 1))

@@ -41,9 +41,12 @@ NAMES = {
     # Asynchronous TP has no public switch, and only a graph pass can count what it fused.
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "enable_symmetric_memory": "torch.distributed._symmetric_memory:enable_symm_mem_for_group",
-    # The memory budget is a global setting; and whether anything was compiled shows only in the counters.
+    # The memory budget and the limit on recompiling are global settings, and what was compiled shows only in counters.
+    "dynamo_config": "torch._dynamo.config",
     "functorch_config": "torch._functorch.config",
     "compile_counters": "torch._dynamo.utils:counters",
+    # What a graph break raises under fullgraph.
+    "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     # The flight recorder and the list of groups, which explain a hang.
     "dump_gloo_trace": "torch._C:_distributed_c10d._dump_fr_trace_json",
     "dump_nccl_trace": "torch._C:_distributed_c10d._dump_nccl_trace_json",

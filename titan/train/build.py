@@ -22,6 +22,8 @@ from titan.spec.shapes import Shape
 from titan.train.loaders import host_peers, train_loader, validation_loader
 from titan.train.trainer import Trainer
 from titan.workloads.choose import choose_workload, fit_to_data
+from titan.workloads.custom.contract import check_loss
+from titan.workloads.custom.workload import CustomWorkload
 from titan.workloads.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -51,11 +53,15 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     workload = choose_workload(config, shape, mesh, dtype)
     model = parallelize(workload, config, mesh, dtype)
     allocate(model, workload)
-    initialize(model.shards, workload.initial_std, config.debug.seed)
+    initialize(model.shards, workload.initial_std, config.debug.seed, workload.initial_values)
+    workload.initial_values.clear()
     model.weights_changed()
+    if isinstance(workload, CustomWorkload) and not world.simulated:
+        check_loss(model, workload.config)
+        workload.reset_buffers(world.device)
     loader = train_loader(corpus, mesh, config.debug.seed)
     held_out = validation_loader(validation, mesh, config.validation.steps) if validation else None
-    optimizer = ShardOptimizer(model.shards, config.optimizer, dtype)
+    optimizer = ShardOptimizer(model.trained, config.optimizer, dtype, workload.block_names)
     return Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, validation, held_out)
 
 

@@ -23,6 +23,7 @@ from titan.spec.errors import InputError
 from titan.spec.pipeline import schedule_name
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, Status, new_run_id, read_record, run_folder
 from titan.train.trainer import Trainer
+from titan.workloads.custom.workload import CustomWorkload
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Journal:
         self._tally: Tally | None = None
         self._extras: list[Extra] = []
         self._async_tp: AsyncTP | None = None
+        self._graph_breaks: set[str] = set()
         self.record = RunRecord(
             id=world.gather(os.environ.pop(RUN_ID_VARIABLE, "") or new_run_id())[0],
             simulated=world.simulated,
@@ -53,6 +55,7 @@ class Journal:
         self.record.config = trainer.config.model_dump(mode="json")
         self.record.applied |= _applied(trainer)
         self._async_tp = trainer.model.async_tp
+        self._graph_breaks = trainer.model.graph_breaks
         for line in _opening_lines(trainer, self.record):
             log.info(line)
 
@@ -61,7 +64,11 @@ class Journal:
         config, record, series = trainer.config, self.record, series or self.record.id
         self._tally = tally
         self.describe(trainer)
-        record.summary = tally.summary()
+        counts = trainer.counts
+        record.summary = tally.summary() | {
+            "flops_source": counts.source,
+            "flops_per_token_counted": counts.counted_flops,
+        }
         if not self._writes:
             return
         record.write(self.folder / RECORD_NAME)
@@ -79,6 +86,12 @@ class Journal:
             self.record.applied["async_tp"] = counts = self._async_tp.counts or {}
             log.info(
                 f"asynchronous TP fused {counts['fused']} of the compiled blocks' {counts['collectives']} collectives"
+            )
+        if self._graph_breaks and "graph_breaks" not in self.record.applied:
+            self.record.applied["graph_breaks"] = reasons = sorted(self._graph_breaks)
+            log.warning(
+                f"the layers did not compile whole ({'; '.join(reasons)}). What lies between such breaks is "
+                "compiled, except in a recomputed layer; TORCH_LOGS=graph_breaks shows where they are"
             )
         self.record.windows.append(row)
         if "validation_loss" in row:
@@ -156,8 +169,9 @@ def _applied(trainer: Trainer) -> dict[str, Any]:
         "weights_dtype": dtype_name(model.shards[0].weight.dtype),
         "attention_backend": trainer.workload.attention_backend,
         "matmul_backend": trainer.workload.matmul_backend,
-        "compiled": [part for part in ("model", "loss") if config.compile.covers(part)],
+        "compiled": model.compiled,
         "float8_layers": sum(float8_layers.values()),
+        **({"model_code": trainer.workload.code} if isinstance(trainer.workload, CustomWorkload) else {}),
         "shape": asdict(trainer.workload.shape),
         "layout": asdict(layout),
         "pipeline": pipeline,
@@ -180,7 +194,7 @@ def _opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
     source, loads = trainer.config.checkpoint.initial_load_path, trainer.config.checkpoint.initial_load_weights
     name = (source if loads else f"the shape of {source}") if source else trainer.workload.name
     return [
-        f"model: {name}, {trainer.workload.shape.parameters:,} parameters; {', '.join(tuning)}",
+        f"model: {name}, {trainer.counts.parameters:,} parameters; {', '.join(tuning)}",
         f"layout: {layout.describe()} on {record.environment['device_name']}; {layout.global_batch_size} x "
         f"{layout.seq_len} tokens a step" + (f", in {layout.accumulation} parts" if layout.accumulation > 1 else ""),
         *([f"the local batch shrinks to {layout.local_batch_size}, to suit the global batch"] if shrunk else []),

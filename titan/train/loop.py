@@ -39,7 +39,7 @@ class Loop:
         self.trainer, self.journal, self.watchdog, self.profiler = trainer, journal, watchdog, profiler
         self.config, self.world, self.saver = trainer.config, trainer.world, saver
         float8 = "float8" in self.config.model.converters and not self.config.quantize.linear.float8.emulate
-        self.tally = Tally(trainer.workload.shape, trainer.layout, peak, float8)
+        self.tally = Tally(trainer.counts, trainer.layout, peak, float8)
         self.first_step = trainer.step + 1
         # The first step compiles, and the second is the first to allocate with the optimizer's memory in use.
         asked = self.config.metrics.warmup_steps
@@ -155,7 +155,7 @@ class Loop:
     def _add_breakdown(self) -> None:
         if self.profiler.breakdown is not None:
             layout = self.trainer.layout
-            flops = 6 * self.trainer.workload.shape.matmul_weights * layout.tokens_per_step / layout.world_size
+            flops = self.trainer.counts.flops_per_token(0) * layout.tokens_per_step / layout.world_size
             floor_s = flops / matmul_flops_per_s(self.world.device, self.trainer.dtype)
             self.journal.record.summary |= {"breakdown": self.profiler.breakdown, "matmul_floor_s": floor_s}
 

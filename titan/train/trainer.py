@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from titan.parallel.model import Inputs, Loss, ParallelModel
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.layout import Layout
+from titan.spec.shapes import Counts
+from titan.workloads.choose import count_model
 from titan.workloads.decoder import number_documents
 from titan.workloads.workload import Workload
 
@@ -45,6 +48,10 @@ class Trainer:
     step: int = 0  # steps done
     tokens_seen: int = 0
 
+    @cached_property
+    def counts(self) -> Counts:
+        return count_model(self.workload)
+
     def train_step(self, batch: Batch, progress: Callable[[], None] = lambda: None) -> StepResult:
         """`batch` is this rank's share of the global batch."""
         loss = self.backward(batch, progress)
@@ -70,14 +77,9 @@ class Trainer:
 
     def validation_losses(self) -> Iterator[Loss]:
         assert self.validation_corpus is not None and self.validation_loader is not None
-        for part in self.model.parts:
-            part.eval()
-        try:
+        with self.model.evaluating():
             for batch in self.validation_loader:
                 yield self.model.evaluate(*self._local_batches(batch, self.validation_corpus))
-        finally:
-            for part in self.model.parts:
-                part.train()
 
     def weights(self) -> dict[str, DTensor]:
         """Views of this rank's weights, under the same names in every layout. Loading into them loads the model."""
@@ -87,7 +89,7 @@ class Trainer:
         """Views of the optimizer's state, as `<parameter name>.<moment>`."""
         return {
             f"{shard.name}.{kind}": shard.distributed(moment)
-            for shard in self.model.shards
+            for shard in self.model.trained
             for kind, moment in self.optimizer.moments[shard.name].items()
         }
 

@@ -10,6 +10,7 @@ from titan.kernels.choose import choose_attention
 from titan.runtime.dtypes import compute_dtype, dtype_name
 from titan.runtime.world import World, join_world
 from titan.spec.config import JobConfig
+from titan.spec.errors import ConfigError
 from titan.spec.layout import resolve_layout
 from titan.spec.load import with_overrides
 from titan.spec.pipeline import split_stages
@@ -25,6 +26,7 @@ HEADROOM = 3
 # Errors of single tokens cancel in the mean loss, at times almost wholly, so its limit has a floor.
 REDUCED_LOSS_FLOOR = 2e-3
 _LARGEST_MODEL, _LONGEST_SEQUENCE = 10_000_000, 128
+_LARGEST_CUSTOM_MODEL = 100_000_000  # titan cannot scale one down, and its traces take some 100 bytes a parameter
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def scale_down(config: JobConfig, shape: Shape, world_size: int) -> tuple[JobCon
         # Dropout masks differ between layouts. And the fewer ReLUs, the rarer one that rounding tips across zero.
         width, ffn_dim = min(shape.dim, 32 * (shape.n_heads or 1)), shape.ffn_dim and min(shape.ffn_dim, 16)
         shape = replace(shape, dim=width, ffn_dim=ffn_dim, vocab_size=min(shape.vocab_size, 257), dropout=0.0)
-    elif shape.parameters > _LARGEST_MODEL:
+    elif isinstance(shape, DecoderShape) and shape.parameters > _LARGEST_MODEL:
         # Keep what a layout can trip over: grouped queries, tying, RoPE scaling and an uneven vocabulary.
         group = shape.n_heads // shape.n_kv_heads
         kv_heads = next(n for n in range(layout.tp, shape.n_kv_heads + 1, layout.tp) if n * group % split == 0)
@@ -97,11 +99,13 @@ def _errors(trace: Trace, reference: Trace) -> dict[tuple[str, str], float]:
     return errors | {("loss", f"step {step}"): abs(loss - expected) for step, (loss, expected) in pairs}
 
 
-def judge(trace: Trace, reference: Trace, plain_reduced: Trace | None = None) -> list[Check]:
+def judge(
+    trace: Trace, reference: Trace, plain_reduced: Trace | None = None, loss_floor: float = REDUCED_LOSS_FLOOR
+) -> list[Check]:
     limits = {"initial value": 0.0, "gradient": GRADIENT_TOLERANCE, "clipped gradient": GRADIENT_TOLERANCE}
     lost = {} if plain_reduced is None else _errors(plain_reduced, reference)
     loss_lost = [HEADROOM * error for (what, _), error in lost.items() if what == "loss"]
-    limits["loss"] = max(REDUCED_LOSS_FLOOR, *loss_lost) if lost else LOSS_TOLERANCE
+    limits["loss"] = max(loss_floor, *loss_lost) if lost else LOSS_TOLERANCE
     return [
         Check(what, name, error, max(limits[what], HEADROOM * lost.get((what, name), 0.0)))
         for (what, name), error in _errors(trace, reference).items()
@@ -116,7 +120,13 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
     attention = choose_attention(config, shape, layout, world, dtype) if isinstance(shape, DecoderShape) else None
     if attention not in (None, "flex"):
         small = with_overrides(small, {"training.attention_backend": attention})
-    trace = trace_trainer(trainer := build_trainer(small, world, small_shape))
+    trainer = build_trainer(small, world, small_shape)
+    if (parameters := trainer.workload.shape.parameters) > _LARGEST_CUSTOM_MODEL and trainer.workload.is_foreign:
+        raise ConfigError(
+            f"{config.model.name} has {parameters:,} parameters, past the {_LARGEST_CUSTOM_MODEL:,} that verify takes; "
+            "make it smaller through the keys that it reads, such as --model.n_layers 2"
+        )
+    trace = trace_trainer(trainer)
     again = trace_trainer(build_trainer(small, world, small_shape))
     if world.rank != 0:
         return None
@@ -125,8 +135,10 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
     reference = trace_plainly(*plain, torch.device("cpu"), torch.float64)
     # Gradients that are reduced in bfloat16 lose what computing in it would.
     rounded = torch.bfloat16 if config.training.mixed_precision_reduce == "bfloat16" else trainer.dtype
-    reduced = trace_plainly(*plain, world.device, rounded, float8) if float8 or rounded != torch.float32 else None
-    checks = judge(trace, reference, reduced)
+    narrow = float8 or rounded != torch.float32
+    # What rounding costs a user's model is not known beforehand, even in float32.
+    reduced = trace_plainly(*plain, world.device, rounded, float8) if narrow or trainer.workload.is_foreign else None
+    checks = judge(trace, reference, reduced, REDUCED_LOSS_FLOOR if narrow else LOSS_TOLERANCE)
     difference = max(_errors(again, trace).values())
     first_off = next((check for check in checks if not check.passed), None)
     return {
@@ -140,6 +152,7 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
         "judged_against_plain_eager": reduced is not None,
         "scaled_down": small_shape != shape,
         "shape": asdict(trainer.workload.shape),
+        "dropout_off": isinstance(shape, WordShape) or getattr(trainer.workload, "has_dropout", False),
         "seq_len": small.training.seq_len,
         "checks": [asdict(check) | {"passed": check.passed} for check in checks],
     }

@@ -14,10 +14,12 @@ from titan.optim.schedule import lr_factor
 from titan.parallel.float8 import convert_to_float8
 from titan.parallel.shards import draw_rows
 from titan.spec.config import JobConfig, Optimizer
-from titan.spec.shapes import Shape
+from titan.spec.shapes import CustomShape, Shape
 from titan.train.trainer import Trainer
 from titan.workloads.choose import plain_model
+from titan.workloads.custom.workload import CustomWorkload
 from titan.workloads.decoder import number_documents
+from titan.workloads.workload import Workload
 
 
 @dataclass
@@ -36,10 +38,13 @@ def trace_trainer(trainer: Trainer) -> Trace:
     trace, world = Trace(), trainer.world
 
     def whole(kind: str) -> dict[str, Tensor]:
-        own = {shard.name: shard.gather(getattr(shard, kind)).to("cpu", copy=True) for shard in trainer.model.shards}
+        shards = trainer.model.shards if kind == "weight" else trainer.model.trained
+        own = {shard.name: shard.gather(getattr(shard, kind)).to("cpu", copy=True) for shard in shards}
         speaks = not any(trainer.model.mesh.storage.get_coordinate() or ())  # one rank of each pipeline position
         return {name: tensor for stage in world.gather(own if speaks else {}) for name, tensor in stage.items()}
 
+    if isinstance(trainer.workload, CustomWorkload) and trainer.workload.has_dropout:  # masks differ between layouts
+        trainer.workload.module.eval()
     trace.weights = whole("weight")
     for step in range(trainer.config.training.steps):
         shares = world.gather([float(part) for part in trainer.backward(next(trainer.loader))])
@@ -65,28 +70,29 @@ def trace_plainly(
 ) -> Trace:
     """The same training as a textbook writes it: eager, whole batches, whole logits, computed in `dtype`."""
     training, seed = config.training, config.debug.seed
-    model, initial_std = plain_model(shape)
+    model, values, block_names = _plain_start(config, shape, device, dtype)
     if float8:
         unsharded = {"enable_fsdp_float8_all_gather": False}
         convert_to_float8(model, config.quantize.linear.float8.model_copy(update=unsharded))
-    model.set_positions(range(training.seq_len), device, torch.promote_types(dtype, torch.float32))
     stored = getattr(torch, training.dtype)
     kept = torch.float32 if dtype == torch.float64 else stored  # the exact reference rounds only its first weights
-    weights = {
-        name: nn.Parameter(draw_rows(name, p.shape, range(len(p)), initial_std(name), seed).to(stored).to(device, kept))
+    everything = {
+        name: nn.Parameter(values(name, p.shape).to(stored).to(device, kept), p.requires_grad)
         for name, p in model.named_parameters()
     }
-    update = _plain_update(config.optimizer, training.dtype, weights, dtype)
+    weights = {name: weight for name, weight in everything.items() if weight.requires_grad}
+    update = _plain_update(config.optimizer, training.dtype, weights, dtype, block_names)
     loader = TrainLoader(
         corpus, seq_len=training.seq_len, global_batch_size=global_batch_size, dp_rank=0, dp_size=1, seed=seed
     )
-    trace = Trace(weights=_copies(weights))
+    trace = Trace(weights=_copies(everything))
     for step in range(1, training.steps + 1):
         tokens, labels = (tensor.to(device) for tensor in next(loader))
         documents = [number_documents(tokens, corpus)] if config.model.document_masking else []
-        cast = {name: weight.to(dtype) for name, weight in weights.items()}
+        cast = {name: weight.to(dtype) for name, weight in everything.items()}
         loss = functional_call(model, cast, (tokens, labels, *documents)) / labels.numel()
-        gradients = dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))
+        grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+        gradients = dict(zip(weights, grads, strict=True))
         for name, weight in weights.items():
             weight.grad = gradients[name]
         trace.losses.append(loss.item())
@@ -96,6 +102,27 @@ def trace_plainly(
         update(step, config.optimizer.lr * lr_factor(step, training.steps, config.lr_scheduler))
     loader.close()
     return trace
+
+
+def _plain_start(
+    config: JobConfig, shape: Shape, device: torch.device, dtype: torch.dtype
+) -> tuple[nn.Module, Callable[[str, torch.Size], Tensor], tuple[str, ...]]:
+    """The model with its weights on the meta device, their initial values, and how its blocks' names begin."""
+    std_of: Callable[[str], float | None]
+    if isinstance(shape, CustomShape):
+        own = CustomWorkload(config, shape, device, dtype)
+        own.reset_buffers(device, widened=dtype == torch.float64)
+        model, std_of, given, names = own.module, own.initial_std, own.initial_values, own.block_names
+        if own.has_dropout:
+            model.eval()
+    else:
+        (model, std_of), given, names = plain_model(shape), {}, Workload.block_names
+        model.set_positions(range(config.training.seq_len), device, torch.promote_types(dtype, torch.float32))
+
+    def values(name: str, size: torch.Size) -> Tensor:
+        return given[name] if name in given else draw_rows(name, size, range(size[0]), std_of(name), config.debug.seed)
+
+    return model, values, names
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -130,10 +157,10 @@ class Whole:
 
 
 def _plain_update(
-    settings: Optimizer, stored: str, weights: dict[str, nn.Parameter], dtype: torch.dtype
+    settings: Optimizer, stored: str, weights: dict[str, nn.Parameter], dtype: torch.dtype, block_names: tuple[str, ...]
 ) -> Callable[[int, float], None]:
     if settings.name == "Muon" or settings.state_dtype != stored:  # torch.optim has no twin for these
-        ours = ShardOptimizer([Whole(*item) for item in weights.items()], settings, dtype)
+        ours = ShardOptimizer([Whole(*item) for item in weights.items()], settings, dtype, block_names)
         return lambda step, lr: ours.step(step, lr, torch.ones(()))
     theirs = getattr(torch.optim, settings.name)(
         weights.values(),

@@ -1,6 +1,8 @@
 """The one place that picks the workload for a shape."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,11 +11,18 @@ from titan.data.corpus import Corpus
 from titan.kernels.choose import choose_attention, choose_matmul
 from titan.models import decoder, word
 from titan.parallel.mesh import Mesh
+from titan.runtime.agreement import require_same
 from titan.spec.config import JobConfig
-from titan.spec.shapes import Shape, WordShape
-from titan.workloads.decoder import DecoderWorkload, fit_vocabulary
+from titan.spec.errors import ConfigError
+from titan.spec.model import vocabulary_follows_data
+from titan.spec.shapes import Counts, CustomShape, DecoderShape, Shape, WordShape
+from titan.workloads.counting import checked_counts
+from titan.workloads.custom.workload import CustomWorkload
+from titan.workloads.decoder import DecoderWorkload
 from titan.workloads.word import WordWorkload, fit_word_vocabulary
 from titan.workloads.workload import Workload
+
+log = logging.getLogger(__name__)
 
 
 def fit_to_data(shape: Shape, config: JobConfig, corpora: Sequence[Corpus]) -> Shape:
@@ -25,6 +34,12 @@ def fit_to_data(shape: Shape, config: JobConfig, corpora: Sequence[Corpus]) -> S
 
 
 def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dtype) -> Workload:
+    if isinstance(shape, CustomShape):
+        workload = CustomWorkload(config, shape, mesh.world.device, dtype)
+        facts = {"the model's code": workload.code, "the model's initial values": workload.fingerprint()}
+        remedy = "Give every node the same code, and draw from the global generators of torch, numpy or random"
+        require_same(mesh.world.gather(facts), remedy)
+        return workload
     float8, mode = bool(config.model.converters), config.activation_checkpoint.mode
     matmul = choose_matmul(config.training.matmul_backend, mesh.world.device, dtype, float8, mode)
     if isinstance(shape, WordShape):
@@ -34,9 +49,34 @@ def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dt
     return DecoderWorkload(config, shape, attention, matmul, layout=mesh.layout)
 
 
-def plain_model(shape: Shape) -> tuple[decoder.Decoder | word.WordModel, Callable[[str], float | None]]:
+def count_model(workload: Workload) -> Counts:
+    if isinstance(workload, CustomWorkload):
+        return workload.counts
+    shape = workload.shape
+    assert not isinstance(shape, CustomShape)
+    return checked_counts(shape, plain_model(shape)[0], workload.config.training.seq_len)
+
+
+def plain_model(
+    shape: DecoderShape | WordShape,
+) -> tuple[decoder.Decoder | word.WordModel, Callable[[str], float | None]]:
     """The whole model on the meta device with no optimization, and its `initial_std`."""
     with torch.device("meta"):
         if isinstance(shape, WordShape):
             return word.WordModel(shape), partial(word.initial_std, shape)
         return decoder.Decoder(shape), partial(decoder.initial_std, shape)
+
+
+def fit_vocabulary(shape: DecoderShape | CustomShape, config: JobConfig, corpus: Corpus) -> DecoderShape | CustomShape:
+    needed = corpus.needed_vocab_size
+    if needed <= shape.vocab_size:
+        return shape
+    if vocabulary_follows_data(config):
+        log.info(f"the model's vocabulary grows from {shape.vocab_size:,} to the data's {needed:,}")
+        if corpus.tokenizer and (whole := corpus.tokenizer.vocab_size) > needed:
+            log.warning(f"the model lacks the tokenizer's higher ids; for an export, set model.vocab_size={whole}")
+        return replace(shape, vocab_size=needed)
+    raise ConfigError(
+        f"{corpus.description} has token ids up to {needed - 1}, beyond the model's vocabulary of {shape.vocab_size}; "
+        f"set model.vocab_size={needed}, or use the model's own tokenizer"
+    )

@@ -1,8 +1,7 @@
 """The decoder as a workload: its shape and data for a config, and how `titan.parallel` may take it apart."""
 
-import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,16 +13,11 @@ from titan.kernels.attention import CausalAttention
 from titan.models.decoder import Decoder, initial_std
 from titan.models.lm_head import LMHead
 from titan.parallel.mesh import Mesh
-from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
-from titan.spec.model import vocabulary_follows_data
 from titan.spec.pipeline import Stage, split_stages
 from titan.spec.shapes import DecoderShape
 from titan.workloads.sharding import split_context, split_tensors
 from titan.workloads.workload import Workload
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -75,27 +69,13 @@ class DecoderWorkload(Workload):
         head = [part.output] if part.stage.last and not part.output.is_plain else []
         return [part.tok_embeddings, *head] if part.stage.first else [*head]
 
-    def compile_loss(self, part: Decoder, compiler: Callable[[Any], Any]) -> None:
+    def compile_loss(self, part: Decoder, compiler: Callable[[Any], Any]) -> bool:
         if part.stage.last:
             part.output.compile_kernels(compiler)
+        return True
 
     def initial_std(self, name: str) -> float | None:
         return initial_std(self.shape, name)
-
-
-def fit_vocabulary(shape: DecoderShape, config: JobConfig, corpus: Corpus) -> DecoderShape:
-    needed = corpus.needed_vocab_size
-    if needed <= shape.vocab_size:
-        return shape
-    if vocabulary_follows_data(config):
-        log.info(f"the debug model's vocabulary grows from {shape.vocab_size:,} to the data's {needed:,}")
-        if corpus.tokenizer and (whole := corpus.tokenizer.vocab_size) > needed:
-            log.warning(f"the model lacks the tokenizer's higher ids; for an export, set model.vocab_size={whole}")
-        return replace(shape, vocab_size=needed)
-    raise ConfigError(
-        f"{corpus.description} has token ids up to {needed - 1}, beyond the model's vocabulary of {shape.vocab_size}; "
-        f"set model.vocab_size={needed}, or use the model's own tokenizer"
-    )
 
 
 def number_documents(tokens: Tensor, corpus: Corpus) -> Tensor:

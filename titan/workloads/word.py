@@ -41,8 +41,9 @@ class WordWorkload(Workload):
     def forward_only_units(self, part: WordModel) -> list[nn.Module]:
         return [part.tok_embeddings] if part.output.is_plain else [part.tok_embeddings, part.output]
 
-    def compile_loss(self, part: WordModel, compiler: Callable[[Any], Any]) -> None:
+    def compile_loss(self, part: WordModel, compiler: Callable[[Any], Any]) -> bool:
         part.output.compile_kernels(compiler)
+        return True
 
     def materialize(self, part: Any, mesh: Mesh, device: torch.device | str) -> None:
         super().materialize(part, mesh, device)

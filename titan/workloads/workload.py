@@ -1,10 +1,11 @@
 """What the trainer asks of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from titan.parallel.apply import Recipe
 from titan.parallel.mesh import Mesh
@@ -21,6 +22,9 @@ class Workload(Recipe):
     shape: Shape
     attention_backend: str | None = None
     matmul_backend: str = "blas"
+    initial_values: dict[str, Tensor] = field(default_factory=dict)  # of the parameters that are not drawn
+    block_names: tuple[str, ...] = ("layers.",)  # how the names of the blocks' parameters begin
+    saved_buffers: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:

@@ -14,7 +14,7 @@ from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint, Checksum, Da
 from titan.checkpoint.tensors import DTYPES, Piece, write_pieces
 from titan.spec.errors import TitanError
 from titan.train.resume.start import Start, store_of
-from titan.train.resume.state import describe, moment_pieces, random_pieces, weight_pieces
+from titan.train.resume.state import buffer_pieces, describe, moment_pieces, random_pieces, weight_pieces
 from titan.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ class Saver:
         if resumable:
             pieces |= moment_pieces(trainer)
         self._require_finite(pieces, resumable)
+        pieces |= buffer_pieces(trainer) if trainer.world.rank == 0 else {}  # they may differ, and hold infinities
         pieces |= random_pieces(trainer) if resumable else {}
         manifest = describe(trainer, self.series, self._start, resumable)
         if last or self._settings.async_mode == "disabled":

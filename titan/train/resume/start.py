@@ -15,7 +15,7 @@ from titan.spec.families import FLAVORS
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed
 from titan.spec.model import model_shape, shape_overrides, word_shape
-from titan.spec.shapes import DecoderShape, Shape, WordShape, divisors
+from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape, divisors
 from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import is_hf_folder, is_hf_model, required_file
 from titan.workloads.hf.generation import Generation, read_generation
@@ -164,11 +164,13 @@ def _with_batch(start: Start, rows: int, world_size: int) -> Start:
 def _overridden(shape: Shape, config: JobConfig) -> Shape:
     name, overrides = config.model.name, shape_overrides(config.model)
     # Weights bring their family along, so any decoder's name will do for a decoder.
-    if not (name in FLAVORS if isinstance(shape, DecoderShape) else name == shape.family):
+    if not (name in FLAVORS if isinstance(shape, DecoderShape) else model_shape(config.model).family == shape.family):
         raise ConfigError(
             f"model.name={name!r} does not fit the weights of {config.checkpoint.initial_load_path}, which are of a "
             f"{shape.family} model; use the config of that model"
         )
+    if isinstance(shape, CustomShape):  # the tensors themselves are compared on loading
+        overrides = {key: value for key, value in overrides.items() if key == "vocab_size"}
     if isinstance(shape, WordShape):  # dropout is no property of the weights
         shape = replace(shape, dropout=word_shape(config.model).dropout)
     for key, value in overrides.items():

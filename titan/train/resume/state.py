@@ -8,6 +8,7 @@ import torch
 
 from titan.checkpoint.manifest import Checkpoint, Identity, Manifest
 from titan.checkpoint.tensors import Piece, TensorReader
+from titan.spec.config import Model
 from titan.spec.errors import InputError
 from titan.spec.load import DEFAULTS
 from titan.spec.shapes import DecoderShape
@@ -24,10 +25,16 @@ _STEERING = {
     "lr_scheduler": ("warmup_steps", "total_steps", "decay_ratio", "decay_type", "min_lr_factor"),
     "model": ("document_masking",),
 }
+_NOT_OF_A_MODEL = ("hf_assets_path", "tokenizer_path", "vocab_size")
 
 
 def weight_pieces(trainer: Trainer) -> dict[str, Piece]:
     return {f"model.{name}": Piece.of(weight) for name, weight in trainer.weights().items()}
+
+
+def buffer_pieces(trainer: Trainer) -> dict[str, Piece]:
+    buffers = {name: trainer.model.parts[0].get_buffer(name) for name in trainer.workload.saved_buffers}
+    return {f"model.{name}": Piece.of(buffer) for name, buffer in buffers.items()}
 
 
 def moment_pieces(trainer: Trainer) -> dict[str, Piece]:
@@ -66,7 +73,7 @@ def restore(trainer: Trainer, start: Start) -> None:
     if start.resumed:
         _resume(trainer, start.resumed)
     elif isinstance(start.initial, Checkpoint):
-        _fill(TensorReader(start.initial), weight_pieces(trainer))
+        _fill(start.initial, trainer, "model.", weight_pieces(trainer) | buffer_pieces(trainer))
         log.info(f"checkpoint: starting a new run from the weights of {start.initial.folder}")
         saved, now = start.initial.manifest.tokenizer, _tokenizer(trainer)
         if saved and now and saved.fingerprint != now.fingerprint:
@@ -90,9 +97,9 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
     trainer.loader.load_state_dict(saved.data_position)
     trainer.step, trainer.tokens_seen = saved.step, saved.tokens_seen
     reader = TensorReader(checkpoint)
-    _fill(reader, weight_pieces(trainer))
+    _fill(checkpoint, trainer, "model.", weight_pieces(trainer) | buffer_pieces(trainer))
     if saved.resumable:
-        _fill(reader, moment_pieces(trainer))
+        _fill(checkpoint, trainer, "optimizer.", moment_pieces(trainer))
     if saved.resumable and trainer.world.rank < saved.ranks:  # a new rank keeps its own seed, and so its own dropout
         random = f"random.{trainer.world.rank}"
         torch.set_rng_state(reader.read(f"{random}.cpu"))
@@ -111,7 +118,15 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
         log.warning(f"the run takes another course from here: {'; '.join(changes)}")
 
 
-def _fill(reader: TensorReader, pieces: dict[str, Piece]) -> None:
+def _fill(checkpoint: Checkpoint, trainer: Trainer, prefix: str, pieces: dict[str, Piece]) -> None:
+    reader, pieces = TensorReader(checkpoint), {name: piece for name, piece in pieces.items() if all(piece.whole)}
+    if trainer.workload.is_foreign:  # its code may have changed under the same config
+        then, now = reader.shapes(prefix), {name: piece.whole for name, piece in pieces.items()}
+        if odd := [name for name in then | now if then.get(name) != now.get(name)]:
+            raise InputError(
+                f"{checkpoint.folder} does not fit {trainer.workload.name}: {odd[0]} is {then.get(odd[0], 'absent')} "
+                f"there and {now.get(odd[0], 'absent')} here; use the code that saved it, or another job.dump_folder"
+            )
     for name, piece in pieces.items():
         reader.fill(name, piece)
 
@@ -120,6 +135,10 @@ def _differences(trainer: Trainer, saved: Manifest) -> list[str]:
     if saved.shape.family != trainer.workload.shape.family:
         return _settings_changes(trainer, saved, "model", ("name",))
     found = _changes("model", asdict(saved.shape), asdict(trainer.workload.shape))
+    if trainer.workload.is_foreign:  # its function may read any key; the tensors themselves are compared on loading
+        found = _settings_changes(
+            trainer, saved, "model", tuple(key for key in Model.model_fields if key not in _NOT_OF_A_MODEL)
+        )
     found += _settings_changes(trainer, saved, "training", ("dtype",))
     found += _settings_changes(trainer, saved, "checkpoint", ("initial_load_weights",))
     found += _settings_changes(trainer, saved, "optimizer", ("name", "state_dtype"))

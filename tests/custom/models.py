@@ -1,0 +1,115 @@
+"""Models as users write them. `model.args.kind` picks the oddity."""
+
+import random
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import titan
+
+DIM = 32
+
+
+class Block(nn.Module):
+    def __init__(self, kind, number):
+        super().__init__()
+        self.kind, self.number = kind, number
+        self.norm, self.drop = nn.LayerNorm(DIM), nn.Dropout(0.3 if kind == "dropout" else 0.0)
+        self.q, self.k, self.v = (nn.Linear(DIM, DIM) for _ in range(3))  # the keys' bias has a gradient of zero
+        self.mlp = nn.Sequential(nn.Linear(DIM, 3 * DIM), nn.GELU(), nn.Linear(3 * DIM, DIM))
+        if kind in ("routed", "declared"):
+            self.rare = nn.Linear(DIM, DIM)
+
+    def forward(self, x, *, tokens):
+        q, k, v = (layer(self.norm(x)).unflatten(-1, (4, -1)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        if self.kind == "by_hand":
+            scores = (q @ k.mT / 8**0.5).masked_fill(x.new_ones(x.shape[1], x.shape[1]).triu(1).bool(), -torch.inf)
+            mixed = scores.softmax(-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.drop(mixed.transpose(1, 2).flatten(2))
+        if hasattr(self, "rare") and (chosen := tokens == 7).any():  # on some ranks and steps only
+            x = x + self.rare(x) * chosen[..., None]
+        return x + self.mlp(x) / (self.number + 1)
+
+
+class Model(nn.Module):
+    def __init__(self, config, kind):
+        super().__init__()
+        self.kind, vocabulary = kind, config.model.vocab_size
+        self.embedding, self.head = nn.Embedding(vocabulary, DIM), nn.Linear(DIM, vocabulary, bias=False)
+        self.layers = nn.ModuleList(Block(kind, n) for n in range(config.model.n_layers))
+        with torch.device("cpu"):
+            self.register_buffer("positions", torch.randn(config.training.seq_len, DIM), persistent=False)
+            self.register_buffer("passes", torch.tensor(0))
+            self.register_buffer("mask", torch.full((3,), -torch.inf))
+        if kind in ("odd", "meta"):
+            self.head.weight = self.embedding.weight
+        if kind == "odd":
+            self.embedding.weight.data *= 0.1 + 0.01 * (random.random() + np.random.rand())
+            self.scale, self.spare = nn.Parameter(torch.tensor(0.5)), nn.Linear(3, 5)
+            self.layers[0].q.requires_grad_(False)
+            self.layers[1].mlp = self.layers[0].mlp
+            self.layers.append(Block(kind, 2))
+            self.layers.append(self.layers[2])
+
+    def forward(self, ids, targets):
+        self.passes += 1
+        x = self.embedding(ids) + self.positions
+        for layer in self.layers:
+            x = (layer.forward if self.kind == "bypassed" else layer)(x, tokens=ids)
+        logits = self.head(x) * getattr(self, "scale", 1)
+        if self.kind == "shifted":
+            logits, targets = logits[:, :-1], targets[:, 1:]
+        if self.kind == "logits":
+            return logits
+        if self.kind == "broken":
+            return self.missing
+        return F.cross_entropy(
+            logits.flatten(0, 1), targets.flatten(), reduction="mean" if self.kind == "mean" else "sum"
+        )
+
+
+def build(config):
+    kind = config.model.args.get("kind", "plain")
+    with torch.device("meta" if kind.startswith("meta") else "cpu"):
+        model = Model(config, kind)
+    if kind == "meta":
+        model.initial_std = lambda name: None if name.endswith("norm.weight") else 0.05
+    if kind == "declared":
+        model.flops_per_token = lambda seq_len: 1000 + 10 * seq_len
+    if kind == "unseeded":
+        model.head.weight.data += np.random.default_rng().random()
+    if kind == "no_layers":
+        del model.layers
+    if kind == "raises":
+        raise KeyError("width")
+    return None if kind == "none" else model
+
+
+def stock(config):
+    return titan.build_decoder(config)
+
+
+class Mixed(nn.Module):
+    """Products that are no `nn.Linear`."""
+
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, DIM)
+        self.layers = nn.ModuleDict({"conv": nn.Conv1d(DIM, DIM, 3, padding=2, groups=4), "lstm": nn.LSTM(DIM, DIM)})
+
+    def forward(self, tokens, labels):
+        x = self.layers["conv"](self.embedding(tokens).mT)[..., : tokens.shape[1]].permute(2, 0, 1)
+        logits = self.layers["lstm"](x)[0] @ self.embedding.weight.T
+        return F.cross_entropy(logits.flatten(0, 1), labels.T.flatten(), reduction="sum")
+
+
+def mixed(config):
+    return Mixed(config.model.vocab_size)
+
+
+def own(kind="plain"):
+    return {"model.name": "tests.custom.models:build", "model.args.kind": kind}

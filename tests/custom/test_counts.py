@@ -1,0 +1,81 @@
+"""Parameters and FLOPs are those of the module that runs."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.custom import models
+from tests.custom.models import DIM, own
+from tests.tiny import TINY, flags, last_record, tiny_config
+from titan.cli.main import main
+from titan.models import decoder
+from titan.spec.families import FLAVORS, WORD_SHAPES
+from titan.spec.model import model_shape
+from titan.workloads.choose import plain_model
+from titan.workloads.counting import checked_counts
+from titan.workloads.custom.workload import CustomWorkload
+
+SEQ, VOCABULARY = 48, 256
+WEIGHTS = 2 * (3 + 6) * DIM**2 + VOCABULARY * DIM
+
+
+def counts_of(settings):
+    config = tiny_config(settings, {"training.seq_len": SEQ})
+    return CustomWorkload(config, model_shape(config.model), torch.device("cpu"), torch.float32).counts, config
+
+
+@pytest.mark.parametrize("kind", ["plain", "by_hand", "dropout"])
+def test_a_transformer_gets_the_usual_formulas(kind):
+    counts, config = counts_of(own(kind))
+    assert counts.source == "counted"
+    assert counts.parameters == sum(p.numel() for p in models.build(config).parameters())
+    assert counts.flops_per_token(SEQ) == 6 * WEIGHTS + 12 * 2 * DIM * SEQ
+    assert counts.flops_per_token(SEQ, causal=True) == 6 * WEIGHTS + 6 * 2 * DIM * SEQ
+
+
+def test_frozen_shared_and_repeated_layers_count_as_in_pytorchs_counter():
+    counts, config = counts_of(own("odd"))
+    ids = torch.zeros(1, SEQ, dtype=torch.long)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as theirs:
+        models.build(config)(ids, ids).backward()
+    assert counts.flops_per_token(SEQ) * SEQ == theirs.get_total_flops()
+
+
+def test_convolutions_and_recurrent_layers_count():
+    counts, _ = counts_of({"model.name": "tests.custom.models:mixed"})
+    convolution, lstm = 6 * DIM * (DIM // 4) * 3 * (SEQ + 2) / SEQ, 6 * 8 * DIM**2 - 8 * DIM**2 / SEQ
+    assert counts.flops_per_token(SEQ) == round(convolution + lstm + 6 * VOCABULARY * DIM)
+
+
+def test_a_model_that_branches_on_data_is_counted_on_data_or_says_it_itself():
+    counts, _ = counts_of(own("routed"))
+    assert counts.source == "counted_on_data"
+    assert counts.flops_per_token(SEQ) - 6 * WEIGHTS - 24 * DIM * SEQ in (0, 12 * DIM**2)
+    counts, _ = counts_of(own("declared"))
+    assert (counts.source, counts.flops_per_token(SEQ), counts.flops_per_token(SEQ, True)) == ("declared", 1480, 1240)
+
+
+@pytest.mark.parametrize("chunks", [0, 3])
+def test_the_stock_decoder_counts_as_its_formula(chunks):
+    counts, _ = counts_of({"model.name": "tests.custom.models:stock", "training.loss_chunks": chunks})
+    shape = model_shape(tiny_config().model)
+    assert counts.parameters == shape.parameters
+    assert [counts.flops_per_token(SEQ, c) for c in (0, 1)] == [shape.flops_per_token(SEQ, c) for c in (0, 1)]
+
+
+@pytest.mark.parametrize("shape", [FLAVORS["llama3"]["1B"], FLAVORS["llama2"]["debugmodel"], *WORD_SHAPES.values()])
+def test_the_formulas_of_our_own_models_agree_with_the_count(shape):
+    counts = checked_counts(shape, plain_model(shape)[0], 512)
+    assert counts.source == "formula"
+    assert counts.counted_flops == pytest.approx(shape.flops_per_token(512), rel=2e-3 if "lstm" in shape.family else 0)
+    assert counts.flops_per_token(100.5, True) == shape.flops_per_token(100.5, True)
+
+
+def test_a_fork_that_changes_a_block_records_its_own_counts(tmp_path, monkeypatch, capsys):
+    forward = decoder.FeedForward.forward
+    monkeypatch.setattr(decoder.FeedForward, "forward", lambda self, x: forward(self, forward(self, x)))
+    assert main(["train", *flags(TINY | {"job.dump_folder": tmp_path, "metrics.peak_tflops": 1})]) == 0
+    summary, stock = last_record(tmp_path)["summary"], model_shape(tiny_config().model)
+    assert summary["flops_per_token"] == stock.flops_per_token(32) + 6 * 2 * 3 * 64 * 128
+    assert summary["flops_source"] == "counted"
+    assert "where its shape's formulas give" in capsys.readouterr().err

@@ -1,0 +1,77 @@
+"""`titan.run`: one launch from a program or a notebook, in fresh processes."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from titan.bench.process import stop
+from titan.runtime import torchrun
+from titan.runtime.reaper import reaping
+from titan.spec.errors import ConfigError, InputError, TitanError
+from titan.spec.load import flatten, is_arg, load_config
+from titan.spec.overrides import override_words
+from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
+
+_ERROR = "titan: error: "
+
+
+def run(
+    config: str | Path = "debug_model", overrides: Mapping[str, Any] | None = None, nproc: int | str = 1
+) -> RunRecord:
+    """Trains as `titan train` does, and returns this launch's record. Its output goes to `sys.stderr`.
+
+    Raises `InputError` for bad input, and `TitanError` for a run that fails or is stopped.
+    """
+    if nproc != "auto" and (type(nproc) is not int or nproc < 1):
+        raise InputError(f'nproc={nproc!r} should be a whole number of at least 1, or "auto"')
+    if not isinstance(config, str | Path):
+        raise InputError(f"config should be a TOML file or a preset's name, not a {type(config).__name__}")
+    job = load_config(config, overrides)
+    settings = flatten(overrides or {})
+    for key, value in settings.items():
+        if isinstance(value, list | tuple) and not is_arg(key) and any("," in str(item) for item in value):
+            raise ConfigError(f"an entry of {key} has a comma, which an override cannot carry; put it in a TOML file")
+    run_id = new_run_id()
+    code, error = _launch(["train", f"--config={config}", f"--nproc={nproc}", *override_words(settings)], run_id)
+    path = run_folder(job.job.dump_folder, run_id) / RECORD_NAME
+    record = read_record(path) if path.exists() else None
+    if record and record.status == "running":
+        record.finish("failed", error)
+        record.write(path)
+    if record is None or record.status != "ok":
+        cause = f"{record.error}; the record is {path}" if record else error
+        raise (InputError if code == InputError.exit_code else TitanError)(cause)
+    return record
+
+
+def _launch(words: list[str], run_id: str) -> tuple[int, str]:
+    """The exit code, and what to say should it have failed."""
+    variables = {name: value for name, value in os.environ.items() if name not in torchrun.VARIABLES}
+    # The ranks import what the caller would: this titan, and a model beside the calling script.
+    variables |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
+    variables |= {RUN_ID_VARIABLE: run_id, "PYTHONIOENCODING": "utf-8"}
+    said, last = "", ""
+    with reaping() as reaper:
+        child = subprocess.Popen(
+            [sys.executable, "-u", "-m", "titan", *words],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=variables,
+        )
+        assert child.stdout is not None
+        try:
+            reaper.add(child.pid)
+            for line in (raw.decode(errors="replace") for raw in child.stdout):
+                sys.stderr.write(line)
+                said, last = said or line.partition(_ERROR)[2].strip(), line.strip() or last
+            code = child.wait()
+        finally:
+            if child.returncode is None:
+                stop(child, whole_group=False)
+            child.stdout.close()
+    how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
+    return code, said or f"the launch {how}; its last line was: {last}"

@@ -1,0 +1,98 @@
+"""Counts a module's parameters, and its FLOPs by watching one forward and backward pass."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry
+
+from titan.spec.shapes import Counts, DecoderShape, WordShape
+from titan.torch_private import TorchDispatchMode
+
+log = logging.getLogger(__name__)
+
+# Where the first of the two factors stands among an operator's arguments.
+_PRODUCTS = dict.fromkeys(("mm", "bmm", "mv", "grouped_mm", "scaled_mm"), 0)
+_PRODUCTS |= dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 1)
+
+
+class PassCounter(TorchDispatchMode):
+    """By the usual convention: products only, attention as if it had no mask, and nothing for what a kernel repeats."""
+
+    def __init__(self, seq_len: int) -> None:
+        super().__init__()
+        self.seq_len, self.fixed, self.attention = seq_len, 0, 0
+        self.draws_random = False
+        self.unknown: set[str] = set()  # other libraries' operators, which may hide products
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__.strip("_")
+        if func.namespace not in ("aten", "prims", "profiler"):
+            if formula := flop_registry.get(func.overloadpacket):
+                self.fixed += formula(*args, **(kwargs or {}), out_val=result)
+            else:
+                self.unknown.add(func.name())
+        elif name in _PRODUCTS:
+            self._add_product(*args[_PRODUCTS[name] :][:2])
+        elif name.startswith("scaled_dot_product"):
+            backward = "backward" in name
+            q, k, v = args[backward:][:3]
+            self.attention += 2 * (1 + backward) * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+        elif name == "convolution":
+            self.fixed += _convolution(args[0], args[1], result, transposed=args[6])
+        elif name == "convolution_backward":
+            self.fixed += _convolution(args[1], args[2], args[0], transposed=args[7]) * sum(args[-1][:2])
+        elif torch.Tag.nondeterministic_seeded in func.tags:
+            self.draws_random = True
+        return result
+
+    def _add_product(self, a: Tensor, b: Tensor) -> None:
+        columns = b.shape[-1] if b.ndim > 1 else 1
+        if a.ndim == 3 and (*a.shape[1:], columns).count(self.seq_len) > 1:  # it makes or reads attention's scores
+            self.attention += 2 * a.numel() * columns
+        else:
+            self.fixed += 2 * a.numel() * columns
+
+    def counts(self, module: nn.Module, source: str) -> Counts:
+        tokens, total = self.seq_len, round((self.fixed + self.attention) / self.seq_len)
+        return Counts(count_parameters(module), self.fixed / tokens, self.attention / tokens**2, source, total)
+
+
+def _convolution(x: Tensor, weight: Tensor, result: Tensor, transposed: bool) -> int:
+    return 2 * (x if transposed else result).numel() * weight.shape[1:].numel()
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def count_pass(module: nn.Module, vocab_size: int, seq_len: int, device: torch.device) -> PassCounter:
+    """Of one sequence. On the meta device it takes no memory and no arithmetic."""
+    ids = torch.randint(vocab_size, (2, 1, seq_len), generator=torch.Generator().manual_seed(0)).to(device)
+    with ExitStack() as undo:
+        for library in (torch.backends.mkldnn, torch.backends.cudnn):  # their recurrent kernels would hide the products
+            undo.callback(setattr, library, "enabled", library.enabled)
+            library.enabled = False  # type: ignore[attr-defined]
+        with device, PassCounter(seq_len) as counter:
+            module(*ids).backward()
+    return counter
+
+
+def checked_counts(shape: DecoderShape | WordShape, model: Any, seq_len: int) -> Counts:
+    """The shape's own, unless the model, which is on the meta device, is not what its formulas describe."""
+    # An LSTM is followed word by word, and its first word has no earlier state to send a gradient to.
+    recurrent = isinstance(shape, WordShape) and shape.recurrent
+    length, meta = min(seq_len, 16) if recurrent else seq_len, torch.device("meta")
+    model.set_positions(range(length), meta)
+    counted = count_pass(model, shape.vocab_size, length, meta).counts(model, "counted")
+    fixed, expected, found = shape.flops_per_token(0), shape.flops_per_token(length), counted.flops_per_token(length)
+    if counted.parameters == shape.parameters and abs(found - expected) <= recurrent * expected / length:
+        return Counts(shape.parameters, fixed, shape.flops_per_token(1) - fixed, "formula", found)
+    log.warning(
+        f"the model has {counted.parameters:,} parameters and takes {found:,} FLOPs a token, where its shape's "
+        f"formulas give {shape.parameters:,} and {expected:,}; the record and MFU use the former"
+    )
+    return counted

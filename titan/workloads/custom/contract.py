@@ -1,0 +1,81 @@
+"""Tries a user's module before it trains: what it computes, and whether it keeps to `docs/own-model.md`."""
+
+import copy
+import logging
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from titan.parallel.model import Inputs, ParallelModel
+from titan.spec.config import JobConfig
+from titan.spec.errors import ConfigError
+from titan.spec.shapes import Counts
+from titan.workloads.counting import PassCounter, count_parameters, count_pass
+from titan.workloads.custom.importing import explained
+from titan.workloads.custom.module import adapt, build_module, layers_of
+
+log = logging.getLogger(__name__)
+
+_DECLARE = "give the module a method flops_per_token(seq_len)"
+
+
+def examine(module: Any, config: JobConfig, device: torch.device, has_values: bool) -> tuple[Counts, bool]:
+    """The counts of `module`, which is on the meta device and stays untouched, and whether it has dropout."""
+    name, seq_len, counter, source = config.model.name, config.training.seq_len, None, "counted"
+    declares = hasattr(module, "flops_per_token")
+    remedy = f"it has to run on the meta device to be counted; if it cannot, {_DECLARE}"
+    with suppress(Exception) if has_values or declares else explained(name, "its first pass", remedy):
+        counter = _watch(copy.deepcopy(module).to("meta"), config, torch.device("meta"))
+    if counter is None and not declares:
+        log.info("the model does not run on the meta device, so its FLOPs are counted on a sequence of random ids")
+        with explained(name, "its first pass", f"see docs/own-model.md; if only this count is at fault, {_DECLARE}"):
+            counter, source = _watch(build_module(config).to(device), config, device), "counted_on_data"
+    dropout = counter.draws_random if counter else any(isinstance(m, nn.Dropout) and m.p for m in module.modules())
+    if declares:
+        with explained(name, "its flops_per_token"):
+            fixed, whole = (float(module.flops_per_token(length)) for length in (0, seq_len))
+        counted = counter and counter.counts(module, source).counted_flops
+        return Counts(count_parameters(module), fixed, (whole - fixed) / seq_len, "declared", counted), dropout
+    assert counter is not None
+    if counter.unknown:
+        log.warning(f"MFU leaves out the FLOPs of {', '.join(sorted(counter.unknown))}; to add them, {_DECLARE}")
+    return counter.counts(module, source), dropout
+
+
+def _watch(module: nn.Module, config: JobConfig, device: torch.device) -> PassCounter:
+    name, called = config.model.name, set()
+    for layer in layers_of(module):
+        layer.register_forward_pre_hook(lambda layer, _: called.add(layer))
+    adapt(module, name, "cpu", torch.float32)
+    counter = count_pass(module, config.model.vocab_size or 1, config.training.seq_len, device)
+    if idle := [key for key, layer in module.layers.named_children() if layer not in called]:  # type: ignore[union-attr]
+        raise ConfigError(
+            f"model.name={name!r}: its forward never calls layers[{idle[0]}] itself, so that could not be sharded or "
+            "recomputed; make each layer a module with a forward of its own, and call it as layer(...)"
+        )
+    return counter
+
+
+def check_loss(model: ParallelModel, config: JobConfig) -> None:
+    """A sum over the labels is the sum of its parts. A mean, or a second shift, would train on without an error."""
+    name, world = config.model.name, model.mesh.world
+    size = (2, 1, config.training.seq_len)
+    ids = torch.randint(config.model.vocab_size or 1, size, generator=torch.Generator().manual_seed(0))
+    tokens, labels = ids.to(world.device)
+    is_first = torch.arange(config.training.seq_len, device=world.device) == 0
+    choices = (labels, labels.masked_fill(~is_first, -100), labels.masked_fill(is_first, -100))
+    doing = "its forward, with some labels of -100,"
+    with model.evaluating(), torch.compiler.set_stance("force_eager"), explained(name, doing):
+        losses = [float(model.evaluate(Inputs(tokens, chosen)).total) for chosen in choices]
+    whole, first, rest = world.gather(losses)[0]
+    if whole > 0 and not first > 0:
+        problem = "ignores the first label of a sequence; the labels are already shifted, so do not shift them again"
+    elif first + rest > 1.5 * whole > 0:
+        problem = (
+            'does not sum the loss over the labels; use reduction="sum", and titan divides by the tokens of all ranks'
+        )
+    else:
+        return
+    raise ConfigError(f"model.name={name!r}: its forward {problem}")

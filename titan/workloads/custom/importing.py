@@ -1,0 +1,71 @@
+"""Finds the function that `model.name` names. Only a name from the user's config or flags may come here."""
+
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from titan.spec.disks import full_disk
+from titan.spec.errors import ConfigError, TitanError
+
+
+def find_builder(name: str) -> Callable[..., Any]:
+    module_name, _, function = name.partition(":")
+    if module_name == "__main__":
+        raise ConfigError(f"model.name={name!r}: the ranks are other processes; move {function} to a file of its own")
+    if os.getcwd() not in sys.path:
+        # As `python -m` would. Where a chosen source tree is under test, that comes first.
+        sys.path.insert(len(sys.path) if sys.flags.safe_path else 0, os.getcwd())
+    importlib.invalidate_caches()
+    with explained(name, "importing it"):
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise ConfigError(
+                f"model.name={name!r}: there is no module {error.name} in {os.getcwd()} or in this environment; give "
+                "its dotted name without .py, and start from the folder that holds it or add that to PYTHONPATH"
+            ) from None
+    if not callable(builder := reduce(lambda owner, part: getattr(owner, part, None), function.split("."), module)):  # type: ignore[arg-type, return-value]
+        place = getattr(module, "__file__", None) or module_name
+        raise ConfigError(f"model.name={name!r}: {place} has no function {function}; define {function}(config) there")
+    return builder
+
+
+def code_digest(name: str) -> str | None:
+    """Of the one file that `name` points to, once it is imported."""
+    file = getattr(sys.modules[name.partition(":")[0]], "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else None
+
+
+@contextmanager
+def explained(name: str, doing: str, remedy: str = "see docs/own-model.md") -> Iterator[None]:
+    """An error in the user's code becomes one message, with its last line there."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, TitanError) or full_disk(error):
+            raise
+        package = name.partition(":")[0].partition(".")[0]
+        lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not _is_library(frame)]
+        own = [(frame, line) for frame, line in lines if _package_of(frame) == package] or lines
+        place = f" at {inspect.getfile(own[-1][0])}:{own[-1][1]}" if own else ""
+        raise ConfigError(
+            f"model.name={name!r}: {doing} failed{place} with {type(error).__name__}: {error}; {remedy}"
+        ) from error
+
+
+def _package_of(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_library(frame: Any) -> bool:
+    return _package_of(frame) in ("titan", "torch", *sys.stdlib_module_names)

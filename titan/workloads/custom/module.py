@@ -1,0 +1,108 @@
+"""A user's module as titan needs it: built from the seed, callable in any precision, with its values set aside."""
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from titan.spec.config import JobConfig
+from titan.spec.errors import ConfigError
+from titan.workloads.custom.importing import explained, find_builder
+
+log = logging.getLogger(__name__)
+
+
+def build_module(config: JobConfig) -> nn.Module:
+    name, seed = config.model.name, config.debug.seed
+    builder = find_builder(name)
+    with ExitStack() as undo, explained(name, "building it"):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+        module = builder(config.model_copy(deep=True))
+    if problem := _flaw(module):
+        raise ConfigError(f"model.name={name!r}: {problem}")
+    for key, parameter in module.named_parameters():
+        if parameter.ndim == 0:
+            log.info(f"{key} has no dimension for FSDP to cut, so it becomes a vector of one element")
+            parameter.data = parameter.data.reshape(1)
+    return module if module.training else module.train()  # `from_pretrained` leaves one in evaluation mode
+
+
+def _flaw(module: Any) -> str | None:
+    if not isinstance(module, nn.Module):
+        return f"it returned a {type(module).__name__}; return an nn.Module"
+    if not isinstance(getattr(module, "layers", None), nn.ModuleList | nn.ModuleDict) or not len(module.layers):  # type: ignore[arg-type]
+        return "its module has no `layers`; keep the repeated blocks in an nn.ModuleList or nn.ModuleDict of that name"
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        return "its module has no parameter to train"
+    for key, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            return f"{key} has no size yet; give a lazy module its sizes"
+        if parameter.is_meta and not hasattr(module, "initial_std"):
+            return f"{key} is on the meta device, so it has no values; give the module a method initial_std(name)"
+    for key, buffer in module.named_buffers():
+        if buffer.is_meta:
+            return f'the buffer {key} is on the meta device, so it has no values; make it with device="cpu"'
+    return None
+
+
+def layers_of(module: Any) -> list[nn.Module]:
+    """Each once, even if the model runs it several times."""
+    return list(module.layers.children())
+
+
+def self_contained(module: nn.Module) -> list[nn.Module]:
+    """The layers that share no parameter with the rest of the model, so that FSDP can gather them one at a time."""
+    holders = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
+    inside = {
+        layer: Counter(id(p) for each in layer.modules() for p in each.parameters(recurse=False))
+        for layer in layers_of(module)
+    }
+    users = Counter(key for own in inside.values() for key in own)
+    return [layer for layer, own in inside.items() if all(own[key] == holders[key] and users[key] == 1 for key in own)]
+
+
+def replace_parameters(module: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    """Unlike `to_empty`, it keeps tied weights tied."""
+    new = {p: nn.Parameter(make(p), p.requires_grad) for p in module.parameters()}
+    for name, old in list(module.named_parameters(remove_duplicate=False)):
+        assign(module, name, new[old])
+
+
+def assign(module: nn.Module, name: str, value: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(module.get_submodule(owner), leaf, value)
+
+
+def adapt(module: nn.Module, name: str, device: str, dtype: torch.dtype) -> nn.Module:
+    """With weights in bfloat16, autocast lets float32 buffers mix with them, and keeps the loss in float32."""
+    forward, narrow = module.forward, dtype == torch.bfloat16
+
+    def summed_loss(tokens: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=narrow):
+            loss = forward(tokens, labels)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            what = f"tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise ConfigError(f"model.name={name!r}: its forward returned a {what}; return the summed loss, one number")
+        return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+
+    module.forward = summed_loss
+    for layer in layers_of(module) if narrow else ():
+        layer.register_forward_pre_hook(partial(_narrow_stream, dtype=dtype))
+    return module
+
+
+def _narrow_stream(_layer: nn.Module, args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
+    """A float32 table of positions would otherwise widen the hidden states for all layers."""
+    is_stream = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
+    return (args[0].to(dtype), *args[1:]) if is_stream else args

@@ -1,0 +1,24 @@
+"""titan's decoder as the starting point of a user's model."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from titan.models.decoder import Decoder, initial_std
+from titan.models.rope import rope_table
+from titan.spec.config import JobConfig
+from titan.spec.families import DEFAULT_NAME
+from titan.spec.load import changed
+from titan.spec.model import flavor_shape
+
+
+def build_decoder(config: JobConfig, name: str = DEFAULT_NAME) -> nn.Module:
+    """The model that `model.name = name` would train, on the meta device. Unchanged, it gives the same losses."""
+    shape = flavor_shape(changed(config, {"model.name": name}).model)
+    with torch.device("meta"):
+        model = Decoder(shape, None, config.training.loss_chunks, "sdpa")
+    with torch.device("cpu"):
+        model.register_buffer("rope", rope_table(shape, range(config.training.seq_len)).float(), persistent=False)
+    model.initial_std = partial(initial_std, shape)  # type: ignore[assignment]
+    return model
