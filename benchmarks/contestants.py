@@ -21,6 +21,7 @@ from titan.spec.check import check_job
 from titan.spec.hardware import find_device, utilization
 from titan.spec.load import flatten
 from titan.spec.model import flavor_shape
+from titan.spec.overrides import override_words
 from titan.spec.record import RECORD_NAME, RunRecord, read_record
 
 HERE = Path(os.path.relpath(Path(__file__).parent))
@@ -113,7 +114,7 @@ def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
     shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // nproc)))
     if case.worker is None:
         words = [sys.executable, "-u", "-m", "titan", "train", f"--config={case.job.config}"]
-        words += [*case.job.override_words, f"--job.dump_folder={folder}"]
+        words += [*override_words(case.job.overrides), f"--job.dump_folder={folder}"]
     else:
         worker = HERE / "peers" / case.worker
         # Older releases lie beside the environment, which holds the newest.

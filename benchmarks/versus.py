@@ -25,6 +25,7 @@ from titan.bench.runner import slug
 from titan.cli.arguments import at_least, parse_with_overrides, seconds
 from titan.kernels import onednn
 from titan.spec.errors import ConfigError, TitanError
+from titan.spec.overrides import override_words
 from titan.spec.record import RunRecord
 
 LIKE_FOR_LIKE = {"activation_checkpoint.mode": "none", "job.cpu_allocator": "system"}
@@ -108,7 +109,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
             raise ConfigError(
                 f'job.device="{device}": a paused process does not pause a GPU; use the suite {GPU_SUITE}'
             )
-    args.repeated = [*BenchJob(None, overrides).override_words]
+    args.repeated = override_words(overrides)
     args.repeated += [f"--{key}={value:g}" for key in ("seconds", "warmup") if (value := getattr(args, key))]
     return args, [cases for cases in chosen if cases]
 

@@ -5,13 +5,15 @@ From the repository's root, with transformers installed:
     titan train --nproc 2 --model.name examples.transformers_model:build --model.args.num_hidden_layers 2
 """
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 import titan
 
-SMALL = {
+SMALL: dict[str, Any] = {
     "model_type": "qwen2",
     "hidden_size": 256,
     "intermediate_size": 768,
@@ -22,13 +24,13 @@ SMALL = {
 
 
 class SummedLoss(nn.Module):
-    def __init__(self, inner: nn.Module) -> None:
+    def __init__(self, inner: PreTrainedModel) -> None:
         super().__init__()
         self.inner = inner
 
     @property
-    def layers(self) -> nn.ModuleList:
-        return self.inner.model.layers
+    def layers(self) -> nn.Module:
+        return self.inner.get_submodule("model.layers")
 
     def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
         # Given the labels, transformers would shift them a second time and take their mean.

@@ -10,10 +10,15 @@ unset PYTHONPATH
 git clone --quiet "$root" source
 python3 -m venv venv
 venv/bin/pip wheel --quiet --no-deps --wheel-dir wheel ./source
+awk '/^```/ { if (inside) exit; inside = /python/; next } inside' source/docs/own-model.md >my_model.py
 rm -rf source
 for origin in wheel/*.whl "git+file://$root"; do
     venv/bin/pip install --quiet --constraint "$root/constraints.txt" "$origin"
     venv/bin/titan train --config debug_model --nproc 2 --training.steps 5
+    rm -rf own
+    own=(--model.name my_model:build --checkpoint.enable --job.dump_folder own)
+    venv/bin/titan train "${own[@]}" --nproc 2 --training.steps 3
+    venv/bin/titan train "${own[@]}" --nproc 1 --training.steps 5 2>&1 | grep "resuming from"
     venv/bin/titan bench cpu_quick --out sweep --dry-run >/dev/null
     venv/bin/pip uninstall --quiet --yes titan-bench
 done

@@ -34,7 +34,7 @@ def test_a_newer_sweep_is_refused_and_left_alone(tmp_path, capsys):
     shutil.copytree(FIXTURE, tmp_path / "out")
     (tmp_path / "out/sweep.json").write_text(newer := '{"format_version": 2, "cases": []}')
     code, _, err = titan(capsys, "bench", "cpu_quick", "--out", tmp_path / "out")
-    assert code == 2 and "has format 2" in err and (tmp_path / "out/sweep.json").read_text() == newer
+    assert code == 2 and "has format version 2" in err and (tmp_path / "out/sweep.json").read_text() == newer
     assert "upgrade titan" in titan_json(capsys, "report", tmp_path / "out")[1]["problems"][0]
 
 

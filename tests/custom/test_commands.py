@@ -171,3 +171,11 @@ def test_an_argument_on_the_command_line_is_read_as_toml_or_else_as_text():
     assert args == {"a": 3, "b": 0.001, "c": False, "my-d": {"e": "gelu"}}
     with pytest.raises(ConfigError, match=r"model\.args should hold only"):
         load_config(None, {"model.name": "a:b", "model.args.device": torch.device("cpu")})
+
+
+def test_the_model_in_the_docs_passes_verify(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/own-model.md").read_text()
+    (tmp_path / "documented.py").write_text(page.partition("```python")[2].partition("```")[0] + "print('built')")
+    monkeypatch.chdir(tmp_path)
+    assert main(["verify", "--json", "--model.name=documented:build", "--model.args.width=16", *flags(TINY)]) == 0
+    assert json.loads(capsys.readouterr().out)["passed"]

@@ -79,3 +79,10 @@ def test_a_fork_that_changes_a_block_records_its_own_counts(tmp_path, monkeypatc
     assert summary["flops_per_token"] == stock.flops_per_token(32) + 6 * 2 * 3 * 64 * 128
     assert summary["flops_source"] == "counted"
     assert "where its shape's formulas give" in capsys.readouterr().err
+
+
+def test_a_transformers_model_is_counted_without_running_it():
+    counts, _ = counts_of({"model.name": "examples.transformers_model:build"})
+    weights = 4 * 256 * (2 * 256 + 2 * 128 + 3 * 768) + VOCABULARY * 256
+    assert counts.source == "counted"
+    assert counts.flops_per_token(SEQ) == pytest.approx(6 * weights + 12 * 4 * 256 * SEQ, abs=32)  # and RoPE's angles

@@ -35,7 +35,8 @@ from titan.torch_private.patches import local_corner
 
 INDEX_NAME = "tensors.json"
 _REMEDY = "restore the checkpoint from a copy, or use another step"
-DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_FLOATS = ("float64", "float32", "bfloat16", "float16", "complex64", "complex128")
+DTYPES = {name: getattr(torch, name) for name in (*_FLOATS, "uint8", "int8", "int16", "int32", "int64", "bool")}
 
 
 class Piece(NamedTuple):

@@ -60,7 +60,7 @@ def read_json_object(path: Path, remedy: str = "download it again") -> dict[str,
 def parse_format(kind: type[Format], latest: int, data: dict[str, Any], path: Path, remedy: str) -> Format:
     """One of titan's own files, whose `format_version` goes up to `latest`."""
     if isinstance(version := data.get("format_version"), int) and version > latest:
-        raise InputError(f"{path} has format {version}, and this titan reads up to {latest}; upgrade titan")
+        raise InputError(f"{path} has format version {version}, past this titan's {latest}; upgrade titan, or {remedy}")
     try:
         return kind.model_validate(data)
     except ValidationError as error:

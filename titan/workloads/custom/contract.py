@@ -12,9 +12,10 @@ from titan.parallel.model import Inputs, ParallelModel
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.shapes import Counts
+from titan.torch_private import FakeTensorMode
 from titan.workloads.counting import PassCounter, count_parameters, count_pass
 from titan.workloads.custom.importing import explained
-from titan.workloads.custom.module import adapt, build_module, layers_of
+from titan.workloads.custom.module import adapt, build_module, layers_of, replace_parameters
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,14 @@ def examine(module: Any, config: JobConfig, device: torch.device, has_values: bo
     """The counts of `module`, which is on the meta device and stays untouched, and whether it has dropout."""
     name, seq_len, counter, source = config.model.name, config.training.seq_len, None, "counted"
     declares = hasattr(module, "flops_per_token")
-    remedy = f"it has to run on the meta device to be counted; if it cannot, {_DECLARE}"
+    remedy = f"without values it is counted on fake tensors; if it cannot run on those, {_DECLARE}"
     with suppress(Exception) if has_values or declares else explained(name, "its first pass", remedy):
-        counter = _watch(copy.deepcopy(module).to("meta"), config, torch.device("meta"))
+        twin = copy.deepcopy(module)
+        with FakeTensorMode(allow_non_fake_inputs=True):  # unlike meta tensors, these can meet the module's real ones
+            replace_parameters(twin, lambda p: torch.empty(p.shape, dtype=p.dtype, device="cpu"))
+            counter = _watch(twin, config, torch.device("cpu"))
     if counter is None and not declares:
-        log.info("the model does not run on the meta device, so its FLOPs are counted on a sequence of random ids")
+        log.info("the model does not run on fake tensors, so its FLOPs are counted on a sequence of random ids")
         with explained(name, "its first pass", f"see docs/own-model.md; if only this count is at fault, {_DECLARE}"):
             counter, source = _watch(build_module(config).to(device), config, device), "counted_on_data"
     dropout = counter.draws_random if counter else any(isinstance(m, nn.Dropout) and m.p for m in module.modules())

@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ def find_builder(name: str) -> Callable[..., Any]:
         # As `python -m` would. Where a chosen source tree is under test, that comes first.
         sys.path.insert(len(sys.path) if sys.flags.safe_path else 0, os.getcwd())
     importlib.invalidate_caches()
-    with explained(name, "importing it"):
+    with explained(name, "importing it"), redirect_stdout(sys.stderr):  # standard output may be for JSON
         try:
             module = importlib.import_module(module_name)
         except ModuleNotFoundError as error:

@@ -1,9 +1,9 @@
 """titan's decoder as the starting point of a user's model."""
 
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
 
 from titan.models.decoder import Decoder, initial_std
 from titan.models.rope import rope_table
@@ -13,7 +13,7 @@ from titan.spec.load import changed
 from titan.spec.model import flavor_shape
 
 
-def build_decoder(config: JobConfig, name: str = DEFAULT_NAME) -> nn.Module:
+def build_decoder(config: JobConfig, name: str = DEFAULT_NAME) -> Any:
     """The model that `model.name = name` would train, on the meta device. Unchanged, it gives the same losses."""
     shape = flavor_shape(changed(config, {"model.name": name}).model)
     with torch.device("meta"):
