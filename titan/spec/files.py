@@ -1,6 +1,6 @@
 """Small files in and out: text as people save it, atomic writes, and the cache folder."""
 
-import codecs
+import io
 import json
 import os
 import uuid
@@ -14,34 +14,26 @@ from titan.spec.errors import InputError
 
 Format = TypeVar("Format", bound=BaseModel)
 
-# UTF-32 LE comes first: its mark begins with that of UTF-16 LE.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
-
-def marked_encoding(head: bytes) -> str:
+def text_encoding(path: Path, head: bytes) -> str:
     """The codec for a file that starts with `head`: what its byte-order mark says, else UTF-8."""
-    return next((name for mark, name in _MARKS if head.startswith(mark)), "utf-8-sig")
+    if (marked := json.detect_encoding(head)) in ("utf-16", "utf-32"):
+        return marked
+    if b"\0" in head:
+        raise InputError(f"{path} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
+    return "utf-8-sig"
 
 
 def read_text(path: Path) -> str:
     """A small text file without its byte-order mark, and with LF line ends."""
     try:
         data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), text_encoding(path, data)).read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
-    try:
-        text = data.decode(marked_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, remedy: str) -> Any:

@@ -4,15 +4,19 @@ import contextlib
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
 from titan.spec.errors import InputError
-from titan.spec.files import marked_encoding
+from titan.spec.files import text_encoding
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 LFS_POINTER = b"version https://git-lfs"
@@ -27,7 +31,7 @@ def open_text_file(path: Path) -> Iterator[IO[str]]:
     except UnicodeDecodeError as error:
         place = f"{path}, line {_first_undecodable_line(path, error.encoding)}"
         raise InputError(f"{place}: not {error.encoding.upper()} text; save the file as UTF-8") from None
-    except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
         raise InputError(f"cannot read {path}: {error}; check that the file is whole and readable") from None
 
 
@@ -39,45 +43,12 @@ def _decoded(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
         if magic.startswith(b"\x1f\x8b"):
             data = io.BufferedReader(gzip.GzipFile(fileobj=raw))
         elif magic == ZSTD_MAGIC or magic[1:] == b"\x2a\x4d\x18":
-            data = io.BufferedReader(_Zstd(raw))
+            data = zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
         head = data.peek(1024)[:1024]
-        encoding = marked_encoding(head)
-        if encoding == "utf-8-sig" and b"\0" in head:
-            raise InputError(f"{path} is binary, or UTF-16 without a byte-order mark; save it as UTF-8")
         if head.startswith(LFS_POINTER):
             raise InputError(f"{path} is only a Git LFS pointer; fetch the file with `git lfs pull`")
-        with io.TextIOWrapper(data, encoding, errors) as file:
+        with io.TextIOWrapper(data, text_encoding(path, head), errors) as file:
             yield file
-
-
-class _Zstd(io.RawIOBase):
-    """The package's own reader takes a file that was cut short for a whole one, and pyarrow's refuses long windows."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._parts = self._decompressed(file)
-        self._held = memoryview(b"")
-
-    @staticmethod
-    def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
-        decompressor = zstandard.ZstdDecompressor(max_window_size=1 << zstandard.WINDOWLOG_MAX)
-        frame, unused = decompressor.decompressobj(), b""
-        # Small reads, since a few bytes can stand for 128 KiB.
-        while data := unused or file.read(4096):
-            frame = decompressor.decompressobj() if frame.eof else frame
-            if part := frame.decompress(data):
-                yield part
-            unused = frame.unused_data
-        if not frame.eof:
-            raise EOFError("the compressed data ends early")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        held = self._held or memoryview(next(self._parts, b""))
-        size = min(len(buffer), len(held))
-        buffer[:size], self._held = held[:size], held[size:]
-        return size
 
 
 def _first_undecodable_line(path: Path, encoding: str) -> int:
