@@ -31,8 +31,6 @@ _NAME = re.compile(r"\s*[\w.:#()/-]+( [\w#()/-]+){0,2}\s*")
 _LETTER = re.compile(r"[^\W\d_]")
 _IDS = re.compile(r"\[?\s*\d+[,\s]+\d")
 
-Row = tuple[int, list[str]]
-
 
 def csv_texts(lines: Iterator[str], name: str, choice: TextColumn) -> Iterator[str]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
@@ -51,20 +49,18 @@ def csv_texts(lines: Iterator[str], name: str, choice: TextColumn) -> Iterator[s
     line, header = sample.pop(0)
     try:
         place = _text_column(header, [cells for _, cells in sample], choice, f"{name}, line {line}")
+        width = max(place for place, cell in enumerate(header, 1) if cell.strip())
+        for line, cells in itertools.chain(sample, rows):  # noqa: B007 (an error names the line)
+            if len(cells) <= place or any(map(str.strip, cells[width:])):
+                raise BadRecord(
+                    f"the row has {len(cells)} fields and the header {width}; put text that holds {separator!r} or a "
+                    "line break in double quotes"
+                )
+            if cells == header and width > 1:
+                raise BadRecord("the header comes again, as in files that were joined; remove it")
+            yield cells[place]
     except BadRecord as problem:
         raise problem.at(f"{name}, line {line}") from None
-    width = max(place for place, cell in enumerate(header, 1) if cell.strip())
-    for line, cells in itertools.chain(sample, rows):
-        if len(cells) <= place or any(cell.strip() for cell in cells[width:]):
-            raise BadRecord(
-                f"the row has {len(cells)} fields and the header {width}; put text that holds {separator!r} or a "
-                "line break in double quotes"
-            ).at(f"{name}, line {line}")
-        if cells == header and width > 1:
-            raise BadRecord("the header comes again, as in files that were joined; remove it").at(
-                f"{name}, line {line}"
-            )
-        yield cells[place]
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -72,8 +68,8 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _separator_of(line: str) -> str:
-    best = max(SEPARATORS, key=lambda separator: len(_split(line, separator)))
-    return best if len(_split(line, best)) > 1 else NO_SEPARATOR
+    """`csv.Sniffer` goes by the rows too, and takes the punctuation of their text for the separator."""
+    return max(NO_SEPARATOR + SEPARATORS, key=lambda separator: len(_split(line, separator)))
 
 
 def _find_header(top: list[str], wanted: str | None) -> tuple[int, str]:
@@ -91,12 +87,12 @@ def _find_header(top: list[str], wanted: str | None) -> tuple[int, str]:
     return (filled[0][0], _separator_of(filled[0][1])) if filled else (0, ",")
 
 
-def _rows(reader: Any, lines_before: int, name: str) -> Iterator[Row]:
+def _rows(reader: Any, lines_before: int, name: str) -> Iterator[tuple[int, list[str]]]:
     """Rows that are not blank, each with the line where it starts."""
     line = lines_before + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield line, cells
             line = lines_before + reader.line_num + 1
     except csv.Error as error:

@@ -22,13 +22,11 @@ _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 def read_passages(path: Path, column: TextColumn | str | None = None, unit: str = "file") -> Iterator[Passage]:
     """`column` holds the text of a record. `unit` is what makes one document in plain text."""
     kind, choice = format_of(path), column if isinstance(column, TextColumn) else TextColumn(column)
-    if kind in TABLE_FORMATS:
-        yield from map(Passage, _table_texts(path, choice))
+    if kind in TABLE_FORMATS + JSON_FORMATS:
+        yield from map(Passage, json_texts(path, choice) if kind in JSON_FORMATS else _table_texts(path, choice))
         return
     with open_text_file(path) as file:
-        if kind in JSON_FORMATS:
-            yield from map(Passage, json_texts(file, str(path), choice))
-        elif kind in (".csv", ".tsv"):
+        if kind in (".csv", ".tsv"):
             yield from map(Passage, csv_texts(_lines(file, path), str(path), choice))
         elif unit == "file":
             yield from _whole_file(file)

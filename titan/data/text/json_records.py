@@ -1,12 +1,17 @@
-"""Texts from JSON Lines or a JSON array, one record in memory at a time."""
+"""Texts from JSON Lines or a JSON array, one record in memory at a time.
+
+The parser is `json`'s. Those of ijson and pyarrow refuse files that Python writes, such as one with a NaN in any field.
+"""
 
 import contextlib
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
+from titan.data.text.files import open_text_file
 from titan.data.text.records import (
     COLUMN_SETTING,
     MAX_NESTING,
@@ -24,10 +29,10 @@ TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep; flatten i
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
-def json_texts(file: IO[str], name: str, choice: TextColumn) -> Iterator[str]:
+def json_texts(path: Path, choice: TextColumn) -> Iterator[str]:
     """A record is a string or an object. The first object decides which field holds the text."""
     column = None
-    with open_records(file, name) as records:
+    with open_records(path) as records:
         for record in records:
             if isinstance(record, str):
                 yield checked_text(record, "the record")
@@ -44,18 +49,18 @@ def json_texts(file: IO[str], name: str, choice: TextColumn) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def open_records(file: IO[str], name: str) -> Iterator["Records"]:
+def open_records(path: Path) -> Iterator["Records"]:
     """An error inside gets the file and the line."""
-    records = Records(file, name)
-    try:
-        yield records
-    except BadRecord as problem:
-        raise problem.at(records.place()) from None
+    with open_text_file(path) as file:
+        try:
+            yield (records := Records(file, path))
+        except BadRecord as problem:
+            raise problem.at(records.place()) from None
 
 
 class Records:
-    def __init__(self, file: IO[str], name: str) -> None:
-        self._file, self._name = file, name
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path = file, path
         self._text = ""
         self._start = 0  # Of the record being read.
         self._end = 0  # Of what has been read.
@@ -63,7 +68,7 @@ class Records:
 
     def place(self) -> str:
         line = self._lines_before + self._text.count("\n", 0, self._start) + 1
-        return f"{self._name}, line {line}"
+        return f"{self._path}, line {line}"
 
     def __iter__(self) -> Iterator[Any]:
         if not self._take("["):

@@ -14,7 +14,6 @@ import numpy as np
 
 from titan.data.cache import build_once, content_hashes, fingerprint_of
 from titan.data.sources import JSON_FORMATS, TABLE_FORMATS, Source, format_of
-from titan.data.text.files import open_text_file
 from titan.data.text.json_records import open_records
 from titan.data.text.records import COLUMN_SETTING, BadRecord, Columns, announce, choose_column, columns_of
 from titan.data.tokens.files import TokenFile, survey
@@ -42,7 +41,7 @@ def id_column(files: Sequence[Path], wanted: str | None) -> str | None:
                 return _if_ids(table.columns, wanted)
         if format_of(path) not in JSON_FORMATS:
             break
-        with open_text_file(path) as file, open_records(file, str(path)) as records:
+        with open_records(path) as records:
             for record in records:
                 return _if_ids(columns_of(record), wanted) if isinstance(record, dict) else None
     return None
@@ -94,7 +93,7 @@ def _rows(path: Path, column: str, is_confirmed: bool) -> Iterator[np.ndarray]:
             for values in table.rows(names):
                 yield _unpadded(dict(zip(names, map(_from_arrow, values), strict=True)), column)
     elif format_of(path) in JSON_FORMATS:
-        with open_text_file(path) as file, open_records(file, str(path)) as records:
+        with open_records(path) as records:
             for record in records:
                 if not isinstance(record, dict) or column not in record:
                     raise BadRecord(f"the record has no {column!r}, as the first one does; add it or remove the record")
