@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from titan.data.corpus import open_corpus
-from titan.data.loader import IGNORE_INDEX, TrainLoader, validation_batches
+from titan.data.loader import IGNORE_INDEX, TrainLoader, ValidationLoader
 from titan.data.tokens.files import StoredTokens, TokenFile
 from titan.data.tokens.sampling import Mixture, shuffled_index
 from titan.spec.errors import ConfigError, InputError
@@ -187,9 +187,7 @@ def test_a_mixture_comes_from_the_config_and_resumes(tmp_path, corpus_of, write_
 def test_validation_counts_each_token_once_in_equally_many_batches(numbers, count, dp_size, steps):
     corpus, labels = numbers(count), []
     for rank in range(dp_size):
-        batches = list(
-            validation_batches(corpus, seq_len=4, local_batch_size=2, dp_rank=rank, dp_size=dp_size, steps=-1)
-        )
+        batches = list(ValidationLoader(corpus, seq_len=4, local_batch_size=2, dp_rank=rank, dp_size=dp_size, steps=-1))
         assert len(batches) == steps
         for batch in batches:
             real = batch.labels != IGNORE_INDEX
@@ -203,6 +201,6 @@ def test_validation_on_synthetic_data_needs_a_count_and_is_the_same_each_time():
     corpus = open_corpus(load_config(None, {"validation.dataset": "synthetic"}), 256, "validation")
     shape = {"seq_len": 4, "local_batch_size": 2, "dp_rank": 0, "dp_size": 1}
     with pytest.raises(ConfigError, match=r"validation\.steps=-1"):
-        validation_batches(corpus, steps=-1, **shape)
-    first, second = ([b.tokens.tolist() for b in validation_batches(corpus, steps=3, **shape)] for _ in range(2))
+        ValidationLoader(corpus, steps=-1, **shape)
+    first, second = ([b.tokens.tolist() for b in ValidationLoader(corpus, steps=3, **shape)] for _ in range(2))
     assert len(first) == 3 and first == second

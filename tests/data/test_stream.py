@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.test_loader import global_batches
-from titan.data.loader import IGNORE_INDEX, validation_batches
+from titan.data.loader import IGNORE_INDEX, ValidationLoader
 from titan.data.tokenizers.tokenizer import load_tokenizer
 from titan.data.tokens.sampling import Mixture
 from titan.data.tokens.stream import Stream
@@ -106,7 +106,7 @@ def test_a_stream_in_a_mixture_resumes(shards, corpus_of):
 
 
 def test_validation_reads_a_whole_stream(shards, corpus_of, packed):
-    batches = validation_batches(
+    batches = ValidationLoader(
         corpus_of(dataset=str(shards)), seq_len=7, local_batch_size=3, dp_rank=0, dp_size=1, steps=-1
     )
     labels = [label for batch in batches for label in batch.labels.ravel().tolist() if label != IGNORE_INDEX]

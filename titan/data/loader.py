@@ -200,14 +200,6 @@ class ValidationLoader:
         return Batch(tokens.view(-1, self._seq_len), labels.view(-1, self._seq_len))
 
 
-def validation_batches(
-    corpus: Corpus, *, seq_len: int, local_batch_size: int, dp_rank: int, dp_size: int, steps: int
-) -> Iterator[Batch]:
-    """One pass of a rank on its own."""
-    sizes = {"seq_len": seq_len, "local_batch_size": local_batch_size, "dp_size": dp_size}
-    return iter(ValidationLoader(corpus, dp_rank=dp_rank, steps=steps, team=None, **sizes))
-
-
 def _windows(chunks: Iterator[np.ndarray], labels: int) -> Iterator[np.ndarray]:
     """Runs of `labels` + 1 tokens, each starting with the last token of the one before. The last may be short."""
     held = np.empty(0, np.int64)
