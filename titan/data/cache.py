@@ -15,7 +15,7 @@ import psutil
 from filelock import FileLock
 
 from titan.spec.errors import InputError, TitanError
-from titan.spec.files import cache_folder, write_atomically
+from titan.spec.files import cache_folder, read_json, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -91,12 +91,12 @@ def remembered(paths: Sequence[Path], topic: object, study: Callable[[], Any]) -
             log.info("Checking %s (%.1f GB), once", paths[0], statuses[0].st_size / 1e9)
         write_atomically(into / "found.json", json.dumps(study()))
 
-    found = build_once(folder, write) / "found.json"
+    found, remedy = build_once(folder, write) / "found.json", f"delete {folder} and run again"
     try:
-        return json.loads(found.read_bytes())
-    except (ValueError, FileNotFoundError):  # damaged, or taken by a cleaner of old files
+        return read_json(found, remedy)
+    except InputError:  # damaged, or taken by a cleaner of old files
         write(folder)
-        return json.loads(found.read_bytes())
+        return read_json(found, remedy)
 
 
 def remembered_each(paths: Sequence[Path], topics: Sequence[str], study: Callable[[int], Any]) -> list[Any]:

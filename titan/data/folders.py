@@ -1,6 +1,5 @@
 """Which files of a folder are its data. A folder that says so itself is believed."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from titan.spec.errors import InputError
-from titan.spec.files import read_text
+from titan.spec.files import read_json, read_text
 
 Split = Literal["train", "validation"]
 
@@ -62,12 +61,13 @@ def not_a_file(path: Path) -> InputError:
 
 def _listed(folder: Path, name: str, key: str) -> list[str] | None:
     """The files or splits that `save_to_disk` of `datasets` wrote down. None if another program wrote the file."""
-    if f'"{key}"' not in (text := read_text(folder / name)):
+    path, remedy = folder / name, "restore it, or name the data files with a glob"
+    if f'"{key}"' not in read_text(path):
         return None
     try:
-        return [str(item["filename"] if isinstance(item, dict) else item) for item in json.loads(text)[key]]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{folder / name} is damaged; restore it, or name the data files with a glob") from None
+        return [str(item["filename"] if isinstance(item, dict) else item) for item in read_json(path, remedy)[key]]
+    except (KeyError, TypeError):
+        raise InputError(f"{path} is damaged; {remedy}") from None
 
 
 def _split_of(name: str) -> str | None:
