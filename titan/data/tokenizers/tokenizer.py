@@ -97,8 +97,8 @@ class Tokenizer(ABC):
     @abstractmethod
     def _own_files(self) -> dict[str, bytes]: ...
 
-    @abstractmethod
-    def _hf_files(self) -> dict[str, bytes]: ...
+    def _hf_files(self) -> dict[str, bytes]:
+        return self._own_files()
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -267,9 +267,6 @@ class JsonTokenizer(Tokenizer):
         }
         settings.pop("auto_map", None)  # it names code that does not travel with these files
         return {"tokenizer.json": self._text.encode(), "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
-
-    def _hf_files(self) -> dict[str, bytes]:
-        return self._own_files()
 
 
 def load_tokenizer(source: str | Path, model_vocab_size: int = MAX_VOCAB_SIZE) -> Tokenizer:

@@ -4,6 +4,7 @@ The ranks share the work through a `Tape`, and which rank does what never shows 
 position is the same everywhere, and a run resumes on any number of ranks.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ class _StreamRows(Rows):
     def __init__(self, stream: Stream, seq_len: int, seed: int, peers: Peers) -> None:
         self._stream, self._seq_len, self._seed, self._peers = stream, seq_len, seed, peers
         self._block_rows = max(stream.block_tokens // seq_len, 1)
-        self._latest_order: tuple[tuple[int, int], np.ndarray] | None = None
+        # The latest is kept, since a block of short rows lasts for many steps.
+        self._order = functools.lru_cache(1)(lambda first, end: shuffled_order(end - first, f"{seed} block {first}"))
         self._go_to(0, Position())
 
     def _go_to(self, row: int, position: Position) -> None:
@@ -117,12 +119,6 @@ class _StreamRows(Rows):
         rows, starts, takers = np.concatenate(found, axis=1)
         runs, own = self._tape.deal(starts, takers, length + 1), takers == rank
         self._fetched = {row: runs[start] for row, start in zip(rows[own].tolist(), starts[own].tolist(), strict=True)}
-
-    def _order(self, first: int, end: int) -> np.ndarray:
-        """The latest is kept, since a block of short rows lasts for many steps."""
-        if self._latest_order is None or self._latest_order[0] != (first, end):
-            self._latest_order = (first, end), shuffled_order(end - first, f"{self._seed} block {first}")
-        return self._latest_order[1]
 
     def row(self, index: int) -> np.ndarray:
         if index not in self._fetched:
