@@ -57,6 +57,8 @@ def test_compressed_files_are_read_to_the_end_and_refused_if_cut_short(tmp_path,
     assert read(path, data + data) == TEXTS + TEXTS
     with pytest.raises(InputError, match=r"a\.jsonl.*whole"):
         read(path, data + data[:-12])
+    with pytest.raises(InputError, match=r"a\.jsonl.*whole"):
+        read(path, compress("café\n".encode("cp1252") * 10_000) + data[:-12])
 
 
 def test_zstd_with_the_longest_window_and_a_skipped_frame(tmp_path):

@@ -26,11 +26,12 @@ LFS_POINTER = b"version https://git-lfs"
 def open_text_file(path: Path) -> Iterator[IO[str]]:
     """An error in reading it gets the file's name."""
     try:
-        with _decoded(path) as file:
-            yield file
-    except UnicodeDecodeError as error:
-        place = f"{path}, line {_first_undecodable_line(path, error.encoding)}"
-        raise InputError(f"{place}: not {error.encoding.upper()} text; save the file as UTF-8") from None
+        try:
+            with _decoded(path) as file:
+                yield file
+        except UnicodeDecodeError as error:
+            place = f"{path}, line {_first_undecodable_line(path, error.encoding)}"
+            raise InputError(f"{place}: not {error.encoding.upper()} text; save the file as UTF-8") from None
     except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
         raise InputError(f"cannot read {path}: {error}; check that the file is whole and readable") from None
 
