@@ -1,4 +1,4 @@
-"""Measures how often compare, history and bisect are right. docs/benchmarking.md holds the figures.
+"""Measures how often compare, history and bisect are right. docs/statistics.md holds the figures.
 
 python scripts/check_method.py simulate [--trials 2000]   seeded simulations of the real code paths
 python scripts/check_method.py real                       three trials with the real trainer

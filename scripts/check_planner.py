@@ -1,4 +1,4 @@
-"""Measures what the planner predicts, and writes it to benchmarks/planner/ for docs/performance.md.
+"""Measures what the planner predicts, and writes it to benchmarks/planner/ for docs/planner-accuracy.md.
 
     python scripts/check_planner.py small       tensor memory of small jobs on real gloo ranks
     python scripts/check_planner.py inductor    the allocator's own peak for compiled jobs

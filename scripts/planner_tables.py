@@ -1,4 +1,4 @@
-"""The planner's blocks of docs/performance.md: its predictions, and their errors against benchmarks/planner/."""
+"""The planner's blocks in docs/: its predictions, and their errors against benchmarks/planner/."""
 
 import json
 from collections.abc import Callable
@@ -47,7 +47,7 @@ def scaling() -> list[Block]:
             best = Search(config, flavor_shape(config.model), cluster, gpus).best(1)
             figures = _figures(best[0].prediction) if best else ["does not fit", *"----"]
             rows.append([model, f"{gpus:,}", f"{batch:,}", *figures])
-    header = ["Model", "H100", "Global batch", "Layout", "Recompute"]
+    header = ["Model", "H100", "Global batch", "Layout", "Activation checkpointing"]
     return [Table([*header, "Predicted tokens/s/GPU", "Predicted MFU", "Predicted GiB"], rows)]
 
 
@@ -115,7 +115,17 @@ def published() -> list[Block]:
         [row["hardware"], row["name"], *("-" if row.get(key) is None else f"{row[key]:+.1%}" for key in keys)]
         for row in published_errors()
     ]
-    return [Table(["Hardware", "Run", "Tokens/s", "Left out", "Memory", "Left out"], rows)]
+    return [Table(["Hardware", "Run", "Throughput error", "Held out", "Memory error", "Held out"], rows)]
+
+
+def one_h100() -> list[Block]:
+    cluster, rows = describe_cluster("h100", ByHand()), []
+    for row in measured("h100"):
+        one = predict(job_of(row), cluster)
+        speed, gib = one.tokens_per_s_per_device, one.peak_memory_bytes / GIB
+        errors = speed / row["tokens_per_s"] - 1, gib / row["memory_gib"] - 1
+        rows.append([row["name"], f"{speed:,.0f}", f"{errors[0]:+.1%}", f"{gib:.1f}", f"{errors[1]:+.1%}"])
+    return [Table(["Run", "Predicted tokens/s", "Error", "Predicted GiB", "Error"], rows)]
 
 
 def relative_times(name: str) -> list[tuple[Row, float, float]]:
@@ -149,11 +159,11 @@ def cpu_times() -> list[Block]:
     behind = 1 / min(ratio for _, ratio, _ in choices) - 1
     return [
         Table(["Shape", "Ranks", "Measured time", "Predicted time", "Error"], shapes),
-        Table(["Case", "Layout", "Recompute", "Measured time", "Predicted time"], rows),
+        Table(["Case", "Layout", "Activation checkpointing", "Measured time", "Predicted time"], rows),
         Paragraph(f"The recommended case takes {behind:.1%} longer than the fastest."),
     ]
 
 
 BLOCKS: dict[str, Callable[[], list[Block]]] = {
-    one.__name__: one for one in (scaling, tensor_memory, published, cpu_times)
+    one.__name__: one for one in (scaling, one_h100, tensor_memory, published, cpu_times)
 }

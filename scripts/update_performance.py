@@ -1,17 +1,18 @@
-"""Regenerates the marked blocks of docs/performance.md from the folders of benchmarks/results/.
+"""Regenerates the marked blocks of the pages in docs/ from the folders of benchmarks/results/.
 
     python scripts/update_performance.py                  write the tables and plots
     python scripts/update_performance.py --check          exit 1 if any is stale
     python scripts/update_performance.py --add NAME DIR   first copy DIR's records into the folder NAME
 
-The folder NAME fills the lines between `<!-- results: NAME -->` and `<!-- end -->`. Its optional block.toml
-holds `sections` (of a report) and `baselines` (cases, or patterns for them). A block that begins with
-`<!-- predicted: NAME -->` is computed by that function of scripts/planner_tables.py.
+The folder NAME fills the lines between `<!-- results: NAME -->` and `<!-- end -->`, on one page. Its optional
+block.toml holds `sections` (of a report, or `settings`), and `baselines` and `hidden` (cases, or patterns for them).
+A block that begins with `<!-- predicted: NAME -->` is computed by that function of scripts/planner_tables.py.
 """
 
 import argparse
 import re
 import sys
+from collections import defaultdict
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +23,9 @@ from scripts.planner_tables import BLOCKS
 from titan.bench.runner import slug
 from titan.report import machine as machine_report
 from titan.report import runs as report
-from titan.report.document import Block, to_markdown
+from titan.report.document import Block, Code, Paragraph, Table, to_markdown
 from titan.report.plots import Plot, draw_svg
+from titan.results.compare import selected
 from titan.results.manifest import MANIFEST_NAME
 from titan.spec.errors import InputError, TitanError
 from titan.spec.files import read_text, write_atomically
@@ -36,30 +38,81 @@ DEFAULT_SECTIONS = [name for name in report.SECTIONS if name != "loss"]
 PLOTS = "plots"
 
 
+def ratios(found: report.Report) -> list[Block]:
+    """The report's ratios, with a row a pair of cases and a column a metric."""
+    pairs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    rows = [row for block in report.ratios_table(found) if isinstance(block, Table) for row in block.rows]
+    for case, baseline, metric, ratio, interval, verdict, *_ in rows:
+        if ratio == "-":
+            raise InputError(f"{case} is {verdict} beside {baseline}; hide it, or choose other baselines")
+        pairs[case, baseline][metric] = ratio if interval == "-" else f"{ratio} ({interval})"
+    metrics = list(dict.fromkeys(row[2] for row in rows))
+    header = ["Case", "Baseline", *(f"{metric} ratio" for metric in metrics)]
+    table = Table(header, [[*pair, *(cells.get(metric, "-") for metric in metrics)] for pair, cells in pairs.items()])
+    note = "Ratio is case / baseline."
+    if any(row[4] != "-" for row in rows):
+        note += " The table's confidence intervals hold simultaneously, at 95%."
+    return [table, Paragraph(note)] if rows else []
+
+
+def settings(found: report.Report) -> list[Block]:
+    """What each trainer ran, as far as it decides speed and memory."""
+    titles = {
+        "recomputation": "Activation checkpointing",
+        "loss_chunks": "Loss chunks",
+        "compiled": "Compiled",
+        "reshard_after_forward": "Reshard",
+        "cpu_allocator": "Allocator",
+    }
+    rows = []
+    for group in found.training:
+        values = [group.record.applied.get(key) or "none" for key in titles]
+        rows.append([Code(group.label), *(", ".join(one) if isinstance(one, list) else str(one) for one in values)])
+    return [Table(["Case", *titles.values()], rows)]
+
+
+def hardware(found: report.Report) -> Paragraph:
+    device, torch, commit = (
+        " and ".join(sorted({group.facts.get(f"environment.{key}", "unknown") for group in found.groups}))
+        for key in ("device_name", "torch", "git_commit")
+    )
+    return Paragraph(f"Measured on {device} with PyTorch {torch}, at commit {commit[:12]}.")
+
+
+SECTIONS = {name: build for name, (_, build) in report.SECTIONS.items()} | {"ratios": ratios, "settings": settings}
+
+
 def folder_blocks(folder: Path) -> list[Block]:
-    settings = read_toml(folder / "block.toml") if (folder / "block.toml").exists() else {}
-    sections, baselines = settings.pop("sections", DEFAULT_SECTIONS), settings.pop("baselines", [])
-    if settings or not set(sections) <= set(report.SECTIONS) or not isinstance(baselines, list):
-        raise InputError(f"{folder}/block.toml takes two lists: baselines, and sections from {list(report.SECTIONS)}")
+    given = read_toml(folder / "block.toml") if (folder / "block.toml").exists() else {}
+    sections, baselines = given.pop("sections", DEFAULT_SECTIONS), given.pop("baselines", [])
+    hidden = given.pop("hidden", [])
+    if given or not set(sections) <= SECTIONS.keys() or not (isinstance(baselines, list) and isinstance(hidden, list)):
+        raise InputError(f"{folder}/block.toml takes three lists: baselines, hidden, and sections of {list(SECTIONS)}")
     machine = folder / "machine.json"
     blocks = machine_report.as_blocks(read_record(machine)) if machine.exists() else []
     if blocks and list(folder.rglob("*.json")) == [machine]:
         return blocks
     found = report.load_report([folder], baselines)
-    blocks += report.as_blocks(found, ["problems", *(name for name in sections if name != "problems")], headings=False)
+    found = replace(found, groups=[group for group in found.groups if not (hidden and selected(hidden, group.label))])
+    for name in dict.fromkeys(["problems", *sections]):
+        blocks += SECTIONS[name](found)
+    if "environment" not in sections:
+        blocks.append(hardware(found))
     return [replace(one, name=f"{folder.name}-{one.name}") if isinstance(one, Plot) else one for one in blocks]
 
 
 def update(write: bool) -> list[str]:
     """The files that were stale. Paths are relative to the repository's root."""
-    page, images = Path("docs/performance.md"), Path("docs", PLOTS)
+    pages, images = {page: read_text(page) for page in sorted(Path("docs").glob("*.md"))}, Path("docs", PLOTS)
     folders = {folder.name: folder for folder in sorted(Path("benchmarks/results").iterdir()) if folder.is_dir()}
-    old = read_text(page)
-    marked = set(MARKED.findall(old))
-    if unmarked := sorted(folders.keys() - marked):
-        raise InputError(f"{page} does not show {unmarked[0]}; add `<!-- results: {unmarked[0]} -->`, `<!-- end -->`")
-    if unfilled := sorted(marked - folders.keys()):
-        raise InputError(f"{page} has a block {unfilled[0]} without records; add its folder or remove the marker")
+    marked = [name for text in pages.values() for name in MARKED.findall(text)]
+    if unmarked := sorted(folders.keys() - set(marked)):
+        raise InputError(f"no page shows {unmarked[0]}; add `<!-- results: {unmarked[0]} -->`, `<!-- end -->` to one")
+    for name in marked:
+        if name not in folders:
+            raise InputError(f"docs/ has a block {name} without records; add its folder or remove the marker")
+        if marked.count(name) > 1:
+            raise InputError(f"docs/ has the block {name} more than once; keep one, and link to it")
     content = {name: folder_blocks(folder) for name, folder in folders.items()}
 
     def fill(match: re.Match[str]) -> str:
@@ -68,20 +121,22 @@ def update(write: bool) -> list[str]:
 
     def predict(match: re.Match[str]) -> str:
         if match[1] not in BLOCKS:
-            raise InputError(f"{page} has a predicted block {match[1]}; use one of {list(BLOCKS)}")
+            raise InputError(f"docs/ has a predicted block {match[1]}; use one of {list(BLOCKS)}")
         return f"<!-- predicted: {match[1]} -->\n\n{to_markdown(BLOCKS[match[1]]())}\n<!-- end -->"
 
-    new = PREDICTED.sub(predict, MARKED.sub(fill, old))
+    filled = {page: PREDICTED.sub(predict, MARKED.sub(fill, text)) for page, text in pages.items()}
+    changed = [page for page in pages if filled[page] != pages[page]]
     plots = {images / f"{one.name}.svg": one for blocks in content.values() for one in blocks if isinstance(one, Plot)}
     stale = [path for path, plot in plots.items() if not path.exists() or plot.digest not in read_text(path)]
     unused = sorted(set(images.glob("*.svg")) - plots.keys())
     if write:
-        write_atomically(page, new)
+        for page in changed:
+            write_atomically(page, filled[page])
         for path in stale:
             write_atomically(path, draw_svg(plots[path]))
         for path in unused:
             path.unlink()
-    return [str(path) for path in [*([page] if new != old else []), *stale, *unused]]
+    return [str(path) for path in [*changed, *stale, *unused]]
 
 
 def add(name: str, source: Path) -> None:

@@ -4,7 +4,7 @@ from scripts.update_performance import main
 from tests.bench.records import write_runs
 
 
-def test_the_performance_page_is_up_to_date(capsys):
+def test_every_page_is_up_to_date(capsys):
     assert main(["--check"]) == 0, capsys.readouterr()
 
 
@@ -18,9 +18,8 @@ def test_blocks_follow_their_records(tmp_path, capsys):
     write_runs(tmp_path / "sweep", [200, 202, 204], case="ours")
     assert main([root, "--add", "gpu", str(tmp_path / "sweep")]) == 0
     text = page.read_text()
-    assert (
-        text.startswith("Before.\n") and text.endswith("\nAfter.\n") and "| `ours` | `peer 1` | WPS | 2.000 |" in text
-    )
+    assert text.startswith("Before.\n") and text.endswith("\nAfter.\n")
+    assert "| `ours` | `peer 1` | 2.000 (" in text and "Measured on NVIDIA H100 with PyTorch 2.13.0" in text
 
     image = tmp_path / "docs/plots/gpu-loss.svg"
     image.write_text(image.read_text().replace("<g ", "<g  "))  # as another matplotlib would draw it
@@ -35,8 +34,20 @@ def test_blocks_follow_their_records(tmp_path, capsys):
     assert (main([root]), main([root, "--check"])) == (0, 0)
 
 
-@pytest.mark.parametrize("markers", ["", "<!-- results: gpu -->\n<!-- end -->\n<!-- results: cpu -->\n<!-- end -->"])
-def test_folders_and_markers_must_match(tmp_path, markers):
+def test_a_block_may_stand_on_any_page_and_hide_cases(tmp_path):
+    page, folder = tmp_path / "docs/other.md", tmp_path / "benchmarks/results/gpu"
+    for case in ("shown", "left out"):
+        write_runs(folder, [100], case=case)
+    (folder / "block.toml").write_text('sections = ["results"]\nhidden = ["left*"]')
+    page.parent.mkdir()
+    page.write_text("<!-- results: gpu -->\n<!-- end -->\n")
+    assert main([f"--root={tmp_path}"]) == 0
+    assert "`shown`" in page.read_text() and "left out" not in page.read_text()
+
+
+@pytest.mark.parametrize("names", [[], ["gpu", "cpu"], ["gpu", "gpu"]])
+def test_folders_and_markers_must_match(tmp_path, names):
+    markers = "".join(f"<!-- results: {name} -->\n<!-- end -->\n" for name in names)
     write_runs(tmp_path / "benchmarks/results/gpu", [100])
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/performance.md").write_text(markers)
