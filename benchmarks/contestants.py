@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from duel import TURN_S, Command, Showing, Side, duel, reserve_port, start_ranks
 
-from titan.bench.duel import TURN_S, Showing, Side, duel
 from titan.bench.job import LOG_NAME, BenchJob, launch_job, new_record
-from titan.bench.ranks import Command, reserve_port, start_ranks
 from titan.metrics.environment import describe_environment
 from titan.spec.check import check_job
 from titan.spec.hardware import find_device, utilization

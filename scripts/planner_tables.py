@@ -1,13 +1,13 @@
 """The planner's blocks in docs/: its predictions, and their errors against benchmarks/planner/."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from titan.plan.calibrate import Observation, leave_one_out
+from titan.plan.calibrate import Observation, calibrate
 from titan.plan.cluster import GIB, Cluster
 from titan.plan.hardware import ByHand, describe_cluster
 from titan.plan.job import PlannedJob, describe_job
@@ -23,6 +23,14 @@ from titan.spec.toml import read_toml
 
 DATA = Path(__file__).parents[1] / "benchmarks/planner"
 Row = dict[str, Any]
+
+
+def leave_one_out(cluster: Cluster, observations: Sequence[Observation]) -> list[Prediction]:
+    """Each case as predicted by a calibration on all the others."""
+    return [
+        one.prediction(calibrate(cluster, [other for other in observations if other is not one]))
+        for one in observations
+    ]
 
 
 def measured(name: str) -> list[Row]:

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from benchmarks.duel import reserve_port
 from tests.tiny import ROOT
-from titan.bench.ranks import reserve_port
 
 
 def family(process):

@@ -10,9 +10,8 @@ from statistics import median
 import psutil
 import pytest
 
+from benchmarks.duel import Command, Showing, Side, duel
 from tests.tiny import ROOT
-from titan.bench.duel import Showing, Side, duel
-from titan.bench.ranks import Command
 from titan.spec.errors import InputError
 
 pytestmark = pytest.mark.timeout(120)

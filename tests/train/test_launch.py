@@ -6,8 +6,8 @@ import sys
 import pytest
 from torch.distributed import TCPStore
 
+from benchmarks.duel import reserve_port
 from tests.processes import started, survivors_of_killing, wait_until
-from titan.bench.ranks import reserve_port
 
 
 def test_a_reserved_port_takes_a_store_and_no_stranger():

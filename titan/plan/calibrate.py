@@ -133,11 +133,3 @@ def calibrate(cluster: Cluster, observations: Sequence[Observation]) -> Cluster:
     # Sums, so that a tiny job, whose memory is all overhead, cannot decide.
     ratio = sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs)
     return replace(fitted, constants=replace(fitted.constants, allocator=max(ratio, 1.0)))
-
-
-def leave_one_out(cluster: Cluster, observations: Sequence[Observation]) -> list[Prediction]:
-    """Each case as predicted by a calibration on all the others."""
-    return [
-        one.prediction(calibrate(cluster, [other for other in observations if other is not one]))
-        for one in observations
-    ]
