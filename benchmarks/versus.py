@@ -20,10 +20,10 @@ from contestants import HERE, PEERS, Case, launch_alone, launch_duel
 
 from titan.bench.interleave import in_turn
 from titan.bench.job import BenchJob, describe_outcome
-from titan.bench.process import exit_on_termination
 from titan.bench.runner import slug
 from titan.cli.arguments import at_least, parse_with_overrides, seconds
 from titan.kernels import onednn
+from titan.runtime.signals import exit_on_termination
 from titan.spec.errors import ConfigError, TitanError
 from titan.spec.overrides import override_words
 from titan.spec.record import RunRecord

@@ -8,7 +8,7 @@ from statistics import mean, median
 from typing import Any
 
 from titan.plan.calibrate import Observation, calibrate
-from titan.plan.cluster import GIB, Cluster
+from titan.plan.cluster import Cluster
 from titan.plan.hardware import ByHand, describe_cluster
 from titan.plan.job import PlannedJob, describe_job
 from titan.plan.memory import rank_memory
@@ -17,6 +17,7 @@ from titan.plan.records import calibrated_cluster
 from titan.plan.search import Search
 from titan.report.document import Block, Paragraph, Table
 from titan.report.plan import layout_text, recomputation_text
+from titan.spec.hardware import GIB
 from titan.spec.load import flatten, load_config
 from titan.spec.model import flavor_shape
 from titan.spec.toml import read_toml

@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,20 +86,3 @@ def stop(child: subprocess.Popen[bytes], whole_group: bool) -> None:
             os.killpg(child.pid, number) if whole_group else child.send_signal(number)
         with suppress(subprocess.TimeoutExpired):
             child.wait(_GRACE_S)
-
-
-@contextmanager
-def exit_on_termination() -> Iterator[None]:
-    """Makes SIGTERM and SIGHUP unwind like Ctrl-C, so that children are stopped and scratch files removed."""
-
-    def leave(number: int, _: object) -> None:
-        raise SystemExit(128 + number)
-
-    # A signal that is ignored, as under nohup, stays ignored.
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-    before = {number: signal.signal(number, leave) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -9,33 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
 
 from titan.checkpoint.manifest import MANIFEST_NAME, Checkpoint, Damaged, open_checkpoint
+from titan.runtime.agreement import ALONE, Ranks
 from titan.spec.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _PUBLISHED = re.compile(r"step-(0|[1-9][0-9]*)")
 _HIDDEN = re.compile(r"\.step-[0-9]+\.partial")
-
-
-class Ranks(Protocol):
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    def gather(self, value: Any) -> list[Any]: ...
-
-
-class _Alone:
-    rank, size = 0, 1
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-
-ALONE = _Alone()
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,13 @@ def run(argv: Sequence[str]) -> int:
         parser.error("--out is required: name a folder for the results")
 
     from titan.bench.job import slurm_command
-    from titan.bench.process import exit_on_termination
     from titan.bench.runner import run_sweep, slurm_of
     from titan.bench.sweep import load_sweep
     from titan.report import export
     from titan.report import runs as report
     from titan.report.document import to_text
     from titan.results.compare import selected
+    from titan.runtime.signals import exit_on_termination
 
     changes = {key: value for key in ("repeats", "nproc", "timeout_seconds", "verify") if (value := getattr(args, key))}
     sweep, cases = load_sweep(args.sweep, changes, overrides, _find_device)

@@ -47,11 +47,11 @@ def run(argv: Sequence[str]) -> int:
     from titan.bench.bisect import Bisection
     from titan.bench.job import BenchJob
     from titan.bench.measure import WALL_TIME, measure_command, measure_job, only_value
-    from titan.bench.process import exit_on_termination
     from titan.bench.worktrees import Worktrees, commits_between, git
     from titan.report.document import interval_text, one_line
     from titan.results.compare import UNDECIDED
     from titan.results.read import THROUGHPUT
+    from titan.runtime.signals import exit_on_termination
 
     commits = commits_between(args.repo, args.good, args.bad)
     metric = args.metric or (THROUGHPUT if args.config else WALL_TIME)

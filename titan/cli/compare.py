@@ -73,10 +73,10 @@ def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "R
     from titan.bench.interleave import compare_until_decided
     from titan.bench.job import BenchJob
     from titan.bench.measure import measure_job
-    from titan.bench.process import exit_on_termination
     from titan.bench.worktrees import Worktrees, resolve_commit
     from titan.results.compare import check_selection
     from titan.results.read import LATENCIES, MEMORY, speed_metric
+    from titan.runtime.signals import exit_on_termination
     from titan.spec.overrides import parse_overrides
     from titan.spec.torchrec import check_torchrec
 

@@ -8,6 +8,7 @@ from titan.cli.arguments import at_least, new_parser, print_json
 from titan.cli.ranks import said_once
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
+from titan.runtime.launch import launch
 from titan.spec.disks import check_writable
 from titan.spec.errors import InputError
 from titan.spec.record import RunRecord, read_record
@@ -33,7 +34,6 @@ def run(argv: Sequence[str]) -> int:
     from titan.micro.machine import work
     from titan.report.document import to_text, write_output
     from titan.report.machine import as_blocks
-    from titan.runtime.launch import launch
     from titan.runtime.world import check_gpu_count, device_type
 
     device = device_type(args.device)

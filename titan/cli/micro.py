@@ -1,19 +1,18 @@
 """Time optimizer steps, or training steps of sharded embeddings, in one launch. `titan bench` repeats it."""
 
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from titan.bench.job import BenchJob
-from titan.bench.process import exit_on_termination
 from titan.cli.arguments import at_least, new_parser, parse_with_overrides, print_json
-from titan.cli.ranks import finish_for_killed_ranks, said_once
+from titan.cli.ranks import launch_recorded, said_once
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
+from titan.runtime.signals import exit_on_termination
 from titan.spec.disks import check_writable
 from titan.spec.micro import OptimizerConfig, load_micro
-from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, run_folder
+from titan.spec.record import RECORD_NAME, RunRecord, run_folder
 from titan.spec.torchrec import check_torchrec
 
 
@@ -47,22 +46,13 @@ def run(argv: Sequence[str]) -> int:
     words = BenchJob(args.config, overrides, local_ranks, benchmark=args.benchmark).arguments
     if ranks > 1 and not is_worker:
         for_workers = [word for word in words if not word.startswith("--nproc=")] + ["--json"] * args.json
-        return _launch(for_workers, ranks, config.job.dump_folder)
+        return launch_recorded(for_workers, ranks, config.job.dump_folder)
     with exit_on_termination() if ranks == 1 else said_once(Disagreement), borrowed_process():
         record = run_rank(config, ["titan", *words])
     if not is_worker or place.rank == 0:
         label = config.case_name(device, ranks) if isinstance(config, OptimizerConfig) else config.embeddings.sharding
         _show(record, label, run_folder(config.job.dump_folder, record.id) / RECORD_NAME, args.json)
     return 0
-
-
-def _launch(words: list[str], ranks: int, dump_folder: str) -> int:
-    from titan.runtime.launch import launch
-
-    os.environ[RUN_ID_VARIABLE] = run_id = new_run_id()
-    code = launch("titan", words, ranks)
-    finish_for_killed_ranks(run_folder(dump_folder, run_id) / RECORD_NAME, code)
-    return code
 
 
 def _show(record: RunRecord, label: str, path: Path, as_json: bool) -> None:

@@ -5,16 +5,17 @@ import logging
 import os
 
 from titan.cli.arguments import at_least, job_parser, parse_job
-from titan.cli.ranks import finish_for_killed_ranks, said_once
+from titan.cli.ranks import launch_recorded, said_once
 from titan.data.precheck import check_inputs
 from titan.data.sources import is_hub_name
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
+from titan.runtime.launch import Nodes
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.idle import warn_of_idle_overrides
-from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
+from titan.spec.record import RUN_ID_VARIABLE
 from titan.spec.toml import as_toml
 from titan.train.resume.start import Start, check_saving, find_start
 from titan.workloads.custom.importing import find_builder
@@ -50,7 +51,9 @@ def run(argv: list[str]) -> int:
         check_job(start.config, world_size, start.shape)
         _check_means(config, start, 1 if simulated else local_ranks, first_node)
     if world_size > 1 and not under_torchrun and not simulated:
-        return _launch(args, config, local_ranks)
+        meeting = Nodes(args.nnodes, args.node_rank, args.rdzv_endpoint) if args.nnodes > 1 else None
+        words, timeout_s = ["train", "--config", args.config, *args.overrides], config.comm.init_timeout_seconds
+        return launch_recorded(words, local_ranks, config.job.dump_folder, nodes=meeting, timeout_s=timeout_s)
 
     from titan.train.borrowed import borrowed_process
     from titan.train.run import run_rank
@@ -106,14 +109,3 @@ def _count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bo
 
         nproc = torch.cuda.device_count() if device_type(config.job.device) == "cuda" else 2
     return nproc, nproc * args.nnodes
-
-
-def _launch(args: argparse.Namespace, config: JobConfig, nproc: int) -> int:
-    from titan.runtime.launch import Nodes, launch
-
-    run_id = os.environ.setdefault(RUN_ID_VARIABLE, new_run_id())
-    nodes = Nodes(args.nnodes, args.node_rank, args.rdzv_endpoint) if args.nnodes > 1 else None
-    words = ["train", "--config", args.config, *args.overrides]
-    code = launch("titan", words, nproc, nodes, config.comm.init_timeout_seconds)
-    finish_for_killed_ranks(run_folder(config.job.dump_folder, run_id) / RECORD_NAME, code)
-    return code

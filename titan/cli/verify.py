@@ -9,6 +9,7 @@ from typing import Any
 from titan.cli.arguments import at_least, job_parser, parse_job
 from titan.cli.ranks import said_once
 from titan.runtime import torchrun
+from titan.runtime.launch import launch
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError, InputError
 from titan.train.resume.start import first_start
@@ -46,8 +47,6 @@ def run(argv: list[str]) -> int:
     if config.model.is_custom:
         find_builder(config.model.name)
     if args.nproc > 1 and not under_torchrun:
-        from titan.runtime.launch import launch
-
         return launch("titan", ["verify", *argv], args.nproc)
     with said_once(InputError), borrowed_process(), redirect_stdout(sys.stderr):  # a user's model may print
         result = verify_rank(config, shape)

@@ -23,6 +23,7 @@ from titan.data.tokens.prepared import TOKENIZER_FOLDER, open_prepared
 from titan.data.tokens.preparing import Reading, prepare
 from titan.data.tokens.sampling import Mixture, Synthetic, Tokens
 from titan.data.tokens.stream import Stream
+from titan.runtime.agreement import some
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.families import WORD_SHAPES
@@ -181,7 +182,9 @@ def report_files(source: Source, split: Split) -> None:
     """Says which files of a folder or glob are not read, and which perhaps should not be."""
     if source.left_out:
         reasons = "not data, of another split, or in no known format"
-        log.warning("%s: left out as %s: %s", source.name, reasons, _some([file.name for file in source.left_out]))
+        log.warning(
+            "%s: left out as %s: %s", source.name, reasons, some([file.name for file in source.left_out], 5, ", ")
+        )
     if len(source.files) < 2:
         return
     others = SPLIT_NAMES["validation"] + SPLIT_NAMES["test"] if split == "train" else SPLIT_NAMES["train"]
@@ -191,11 +194,7 @@ def report_files(source: Source, split: Split) -> None:
     strays = list(filter(pattern.search, (path.removeprefix(shared).lstrip(os.sep) for path in paths)))
     if 0 < len(strays) < len(source.files):
         data = "training" if split == "train" else split
-        log.warning("%s: the %s data includes %s; a glob can keep it out", source.name, data, _some(strays))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+        log.warning("%s: the %s data includes %s; a glob can keep it out", source.name, data, some(strays, 5, ", "))
 
 
 def _open_folder(folder: Path, source: Source, tokenizer: Tokenizer) -> Corpus:

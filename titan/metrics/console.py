@@ -6,7 +6,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-GIB = 2**30
+from titan.metrics.sinks import Sink
+from titan.spec.hardware import GIB
+
 _PEAK_NAMES = {
     "table": "the datasheet's bfloat16 peak",
     "measured": "a measured matmul ceiling",
@@ -14,7 +16,7 @@ _PEAK_NAMES = {
 }
 
 
-class ConsoleSink:
+class ConsoleSink(Sink):
     def __init__(self, total_steps: int, color: bool) -> None:
         self._total = total_steps
         self._console = Console(soft_wrap=True, color_system="auto" if color else None)

@@ -9,19 +9,22 @@ import textwrap
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from titan.metrics.console import GIB
 from titan.metrics.extras import Extra
 from titan.spec.disks import writing
+from titan.spec.hardware import GIB
 
 
-class Sink(Protocol):
-    def write(self, row: dict[str, Any]) -> None: ...
-    def close(self) -> None: ...
+class Sink:
+    def write(self, row: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
 
 
-class JsonLinesSink:
+class JsonLinesSink(Sink):
     def __init__(self, path: Path) -> None:
         self._path = path
         _append(path, b"")
@@ -29,9 +32,6 @@ class JsonLinesSink:
     def write(self, row: dict[str, Any]) -> None:
         strict = {key: value if math.isfinite(value) else None for key, value in row.items()}
         _append(self._path, f"{json.dumps(strict)}\n".encode())
-
-    def close(self) -> None:
-        pass
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -85,7 +85,7 @@ def tagged(row: dict[str, Any]) -> dict[str, float]:
     return values
 
 
-class TensorBoardSink:
+class TensorBoardSink(Sink):
     """Not through `SummaryWriter`, whose thread dies of a full disk with a traceback and can leave its queue stuck."""
 
     def __init__(self, output: Extra, config: dict[str, Any], first_step: int) -> None:
@@ -104,9 +104,6 @@ class TensorBoardSink:
         values = [{"tag": tag, "simple_value": value} for tag, value in tagged(row).items()]
         self._add(step=row["step"], summary={"value": values})
 
-    def close(self) -> None:
-        pass
-
     def _add(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -115,7 +112,7 @@ class TensorBoardSink:
         self._output.attempt(lambda: _append(self._path, record.getvalue()))
 
 
-class WandbSink:
+class WandbSink(Sink):
     """The project, the entity and offline mode come from wandb's own `WANDB_*` variables."""
 
     def __init__(self, folder: Path, config: dict[str, Any], run_id: str, series: str) -> None:

@@ -9,12 +9,13 @@ from statistics import median
 
 from pydantic import TypeAdapter
 
-from titan.plan.cluster import GIB, Cluster, Constants
+from titan.plan.cluster import Cluster, Constants
 from titan.plan.hardware import positive
 from titan.plan.job import PlannedJob, check_plannable, describe_job
 from titan.plan.predict import PROCESS_BYTES, Prediction, predict
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
+from titan.spec.hardware import GIB
 from titan.spec.load import with_overrides
 from titan.spec.record import RunRecord
 from titan.spec.shapes import DecoderShape

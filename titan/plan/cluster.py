@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
-GIB = 2**30
 # The rest goes to the CUDA context and NCCL, or to the system, and covers the prediction's error.
 USABLE_MEMORY = 0.9
 # Of the advertised rate of a link, what a large collective reaches.

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from titan.plan.cluster import COLLECTIVES, GIB, Cluster, Link, advertised_link
+from titan.plan.cluster import COLLECTIVES, Cluster, Link, advertised_link
 from titan.plan.job import BYTES
 from titan.spec.errors import InputError
-from titan.spec.hardware import DEVICES, Device, find_device
+from titan.spec.hardware import DEVICES, GIB, Device, find_device
 from titan.spec.record import RunRecord
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from titan.plan.choices import ASYNC, SHARD, Settings
-from titan.plan.cluster import GIB, USABLE_MEMORY
+from titan.plan.cluster import USABLE_MEMORY
 from titan.plan.predict import Prediction
 from titan.plan.search import MOST_RANKS, Candidate
 from titan.report.document import Block, Items, Paragraph, Table
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
+from titan.spec.hardware import GIB
 from titan.spec.load import setting_of
 from titan.spec.overrides import override_words
 from titan.spec.toml import as_toml

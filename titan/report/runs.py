@@ -24,8 +24,7 @@ from titan.results.read import (
     load_results,
 )
 from titan.spec.errors import InputError
-
-GIB = 2**30
+from titan.spec.hardware import GIB
 
 
 @dataclass(frozen=True)

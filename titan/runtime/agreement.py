@@ -44,6 +44,18 @@ class Disagreement(InputError):
     """Every rank raises the same."""
 
 
+class Ranks:
+    """Those that decide something together. This class is a rank on its own, and needs no torch; `World` is all."""
+
+    rank, size = 0, 1
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+ALONE = Ranks()
+
+
 def shared_settings(config: BaseModel) -> Facts:
     settings = flatten(config.model_dump(mode="json"))
     return {key: value for key, value in settings.items() if key not in _PER_NODE and key not in _BY_CONTENT}
@@ -59,14 +71,14 @@ def require_same(by_rank: Sequence[Facts], remedy: str) -> None:
             )
         if len(holders) > 1:
             sides = [f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items()]
-            found.append(f"{key} is {_some(sides, _SHOWN_VALUES, ' but ')}")
+            found.append(f"{key} is {some(sides, _SHOWN_VALUES, ' but ')}")
     if found:
-        raise Disagreement(f"the ranks disagree: {_some(found, _SHOWN_KEYS, '; ')}. {remedy}")
+        raise Disagreement(f"the ranks disagree: {some(found, _SHOWN_KEYS, '; ')}. {remedy}")
 
 
 def name_ranks(ranks: list[int]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {_some(list(map(str, ranks)), 8, ', ')}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {some(list(map(str, ranks)), 8, ', ')}"
 
 
-def _some(items: list[str], most: int, separator: str) -> str:
-    return separator.join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+def some(items: list[str], most: int, separator: str) -> str:
+    return separator.join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from titan.runtime import torchrun
-from titan.runtime.agreement import Facts
+from titan.runtime.agreement import Facts, Ranks
 from titan.runtime.handshake import shake_hands, software
 from titan.runtime.waiting import SilentStore
 from titan.spec.errors import InputError, TitanError
@@ -24,9 +24,9 @@ _GRACE_S = 10  # for the timeouts of the store and the groups to speak first
 
 
 @dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
+class World(Ranks):
+    rank: int = field()
+    size: int = field()
     device: torch.device
     timeout: timedelta
     store: dist.Store

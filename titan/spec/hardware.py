@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+GIB = 2**30
+
 
 @dataclass(frozen=True)
 class Device:

@@ -5,13 +5,13 @@ from torch import nn
 
 from titan.data.corpus import open_corpus
 from titan.data.loader import Batch, TrainLoader
-from titan.metrics.console import GIB
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
+from titan.spec.hardware import GIB
 from titan.spec.load import changed, with_overrides
 from titan.spec.shapes import DecoderShape
 from titan.torch_private import FakeTensorMode

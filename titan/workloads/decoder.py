@@ -1,8 +1,6 @@
 """The decoder as a workload: its shape and data for a config, and how `titan.parallel` may take it apart."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,28 +49,6 @@ class DecoderWorkload(Workload):
         if not mesh.splits_tensors:
             return {}
         return split_tensors(part, self.config, mesh, onednn.mm if self.matmul_backend == "onednn" else torch.mm)
-
-    def blocks(self, part: Decoder) -> dict[int, nn.Module]:
-        return {int(number): block for number, block in part.layers.items()}
-
-    def gather_units(self, part: Decoder) -> list[nn.Module]:
-        units = list(part.layers.values())
-        if self.shape.tie_embeddings:  # both ends use the one weight, so it stays gathered with the root
-            return units
-        return [
-            *([part.tok_embeddings] if part.stage.first else []),
-            *units,
-            *([part.output] if part.stage.last else []),
-        ]
-
-    def forward_only_units(self, part: Decoder) -> list[nn.Module]:
-        head = [part.output] if part.stage.last and not part.output.is_plain else []
-        return [part.tok_embeddings, *head] if part.stage.first else [*head]
-
-    def compile_loss(self, part: Decoder, compiler: Callable[[Any], Any]) -> bool:
-        if part.stage.last:
-            part.output.compile_kernels(compiler)
-        return True
 
     def initial_std(self, name: str) -> float | None:
         return initial_std(self.shape, name)

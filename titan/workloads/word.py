@@ -1,11 +1,10 @@
 """The word models as a workload. Each is one stage, and only data parallelism splits it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from titan.data.corpus import Corpus
 from titan.kernels import onednn
@@ -29,21 +28,6 @@ class WordWorkload(Workload):
         if self.matmul_backend == "onednn":
             model.output.mm = onednn.mm
         return model
-
-    def blocks(self, part: WordModel) -> dict[int, nn.Module]:
-        return dict(enumerate(part.layers))
-
-    def gather_units(self, part: WordModel) -> list[nn.Module]:
-        if self.shape.tie_embeddings:  # both ends use the one weight, so it stays gathered with the root
-            return list(part.layers)
-        return [part.tok_embeddings, *part.layers, part.output]
-
-    def forward_only_units(self, part: WordModel) -> list[nn.Module]:
-        return [part.tok_embeddings] if part.output.is_plain else [part.tok_embeddings, part.output]
-
-    def compile_loss(self, part: WordModel, compiler: Callable[[Any], Any]) -> bool:
-        part.output.compile_kernels(compiler)
-        return True
 
     def materialize(self, part: Any, mesh: Mesh, device: torch.device | str) -> None:
         super().materialize(part, mesh, device)

@@ -1,12 +1,14 @@
 """What the trainer asks of a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from titan.models.lm_head import LMHead
 from titan.parallel.apply import Recipe
 from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
@@ -16,7 +18,7 @@ from titan.spec.shapes import Shape
 
 @dataclass
 class Workload(Recipe):
-    """The defaults are those of a model in one stage, which only data parallelism splits."""
+    """The defaults are those of titan's own models, in one stage that only data parallelism splits."""
 
     config: JobConfig
     shape: Shape
@@ -37,6 +39,23 @@ class Workload(Recipe):
     def split(self, part: Any, mesh: Mesh) -> dict[str, int]:
         return {}
 
+    def blocks(self, part: Any) -> dict[int, nn.Module]:
+        return {int(number): block for number, block in part.layers.named_children()}
+
+    def gather_units(self, part: Any) -> list[nn.Module]:
+        if part.shape.tie_embeddings:  # both ends use the one weight, so it stays gathered with the root
+            return list(part.layers.children())
+        return [*_held(part, "tok_embeddings"), *part.layers.children(), *_held(part, "output")]
+
+    def forward_only_units(self, part: Any) -> list[nn.Module]:
+        return _held(part, "tok_embeddings") + [head for head in _held(part, "output") if not head.is_plain]
+
+    def compile_loss(self, part: nn.Module, compiler: Callable[[Any], Any]) -> bool:
+        heads = [each for each in part.modules() if isinstance(each, LMHead)]
+        for head in heads:
+            head.compile_kernels(compiler)
+        return bool(heads) or len(self.stages) > 1  # another stage has it
+
     def materialize(self, part: Any, mesh: Mesh, device: torch.device | str) -> None:
         """Gives the weights memory on `device`, and builds what the model needs beside them."""
         part.to_empty(device=device)
@@ -45,6 +64,11 @@ class Workload(Recipe):
     def initial_std(self, name: str) -> float | None:
         """The deviation of a parameter's normal initial values; None for one that starts at one."""
         raise NotImplementedError
+
+
+def _held(part: nn.Module, name: str) -> list[Any]:
+    """A pipeline stage lacks one end of the model, or both."""
+    return [getattr(part, name)] if hasattr(part, name) else []
 
 
 def seed_dropout(seed: int, dp_rank: int) -> None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -30,6 +30,7 @@ class Saver:
         self._newest = trainer.step
         # Collectives from the writing thread would interleave with those of training on any shared group.
         self._group = dist.new_group(backend="gloo", timeout=trainer.world.timeout, group_desc="checkpoint")
+        self._writers = replace(trainer.world, host_group=self._group)
         self._pending: Future[None] | None = None
         self._pinned: dict[str, Tensor] = {}
 
@@ -92,7 +93,7 @@ class Saver:
         problem = None
         try:
             own = write_pieces(pieces, self._store.hidden(step), self._group, self._stored_dtype(manifest.resumable))
-            files = {name: checksum for each in self._gather(own) for name, checksum in each.items()}
+            files = {name: checksum for each in self._writers.gather(own) for name, checksum in each.items()}
             if first:
                 self._publish(manifest, files)
         except CheckpointException as error:
@@ -104,7 +105,7 @@ class Saver:
             problem = _reason(error)
         if problem and first:
             self._store.discard(step)
-        if problem := next(filter(None, self._gather(problem)), None):
+        if problem := next(filter(None, self._writers.gather(problem)), None):
             raise TitanError(
                 f"could not save step {step} in {self._store.folder} ({problem}); earlier checkpoints are unharmed. "
                 "Make sure that the folder has room and that every node shares it, then run again to resume"
@@ -128,11 +129,6 @@ class Saver:
             self._store.prune(self._settings.keep_latest_k)
         except OSError as error:
             log.warning(f"could not delete an old checkpoint in {self._store.folder}: {error}")
-
-    def _gather(self, value: Any) -> list[Any]:
-        values = [None] * self._trainer.world.size
-        dist.all_gather_object(values, value, self._group)
-        return values
 
 
 def _reason(error: BaseException) -> str:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
-from titan.checkpoint.store import ALONE, Ranks, Store, find_checkpoint, is_checkpoint, require_whole
+from titan.checkpoint.store import Store, find_checkpoint, is_checkpoint, require_whole
 from titan.data.tokenizers.files import named_tokenizer
 from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
-from titan.runtime.agreement import require_same
+from titan.runtime.agreement import ALONE, Ranks, require_same
 from titan.spec.config import Checkpointing, JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.families import FLAVORS

@@ -1,6 +1,5 @@
 """A user's module as a workload. Like titan's own, it is sharded on the meta device and then given values."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +36,9 @@ class CustomWorkload(Workload):
         self.block_names = tuple(f"{name}." for name, each in module.named_modules() if each in layers)
         replace_parameters(module, lambda p: torch.empty(p.shape, dtype=p.dtype, device="meta"))
         self.counts, self.has_dropout = examine(module, config, device, len(self.initial_values) == len(parameters))
+        has_head = any(isinstance(each, LMHead) for each in module.modules())
+        if config.compile.enable and not (config.compile.covers("model") or has_head):
+            raise ConfigError(f'the loss of {self.name} is its own to compile; add "model" to compile.components')
         if self.has_dropout:
             check_dropout(config)
         self.shape, self.code = replace(shape, parameters=self.counts.parameters), code_digest(self.name)
@@ -53,14 +55,6 @@ class CustomWorkload(Workload):
 
     def forward_only_units(self, part: nn.Module) -> list[nn.Module]:
         return []
-
-    def compile_loss(self, part: nn.Module, compiler: Callable[[Any], Any]) -> bool:
-        heads = [each for each in part.modules() if isinstance(each, LMHead)]
-        if not heads and not self.config.compile.covers("model"):
-            raise ConfigError(f'the loss of {self.name} is its own to compile; add "model" to compile.components')
-        for head in heads:
-            head.compile_kernels(compiler)
-        return bool(heads)
 
     def materialize(self, part: nn.Module, mesh: Mesh, device: torch.device | str) -> None:
         if isinstance(part, FSDPModule):

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from titan.spec.config import Count, Positive
 from titan.spec.errors import ConfigError, InputError
@@ -14,10 +14,8 @@ from titan.spec.files import read_json_object
 from titan.spec.shapes import DecoderShape, RopeScaling
 
 
-class _Sizes(BaseModel):
+class _Sizes(BaseModel, allow_inf_nan=False):
     """The defaults are those of `transformers.LlamaConfig`."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
 
     hidden_size: Count
     num_hidden_layers: Count
@@ -31,9 +29,7 @@ class _Sizes(BaseModel):
     tie_word_embeddings: bool = False
 
 
-class _Llama3Rope(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
+class _Llama3Rope(BaseModel, allow_inf_nan=False):
     factor: Positive
     low_freq_factor: Positive
     high_freq_factor: Positive
