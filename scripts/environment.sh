@@ -16,7 +16,9 @@ use_environment() {
         command -v "$python" >/dev/null ||
             refuse "TITAN_PYTHON=$TITAN_PYTHON is no Python interpreter or environment; correct or unset it"
         local missing
-        missing=$("$python" -c 'import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if not u.find_spec(n)])' \
+        missing=$("$python" -c 'import importlib.util as u, sys
+zstd = sys.version_info >= (3, 14) or (u.find_spec("backports") and u.find_spec("backports.zstd"))
+print(*[n for n in sys.argv[1:] if not u.find_spec(n)], *["backports.zstd"] * (not zstd))' \
             torch torchdata pydantic psutil numpy rich filelock tqdm sentencepiece tensorboard xxhash safetensors tomli tomli_w)
         [[ -z $missing ]] || refuse "TITAN_PYTHON=$TITAN_PYTHON lacks $missing; run: $python -m pip install '$titan_root'"
         return
