@@ -1,15 +1,22 @@
 """Models as users write them. `model.args.kind` picks the oddity."""
 
 import random
+from functools import cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import titan
 
 DIM = 32
+
+
+@cache
+def table(length):
+    return torch.arange(length * DIM).view(length, DIM).sin()
 
 
 class Block(nn.Module):
@@ -30,15 +37,15 @@ class Block(nn.Module):
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.drop(mixed.transpose(1, 2).flatten(2))
-        if hasattr(self, "rare") and (chosen := tokens == 7).any():  # on some ranks and steps only
+        if hasattr(self, "rare") and (chosen := (tokens == 7) & (x[..., 0] < 99)).any():  # on some ranks and steps only
             x = x + self.rare(x) * chosen[..., None]
-        return x + self.mlp(x) / (self.number + 1)
+        return x + self.mlp(x) / (self.number + 1 + (np.random.default_rng().random() if self.kind == "erratic" else 0))
 
 
 class Model(nn.Module):
     def __init__(self, config, kind):
         super().__init__()
-        self.kind, vocabulary = kind, config.model.vocab_size
+        self.kind, self.grown, vocabulary = kind, False, config.model.vocab_size
         self.embedding, self.head = nn.Embedding(vocabulary, DIM), nn.Linear(DIM, vocabulary, bias=False)
         self.layers = nn.ModuleList(Block(kind, n) for n in range(config.model.n_layers))
         with torch.device("cpu"):
@@ -56,15 +63,27 @@ class Model(nn.Module):
             self.layers.append(self.layers[2])
 
     def forward(self, ids, targets):
-        self.passes += 1
+        self.passes += self.training
+        if self.kind == "lazy" and not self.grown:
+            self.grown, self.positions = True, table(ids.shape[1]).to(ids.device)
         x = self.embedding(ids) + self.positions
         for layer in self.layers:
-            x = (layer.forward if self.kind == "bypassed" else layer)(x, tokens=ids)
+            call = layer.forward if self.kind.startswith("bypassed") else layer
+            x = (
+                checkpoint(call, x, tokens=ids, use_reentrant=False)
+                if self.kind == "checkpointed"
+                else call(x, tokens=ids)
+            )
+        if self.kind == "only_float32":
+            x = x.float()
         logits = self.head(x) * getattr(self, "scale", 1)
         if self.kind == "shifted":
             logits, targets = logits[:, :-1], targets[:, 1:]
         if self.kind == "logits":
             return logits
+        if self.kind.startswith("mean over"):
+            each = F.cross_entropy(logits.mT, targets, reduction="none")
+            return each.mean(int(self.kind.endswith("positions"))).sum()
         if self.kind == "broken":
             return self.missing
         return F.cross_entropy(
@@ -78,7 +97,13 @@ def build(config):
         model = Model(config, kind)
     if kind == "meta":
         model.initial_std = lambda name: None if name.endswith("norm.weight") else 0.05
-    if kind == "declared":
+    if kind == "hooked":
+        model.head.weight.register_hook(torch.zeros_like)
+    if kind == "listed":
+        model.weights = [model.head.weight]
+    if kind == "extra":
+        model.layers[0].__class__ = type("Stateful", (Block,), {"get_extra_state": lambda self: 1})
+    if kind.endswith("declared"):
         model.flops_per_token = lambda seq_len: 1000 + 10 * seq_len
     if kind == "unseeded":
         model.head.weight.data += np.random.default_rng().random()

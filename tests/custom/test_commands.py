@@ -122,6 +122,11 @@ def test_graph_breaks_are_told_and_recorded(tmp_path, capsys, kind, mode, layers
     ("settings", "message"),
     [
         (own("mean"), 'use reduction="sum"'),
+        (own("mean over rows"), 'use reduction="sum"'),
+        (own("hooked"), "head.weight has a gradient hook"),
+        (own("listed"), "weights holds a parameter"),
+        (own("extra") | {"checkpoint.enable": True}, "cannot hold layers.0._extra_state"),
+        (own("bypassed, declared"), "never calls layers[0]"),
         (own("shifted"), "already shifted"),
         (own("logits"), "returned a tensor of shape [1, 32, 256]"),
         (own("none"), "returned a NoneType"),
@@ -166,9 +171,9 @@ def test_arguments_survive_files_and_command_lines(args):
 
 
 def test_an_argument_on_the_command_line_is_read_as_toml_or_else_as_text():
-    words = ["--model.args.a", "3", "--model.args.b=1e-3", "--model.args.c", "False", "--model.args.my-d.e=gelu"]
+    words = ["--model.args.a", "3", "--model.args.b=1e-3", "--model.args.c", "False", "--model.args.my-d.e=2024-01-01"]
     args = load_config(None, {"model.name": "a:b"} | parse_overrides(words)).model.args
-    assert args == {"a": 3, "b": 0.001, "c": False, "my-d": {"e": "gelu"}}
+    assert args == {"a": 3, "b": 0.001, "c": False, "my-d": {"e": "2024-01-01"}}
     with pytest.raises(ConfigError, match=r"model\.args should hold only"):
         load_config(None, {"model.name": "a:b", "model.args.device": torch.device("cpu")})
 
@@ -179,3 +184,14 @@ def test_the_model_in_the_docs_passes_verify(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(["verify", "--json", "--model.name=documented:build", "--model.args.width=16", *flags(TINY)]) == 0
     assert json.loads(capsys.readouterr().out)["passed"]
+
+
+def test_a_loss_too_low_for_a_sum_gets_a_warning(tmp_path, capsys):
+    for kind in ("plain", "mean over positions"):
+        assert train(tmp_path, own(kind), {"training.steps": 1}) == 0
+        assert ("warning" in capsys.readouterr().err) == (kind != "plain")
+
+
+def test_a_model_that_does_not_repeat_fails_verify(capsys):
+    assert main(["verify", *flags(TINY | own("erratic"))]) == 1
+    assert "the limit is 1.0e-03" in capsys.readouterr().out

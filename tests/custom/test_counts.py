@@ -8,11 +8,12 @@ from tests.custom import models
 from tests.custom.models import DIM, own
 from tests.tiny import TINY, flags, last_record, tiny_config
 from titan.cli.main import main
+from titan.kernels import onednn
 from titan.models import decoder
 from titan.spec.families import FLAVORS, WORD_SHAPES
 from titan.spec.model import model_shape
 from titan.workloads.choose import plain_model
-from titan.workloads.counting import checked_counts
+from titan.workloads.counting import PassCounter, checked_counts
 from titan.workloads.custom.workload import CustomWorkload
 
 SEQ, VOCABULARY = 48, 256
@@ -24,10 +25,11 @@ def counts_of(settings):
     return CustomWorkload(config, model_shape(config.model), torch.device("cpu"), torch.float32).counts, config
 
 
-@pytest.mark.parametrize("kind", ["plain", "by_hand", "dropout"])
-def test_a_transformer_gets_the_usual_formulas(kind):
+@pytest.mark.parametrize("kind", ["plain", "by_hand", "dropout", "checkpointed"])
+def test_a_transformer_gets_the_usual_formulas(kind, caplog):
     counts, config = counts_of(own(kind))
     assert counts.source == "counted"
+    assert "MFU leaves out" not in caplog.text
     assert counts.parameters == sum(p.numel() for p in models.build(config).parameters())
     assert counts.flops_per_token(SEQ) == 6 * WEIGHTS + 12 * 2 * DIM * SEQ
     assert counts.flops_per_token(SEQ, causal=True) == 6 * WEIGHTS + 6 * 2 * DIM * SEQ
@@ -86,3 +88,22 @@ def test_a_transformers_model_is_counted_without_running_it():
     weights = 4 * 256 * (2 * 256 + 2 * 128 + 3 * 768) + VOCABULARY * 256
     assert counts.source == "counted"
     assert counts.flops_per_token(SEQ) == pytest.approx(6 * weights + 12 * 4 * 256 * SEQ, abs=32)  # and RoPE's angles
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_counts_and_an_unknown_operator_is_named():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    q = torch.randn(1, 2, SEQ, 16)
+    with torch.compiler.set_stance("force_eager"), PassCounter(SEQ) as counter:
+        flex_attention(q, q, q)
+        onednn.mm(q[0, 0], q[0, 0].T)
+    assert (counter.attention, counter.fixed, counter.unknown) == (4 * 2 * 16 * SEQ**2, 0, {"titan::onednn_mm"})
+
+
+def test_dropout_within_a_fused_attention_kernel_is_noticed():
+    q = torch.empty(1, 2, SEQ, 16, device="meta")
+    for dropout in (0.0, 0.1):
+        with PassCounter(SEQ) as counter:
+            torch.ops.aten._scaled_dot_product_flash_attention(q, q, q, dropout, True, scale=0.5)
+        assert counter.draws_random == bool(dropout)

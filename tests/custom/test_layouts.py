@@ -34,6 +34,7 @@ CASES = {
     "ddp": own() | REPLICAS | PER_OP,
     "odd": own("odd") | FULL,
     "odd, kept": own("odd") | {"parallelism.fsdp_reshard_after_forward": "never"},
+    "lazy table": own("lazy"),
     "compiled": own("odd") | FULL | TRACED,
     "convolution and lstm": {"model.name": "tests.custom.models:mixed"},
     "transformers": HF | FULL | TRACED,
@@ -43,6 +44,8 @@ VERIFIED = {
     "dropout": own("dropout") | FULL,
     "muon": own("odd") | {"optimizer.name": "Muon"},
     "bfloat16": own() | {"training.mixed_precision_param": "bfloat16"},
+    "bfloat16, unused": own("odd") | REPLICAS | {"training.mixed_precision_param": "bfloat16"},
+    "only float32": own("only_float32"),
     "bfloat16 weights": HF | {"training.dtype": "bfloat16", "training.mixed_precision_param": "bfloat16"},
     "changed block": {"model.name": "examples.changed_block:build", "training.loss_chunks": 2} | TRACED,
 }
@@ -126,6 +129,7 @@ def test_so_does_one_rank():
 def test_verify_passes(two_ranks, case):
     assert two_ranks[case]["passed"], two_ranks[case]["first_off"]
     assert two_ranks[case]["dropout_off"] == (case == "dropout")
+    assert two_ranks[case]["reference_dtype"] == ("float32" if case == "only float32" else "float64")
 
 
 @pytest.mark.multi_gpu

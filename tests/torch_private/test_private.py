@@ -49,6 +49,8 @@ def test_what_the_patches_replace_is_still_there():
     assert hasattr(DTensor, "_local_tensor") and hasattr(DTensor, "__create_chunk_list__")
     assert vars(patches.takes_a_list(lambda inputs: inputs)).items() <= vars(make_boxed_func(print)).items()
     assert getattr(config, torch_private.ASYNC_TP_OPTION) is False
+    hooked = torch.ones(1, requires_grad=True)
+    assert not patches.has_hooks(hooked) and hooked.register_hook(abs) and patches.has_hooks(hooked)
     assert wrap.log.name == torch_private.RECOMPUTE_LOGGER
 
 

@@ -62,7 +62,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
     sizes = [form.format(shape[key]) for key, form in _SIZES.items() if shape.get(key)]
     sizes += [f"sequence {result['seq_len']}", *["dropout off"] * result["dropout_off"]]
     lines = [
-        f"{result['layout']} in {result['dtype']}{attention}, against plain float64",
+        f"{result['layout']} in {result['dtype']}{attention}, against plain {result['reference_dtype']}",
         f"{'scaled-down ' if result['scaled_down'] else ''}model: {', '.join(sizes)}",
         *(
             ["limits follow what plain eager mode loses in this precision"]

@@ -54,7 +54,8 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
     """This rank's share of the model, with its weights still on the meta device."""
     stored, sharding = getattr(torch, config.training.dtype), (config.parallelism, config.training)
     with torch.device("meta"):
-        everything = [recipe.build(stage).to(stored) for stage in recipe.stages]
+        cast = nn.Module.bfloat16 if stored == torch.bfloat16 else nn.Module.float  # `to` would take complex ones too
+        everything = [cast(recipe.build(stage)) for stage in recipe.stages]
         if use_float8 := "float8" in config.model.converters:
             float8.check_filters(recipe.build(None), config.quantize.linear.float8)
     shapes = {name: p.shape for part in everything for name, p in part.named_parameters()}
@@ -90,6 +91,8 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         float8.require_layers(mesh.world.largest(float8_layers))
 
     stage_group = mesh.stage_group() if config.optimizer.name == "Muon" else None
+    # FSDP cannot reduce the zeros of an unused parameter, which are in the compute type, with sums in a wider one.
+    sums = keeps_gradients(*sharding, mesh.layout) and not (recipe.is_foreign and dtype != torch.float32)
     pipeline = None
     if mesh.layout.pp > 1:
         pipeline = Pipeline(parts, recipe.stages[own], mesh, config.parallelism, recipe.shape.dim, dtype)
@@ -102,7 +105,7 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         ],
         mesh=mesh,
         pipeline=pipeline,
-        accumulation=Accumulation(keeps_weights(*sharding, mesh.layout), keeps_gradients(*sharding, mesh.layout)),
+        accumulation=Accumulation(keeps_weights(*sharding, mesh.layout), sums),
         splits_vocabulary=mesh.splits_tensors and not config.parallelism.disable_loss_parallel,
         async_tp=async_tp,
         compiled=list(dict.fromkeys(compiled)),

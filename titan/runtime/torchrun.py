@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
 def place() -> Place:
     given = zip(Place._fields, map(os.environ.get, VARIABLES), strict=True)
-    return Place(**{field: int(value) for field, value in given if value})
+    return Place(**{field: int(value) for field, value in given if value and value.isdecimal()})
 
 
 def started_this() -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from datetime import date, time
 from typing import Any
 
 import tomli
@@ -48,9 +49,10 @@ def _typed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return tomli.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
+        read = tomli.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
     except (ValueError, RecursionError):
         return value
+    return value if isinstance(read, date | time) else read
 
 
 def override_words(overrides: Mapping[str, Any]) -> list[str]:

@@ -59,6 +59,11 @@ def local_corner(tensor: DTensor) -> tuple[int, ...]:
     return tuple(tensor.__create_chunk_list__()[0].offsets)
 
 
+def has_hooks(tensor: Tensor) -> bool:
+    """A hook can be added in public, but not seen."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def takes_a_list(run: Any) -> Any:
     """Marks a compiled graph that is handed its inputs in one list, which it empties so that they can be freed."""
     run._boxed_call = True

@@ -57,8 +57,7 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     workload.initial_values.clear()
     model.weights_changed()
     if isinstance(workload, CustomWorkload) and not world.simulated:
-        check_loss(model, workload.config)
-        workload.reset_buffers(world.device)
+        check_loss(model, workload.config, dtype)
     loader = train_loader(corpus, mesh, config.debug.seed)
     held_out = validation_loader(validation, mesh, config.validation.steps) if validation else None
     optimizer = ShardOptimizer(model.trained, config.optimizer, dtype, workload.block_names)

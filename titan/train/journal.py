@@ -166,7 +166,7 @@ def _applied(trainer: Trainer) -> dict[str, Any]:
         "trainer": "titan",
         "device": trainer.world.device.type,
         "dtype": dtype_name(trainer.dtype),
-        "weights_dtype": dtype_name(model.shards[0].weight.dtype),
+        "weights_dtype": dtype_name(model.trained[0].weight.dtype),
         "attention_backend": trainer.workload.attention_backend,
         "matmul_backend": trainer.workload.matmul_backend,
         "compiled": model.compiled,

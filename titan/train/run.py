@@ -1,5 +1,6 @@
 """One rank's whole launch: join, build, train, and say how it ended."""
 
+import gc
 import os
 import signal
 import traceback
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from titan.kernels.allocator import use_allocator, use_cuda_allocator
+from titan.kernels.allocator import release_memory, use_allocator, use_cuda_allocator
 from titan.metrics.ceiling import find_peak
 from titan.metrics.memory import forget_peak, is_out_of_memory
 from titan.metrics.profiler import Profiler
@@ -99,6 +100,12 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
             agree_on_start(start, world)
             trainer = build_trainer(start.config, world, start.shape)
             cleanup.enter_context(trainer.loader)
+            if trainer.workload.is_foreign and world.device.type == "cpu":
+                # As on a GPU, the whole copies that were built and counted are no part of the training's peak.
+                gc.collect()
+                release_memory()
+                use_allocator(journal.record.applied["cpu_allocator"])
+                forget_peak(world.device)
             restore(trainer, start)
             journal.record.applied["resumed_from"] = str(start.resumed.folder) if start.resumed else None
             saver = Saver(trainer, start, journal.record.id) if config.checkpoint.enable else None

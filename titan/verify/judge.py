@@ -1,5 +1,7 @@
 """Judges a config's layout and optimizations against one plain float64 process."""
 
+import logging
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -18,6 +20,9 @@ from titan.spec.shapes import DecoderShape, Shape, WordShape
 from titan.train.agreement import job_facts, shape_facts
 from titan.train.build import build_trainer
 from titan.verify.trace import Trace, trace_plainly, trace_trainer
+from titan.workloads.custom.importing import explained
+
+log = logging.getLogger(__name__)
 
 STEPS = 5
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
@@ -25,6 +30,7 @@ LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-5, 1e-4
 HEADROOM = 3
 # Errors of single tokens cancel in the mean loss, at times almost wholly, so its limit has a floor.
 REDUCED_LOSS_FLOOR = 2e-3
+_WIDEST_FLOAT32, _WIDEST_REDUCED = 1e-3, 0.1
 _LARGEST_MODEL, _LONGEST_SEQUENCE = 10_000_000, 128
 _LARGEST_CUSTOM_MODEL = 100_000_000  # titan cannot scale one down, and its traces take some 100 bytes a parameter
 
@@ -84,17 +90,21 @@ def scale_down(config: JobConfig, shape: Shape, world_size: int) -> tuple[JobCon
     return with_overrides(config, overrides), shape
 
 
-def relative_error(value: Tensor, reference: Tensor) -> float:
-    return float((value.double() - reference.double()).norm() / reference.double().norm().clamp(min=1e-30))
+def relative_error(value: Tensor, reference: Tensor, whole: float = 0.0) -> float:
+    """A reference that vanishes beside the norm of the `whole`, as the gradient of a key's bias, is only rounding."""
+    size = float(reference.double().norm())
+    return float((value.double() - reference.double()).norm()) / max(whole if size < 1e-7 * whole else size, 1e-30)
 
 
 def _errors(trace: Trace, reference: Trace) -> dict[tuple[str, str], float]:
     """Ordered by cause: a wrong gradient also spoils the clipped one, and then the loss."""
-    errors = {
-        (what, name): relative_error(getattr(trace, kind)[name], expected)
-        for kind, what in (("weights", "initial value"), ("gradients", "gradient"), ("clipped", "clipped gradient"))
-        for name, expected in getattr(reference, kind).items()
-    }
+    errors: dict[tuple[str, str], float] = {}
+    for kind, what in (("weights", "initial value"), ("gradients", "gradient"), ("clipped", "clipped gradient")):
+        expected = getattr(reference, kind)
+        whole = math.hypot(*(float(tensor.double().norm()) for tensor in expected.values()))
+        errors |= {
+            (what, name): relative_error(getattr(trace, kind)[name], one, whole) for name, one in expected.items()
+        }
     pairs = enumerate(zip(trace.losses, reference.losses, strict=True), 1)
     return errors | {("loss", f"step {step}"): abs(loss - expected) for step, (loss, expected) in pairs}
 
@@ -132,13 +142,24 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
         return None
     float8 = "float8" in config.model.converters
     plain = (small, trainer.workload.shape, trainer.corpus, trainer.layout.global_batch_size)
-    reference = trace_plainly(*plain, torch.device("cpu"), torch.float64)
+    exact = torch.float64
+    try:
+        reference = trace_plainly(*plain, torch.device("cpu"), exact)
+    except (RuntimeError, AssertionError, ValueError) as error:
+        if not trainer.workload.is_foreign:
+            raise
+        log.warning(f"the model does not run in float64 on the CPU ({error}), so the reference is in float32")
+        with explained(config.model.name, "its plain run"):
+            reference = trace_plainly(*plain, world.device, exact := torch.float32)
     # Gradients that are reduced in bfloat16 lose what computing in it would.
     rounded = torch.bfloat16 if config.training.mixed_precision_reduce == "bfloat16" else trainer.dtype
     narrow = float8 or rounded != torch.float32
     # What rounding costs a user's model is not known beforehand, even in float32.
     reduced = trace_plainly(*plain, world.device, rounded, float8) if narrow or trainer.workload.is_foreign else None
     checks = judge(trace, reference, reduced, REDUCED_LOSS_FLOOR if narrow else LOSS_TOLERANCE)
+    if trainer.workload.is_foreign:  # a model that does not repeat must not widen its own limits
+        ceiling = _WIDEST_REDUCED if narrow else _WIDEST_FLOAT32
+        checks = [replace(check, limit=min(check.limit, ceiling)) for check in checks]
     difference = max(_errors(again, trace).values())
     first_off = next((check for check in checks if not check.passed), None)
     return {
@@ -148,6 +169,7 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
         "repeat_difference": difference,
         "layout": trainer.layout.describe(),
         "dtype": dtype_name(trainer.dtype) + (" with float8 matmuls" if float8 else ""),
+        "reference_dtype": dtype_name(exact),
         "attention_backend": trainer.workload.attention_backend,
         "judged_against_plain_eager": reduced is not None,
         "scaled_down": small_shape != shape,

@@ -77,7 +77,7 @@ def trace_plainly(
     stored = getattr(torch, training.dtype)
     kept = torch.float32 if dtype == torch.float64 else stored  # the exact reference rounds only its first weights
     everything = {
-        name: nn.Parameter(values(name, p.shape).to(stored).to(device, kept), p.requires_grad)
+        name: nn.Parameter(_cast(_cast(values(name, p.shape), stored), kept).to(device), p.requires_grad)
         for name, p in model.named_parameters()
     }
     weights = {name: weight for name, weight in everything.items() if weight.requires_grad}
@@ -89,7 +89,7 @@ def trace_plainly(
     for step in range(1, training.steps + 1):
         tokens, labels = (tensor.to(device) for tensor in next(loader))
         documents = [number_documents(tokens, corpus)] if config.model.document_masking else []
-        cast = {name: weight.to(dtype) for name, weight in everything.items()}
+        cast = {name: _cast(weight, dtype) for name, weight in everything.items()}
         loss = functional_call(model, cast, (tokens, labels, *documents)) / labels.numel()
         grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         gradients = dict(zip(weights, grads, strict=True))
@@ -123,6 +123,10 @@ def _plain_start(
         return given[name] if name in given else draw_rows(name, size, range(size[0]), std_of(name), config.debug.seed)
 
     return model, values, names
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -21,33 +21,42 @@ _PRODUCTS |= dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 1)
 class PassCounter(TorchDispatchMode):
     """By the usual convention: products only, attention as if it had no mask, and nothing for what a kernel repeats."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, seq_len: int) -> None:
         super().__init__()
         self.seq_len, self.fixed, self.attention = seq_len, 0, 0
-        self.draws_random = False
+        self.draws_random = self.in_backward = False
         self.unknown: set[str] = set()  # other libraries' operators, which may hide products
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = func.overloadpacket.__name__.strip("_")
-        if func.namespace not in ("aten", "prims", "profiler"):
-            if formula := flop_registry.get(func.overloadpacket):
-                self.fixed += formula(*args, **(kwargs or {}), out_val=result)
+        if not (self.in_backward and torch.is_grad_enabled()):  # as in the module's own activation checkpointing
+            self._add(func, args, kwargs or {}, result)
+        return result
+
+    def _add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        packet = getattr(func, "overloadpacket", func)
+        name = packet.__name__.strip("_")
+        if name.startswith(("scaled_dot_product", "flex_attention")):
+            backward = "backward" in name
+            q, k, v = args[backward and "flex" not in name :][:3]
+            self.attention += 2 * (1 + backward) * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+            # Of a kernel's arguments that are given by position, the only fraction is the dropout.
+            self.draws_random |= "flex" not in name and any(isinstance(one, float) and one > 0 for one in args)
+        elif func.namespace not in ("aten", "prim", "prims", "profiler"):
+            if formula := flop_registry.get(packet):
+                self.fixed += formula(*args, **kwargs, out_val=result)
             else:
                 self.unknown.add(func.name())
         elif name in _PRODUCTS:
             self._add_product(*args[_PRODUCTS[name] :][:2])
-        elif name.startswith("scaled_dot_product"):
-            backward = "backward" in name
-            q, k, v = args[backward:][:3]
-            self.attention += 2 * (1 + backward) * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
         elif name == "convolution":
             self.fixed += _convolution(args[0], args[1], result, transposed=args[6])
         elif name == "convolution_backward":
             self.fixed += _convolution(args[1], args[2], args[0], transposed=args[7]) * sum(args[-1][:2])
         elif torch.Tag.nondeterministic_seeded in func.tags:
             self.draws_random = True
-        return result
 
     def _add_product(self, a: Tensor, b: Tensor) -> None:
         columns = b.shape[-1] if b.ndim > 1 else 1
@@ -76,8 +85,10 @@ def count_pass(module: nn.Module, vocab_size: int, seq_len: int, device: torch.d
         for library in (torch.backends.mkldnn, torch.backends.cudnn):  # their recurrent kernels would hide the products
             undo.callback(setattr, library, "enabled", library.enabled)
             library.enabled = False  # type: ignore[attr-defined]
-        with device, PassCounter(seq_len) as counter:
-            module(*ids).backward()
+        with device, torch.compiler.set_stance("force_eager"), PassCounter(seq_len) as counter:
+            loss = module(*ids)
+            counter.in_backward = True
+            loss.backward()
     return counter
 
 

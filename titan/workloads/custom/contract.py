@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from contextlib import suppress
+import math
 from typing import Any
 
 import torch
@@ -22,20 +22,24 @@ log = logging.getLogger(__name__)
 _DECLARE = "give the module a method flops_per_token(seq_len)"
 
 
-def examine(module: Any, config: JobConfig, device: torch.device, has_values: bool) -> tuple[Counts, bool]:
+def examine(
+    module: Any, config: JobConfig, device: torch.device, dtype: torch.dtype, has_values: bool
+) -> tuple[Counts, bool]:
     """The counts of `module`, which is on the meta device and stays untouched, and whether it has dropout."""
     name, seq_len, counter, source = config.model.name, config.training.seq_len, None, "counted"
     declares = hasattr(module, "flops_per_token")
     remedy = f"without values it is counted on fake tensors; if it cannot run on those, {_DECLARE}"
-    with suppress(Exception) if has_values or declares else explained(name, "its first pass", remedy):
-        twin = copy.deepcopy(module)
-        with FakeTensorMode(allow_non_fake_inputs=True):  # unlike meta tensors, these can meet the module's real ones
-            replace_parameters(twin, lambda p: torch.empty(p.shape, dtype=p.dtype, device="cpu"))
-            counter = _watch(twin, config, torch.device("cpu"))
+    with explained(name, "its first pass", remedy):
+        try:
+            counter = _watch(_with_fake_weights(module), config, torch.device("cpu"), torch.float32)
+        except Exception as error:
+            if isinstance(error, ConfigError) or not (has_values or declares):
+                raise
     if counter is None and not declares:
         log.info("the model does not run on fake tensors, so its FLOPs are counted on a sequence of random ids")
         with explained(name, "its first pass", f"see docs/own-model.md; if only this count is at fault, {_DECLARE}"):
-            counter, source = _watch(build_module(config).to(device), config, device), "counted_on_data"
+            narrow = dtype if device.type == "cuda" else torch.float32  # some kernels of a GPU take nothing wider
+            counter, source = _watch(build_module(config).to(device), config, device, narrow), "counted_on_data"
     dropout = counter.draws_random if counter else any(isinstance(m, nn.Dropout) and m.p for m in module.modules())
     if declares:
         with explained(name, "its flops_per_token"):
@@ -48,11 +52,19 @@ def examine(module: Any, config: JobConfig, device: torch.device, has_values: bo
     return counter.counts(module, source), dropout
 
 
-def _watch(module: nn.Module, config: JobConfig, device: torch.device) -> PassCounter:
+def _with_fake_weights(module: nn.Module) -> nn.Module:
+    """Only what follows from the weights is fake, so a table that the module's code caches is a real one."""
+    twin = copy.deepcopy(module)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        replace_parameters(twin, lambda p: torch.empty(p.shape, dtype=p.dtype, device="cpu"))
+    return twin
+
+
+def _watch(module: nn.Module, config: JobConfig, device: torch.device, dtype: torch.dtype) -> PassCounter:
     name, called = config.model.name, set()
     for layer in layers_of(module):
         layer.register_forward_pre_hook(lambda layer, _: called.add(layer))
-    adapt(module, name, "cpu", torch.float32)
+    adapt(module, name, device.type, dtype)
     counter = count_pass(module, config.model.vocab_size or 1, config.training.seq_len, device)
     if idle := [key for key, layer in module.layers.named_children() if layer not in called]:  # type: ignore[union-attr]
         raise ConfigError(
@@ -62,24 +74,35 @@ def _watch(module: nn.Module, config: JobConfig, device: torch.device) -> PassCo
     return counter
 
 
-def check_loss(model: ParallelModel, config: JobConfig) -> None:
+def check_loss(model: ParallelModel, config: JobConfig, dtype: torch.dtype) -> None:
     """A sum over the labels is the sum of its parts. A mean, or a second shift, would train on without an error."""
-    name, world = config.model.name, model.mesh.world
-    size = (2, 1, config.training.seq_len)
-    ids = torch.randint(config.model.vocab_size or 1, size, generator=torch.Generator().manual_seed(0))
+    name, world, seq_len, vocab_size = (
+        config.model.name,
+        model.mesh.world,
+        config.training.seq_len,
+        config.model.vocab_size or 1,
+    )
+    ids = torch.randint(vocab_size, (2, 1, seq_len), generator=torch.Generator().manual_seed(0))
     tokens, labels = ids.to(world.device)
-    is_first = torch.arange(config.training.seq_len, device=world.device) == 0
-    choices = (labels, labels.masked_fill(~is_first, -100), labels.masked_fill(is_first, -100))
-    doing = "its forward, with some labels of -100,"
-    with model.evaluating(), torch.compiler.set_stance("force_eager"), explained(name, doing):
-        losses = [float(model.evaluate(Inputs(tokens, chosen)).total) for chosen in choices]
-    whole, first, rest = world.gather(losses)[0]
+    is_first = torch.arange(seq_len, device=world.device) == 0
+    batches = [Inputs(tokens, labels.masked_fill(left_out, -100)) for left_out in (~is_first, is_first)]
+    batches += [Inputs(tokens, labels), Inputs(tokens.repeat(2, 1), labels.repeat(2, 1))]
+    remedy = "see docs/own-model.md"
+    if dtype != torch.float32:
+        remedy += '; if it cannot run with weights in bfloat16, set training.mixed_precision_param="float32"'
+    trial = explained(name, "a trial of its forward, with some labels of -100,", remedy)
+    with model.evaluating(), torch.compiler.set_stance("force_eager"), trial:
+        losses = [float(model.evaluate(batch).total) for batch in batches]
+    first, rest, whole, doubled = world.gather(losses)[0]
+    summing = 'use reduction="sum", and titan divides by the tokens of all ranks'
     if whole > 0 and not first > 0:
-        problem = "ignores the first label of a sequence; the labels are already shifted, so do not shift them again"
-    elif first + rest > 1.5 * whole > 0:
-        problem = (
-            'does not sum the loss over the labels; use reduction="sum", and titan divides by the tokens of all ranks'
+        raise ConfigError(
+            f"model.name={name!r}: its forward ignores a sequence's first label; they are already shifted, so do not "
+            "shift them again"
         )
-    else:
-        return
-    raise ConfigError(f"model.name={name!r}: its forward {problem}")
+    if whole > 0 and (first + rest > 1.5 * whole or doubled < 1.5 * whole):
+        raise ConfigError(f"model.name={name!r}: its forward does not sum the loss over the labels; {summing}")
+    if whole / seq_len < math.log(vocab_size) / 2:  # no model can predict random labels
+        log.warning(
+            f"{name} has a loss of {whole / seq_len:.3g} a random token, too low for a summed cross-entropy; {summing}"
+        )

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
+from titan.torch_private import tree_leaves
+from titan.torch_private.patches import has_hooks
 from titan.workloads.custom.importing import explained, find_builder
 
 log = logging.getLogger(__name__)
@@ -48,8 +50,16 @@ def _flaw(module: Any) -> str | None:
     for key, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter):
             return f"{key} has no size yet; give a lazy module its sizes"
+        if has_hooks(parameter):
+            return f"{key} has a gradient hook, which sharding would lose; put it on a tensor within forward"
         if parameter.is_meta and not hasattr(module, "initial_std"):
             return f"{key} is on the meta device, so it has no values; give the module a method initial_std(name)"
+    for path, each in module.named_modules():
+        for key, value in vars(each).items():
+            is_own = key == "_parameters" or isinstance(each, nn.RNNBase)
+            if not is_own and any(isinstance(leaf, nn.Parameter) for leaf in tree_leaves(value)):
+                place = f"{path}.{key}".lstrip(".")
+                return f"{place} holds a parameter that sharding could not follow; use an nn.ParameterList"
     for key, buffer in module.named_buffers():
         if buffer.is_meta:
             return f'the buffer {key} is on the meta device, so it has no values; make it with device="cpu"'
@@ -94,7 +104,7 @@ def adapt(module: nn.Module, name: str, device: str, dtype: torch.dtype) -> nn.M
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             what = f"tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ConfigError(f"model.name={name!r}: its forward returned a {what}; return the summed loss, one number")
-        return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
+        return loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32))
 
     module.forward = summed_loss
     for layer in layers_of(module) if narrow else ():

@@ -32,10 +32,14 @@ class CustomWorkload(Workload):
         self.initial_values = {name: p.detach() for name, p in parameters.items() if not p.is_meta}
         self._buffers = {name: buffer.detach().clone() for name, buffer in buffers.items()}
         self.saved_buffers = tuple(sorted(dict(module.named_buffers()).keys() & module.state_dict().keys()))
+        if config.checkpoint.enable and (extra := [key for key in module.state_dict() if key.endswith("_extra_state")]):
+            raise ConfigError(f"a checkpoint cannot hold {min(extra)} of {self.name}; keep that state in a buffer")
         layers = layers_of(module)
         self.block_names = tuple(f"{name}." for name, each in module.named_modules() if each in layers)
         replace_parameters(module, lambda p: torch.empty(p.shape, dtype=p.dtype, device="meta"))
-        self.counts, self.has_dropout = examine(module, config, device, len(self.initial_values) == len(parameters))
+        self.counts, self.has_dropout = examine(
+            module, config, device, dtype, len(self.initial_values) == len(parameters)
+        )
         has_head = any(isinstance(each, LMHead) for each in module.modules())
         if config.compile.enable and not (config.compile.covers("model") or has_head):
             raise ConfigError(f'the loss of {self.name} is its own to compile; add "model" to compile.components')
