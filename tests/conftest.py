@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.devices import device, pytest_make_collect_report, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
+from tests.garbage import spare_what_exists
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -20,8 +21,14 @@ LONG_FILES = (
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Each worker's tests share one cache of their own, and never touch the user's."""
-    os.environ["TITAN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """The session's tests share one cache, so that the heap and the builtin text are built once. Never the user's."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["TITAN_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "titan-cache")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    spare_what_exists()
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,7 @@ from tests.devices import device_for
 
 # Ranks fork from one process that has done the slow imports.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch._dynamo", "titan.train.build"])
+_context.set_forkserver_preload(["tests.preload"])
 
 
 def on_device_of(world):

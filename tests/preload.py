@@ -1,0 +1,11 @@
+"""The fork server imports this, once, so that no rank has to."""
+
+import pytest  # noqa: F401
+import sentencepiece  # noqa: F401
+import torch._dynamo  # noqa: F401
+
+import titan.train.run
+import titan.verify.judge  # noqa: F401
+from tests.garbage import spare_what_exists
+
+spare_what_exists()
