@@ -69,3 +69,16 @@ def run_ranks(function, nproc, *args, gpus=False):
         for process in processes:
             process.kill()
             process.join()
+
+
+def run_cases(function, nproc, cases, *args, gpus=False):
+    """Each rank's `{case: result}` from `function(world, some_cases, *args)`, on new ranks for every eight cases.
+
+    A trainer makes five process groups or more, and each keeps a gloo thread that wakes 100 times a second until the
+    rank ends. After 24 cases on four ranks, those threads alone take most of a core.
+    """
+    results = [{} for _ in range(nproc)]
+    for start in range(0, len(cases), 8):
+        for rank, found in enumerate(run_ranks(function, nproc, cases[start : start + 8], *args, gpus=gpus)):
+            results[rank] |= found
+    return results

@@ -7,7 +7,7 @@ import torch
 
 from tests.parallel.layouts import CASES as ALL_CASES
 from tests.parallel.layouts import assert_same_training, case_config, trace_cases
-from tests.ranks import run_ranks
+from tests.ranks import run_cases
 from titan.spec.errors import ConfigError
 from titan.train.preflight import check_machine
 
@@ -18,11 +18,11 @@ PARITY = "test_weights_gradients_and_five_losses_match_one_plain_process["
 
 @cache
 def traces_on(ranks, session):
-    """One started group runs all its selected cases. Its error is kept too, or each case would start it again."""
+    """All the selected cases of that many ranks. An error is kept too, or each case would start the ranks again."""
     selected = [item.callspec.params for item in session.items if item.name.startswith(PARITY)]
     cases = [params["case"] for params in selected if params["ranks"] == ranks]
     try:
-        return {case: pair for found in run_ranks(trace_cases, ranks, cases, gpus=True) for case, pair in found.items()}
+        return {case: pair for found in run_cases(trace_cases, ranks, cases, gpus=True) for case, pair in found.items()}
     except AssertionError as error:
         return str(error)
 

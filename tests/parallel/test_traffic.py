@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from tests.parallel.layouts import case_config
 from tests.parallel.watch import Traffic, Watch
-from tests.ranks import run_ranks
+from tests.ranks import run_cases
 from titan.metrics.ceiling import Peak
 from titan.metrics.profiler import Profiler
 from titan.parallel.pipeline import DEFERS_REDUCTIONS
@@ -69,8 +69,7 @@ def watch_cases(world, cases, folder):
         watchdog = Watchdog(world, journal.fail)
         profiler = Profiler(config.profiling, journal.folder, world.device, world.rank)
         loop = WatchedLoop(trainer, journal, watchdog, profiler, Peak(1e12, "user"), None)
-        with mock.patch("gc.collect"):  # slow, and beside the point
-            loop.run()
+        loop.run()
         journal.end("ok")
         watchdog.stop()
         trainer.loader.close()
@@ -83,7 +82,7 @@ def watched(tmp_path_factory):
     @cache
     def on(ranks):
         try:
-            return run_ranks(watch_cases, ranks, CASES[ranks], str(tmp_path_factory.mktemp("runs")))
+            return run_cases(watch_cases, ranks, CASES[ranks], str(tmp_path_factory.mktemp("runs")))
         except AssertionError as error:
             return str(error)
 

@@ -4,7 +4,7 @@ from unittest.mock import patch
 import pytest
 
 from tests.parallel.layouts import PARTS
-from tests.ranks import on_device_of, run_ranks
+from tests.ranks import on_device_of, run_cases
 from tests.tiny import run_python, tiny_config
 from titan.cli.verify import _lines
 from titan.spec.check import check_job
@@ -75,9 +75,9 @@ def verify_cases(world, cases):
 
 @pytest.fixture(scope="module")
 def results(request):
-    """One started group verifies all the selected cases."""
+    """The selected cases share their ranks."""
     items = [item for item in request.session.items if item.module is request.module and "case" in item.fixturenames]
-    return run_ranks(verify_cases, 2, [item.callspec.params["case"] for item in items], gpus=True)[0]
+    return run_cases(verify_cases, 2, [item.callspec.params["case"] for item in items], gpus=True)[0]
 
 
 @pytest.mark.multi_gpu
