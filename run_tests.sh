@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests, after setting up .venv with the development tools if needed. Arguments go to pytest;
-# `-n 0` runs them in one process instead of on two workers.
+# `--quick` leaves out the tests marked slow, and `-n 0` runs them in one process instead of on two workers.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"
 use_environment dev

@@ -16,6 +16,11 @@ LONG_FILES = (
     "train/test_end_to_end.py",
     "gpu/test_cuda.py",
     "plan/test_memory.py",
+    "checkpoint/test_interruptions.py",
+    "custom/test_layouts.py",
+    "micro/test_sweeps.py",
+    "train/test_verify.py",
+    "train/test_word_models.py",
 )
 
 
@@ -31,5 +36,12 @@ def short_collections():
     spare_what_exists()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     items.sort(key=lambda item: not item.path.as_posix().endswith(LONG_FILES))

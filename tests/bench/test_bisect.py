@@ -99,6 +99,7 @@ folder.mkdir(parents=True)
     return {"titan/__init__.py": "", "titan/__main__.py": main}
 
 
+@pytest.mark.slow
 def test_each_commit_runs_its_own_trainer(repository, monkeypatch, capsys):
     commits = [repository.commit(trainer(rate)) for rate in (100, 100, 80, 80)]
     monkeypatch.chdir(repository.path)
@@ -109,6 +110,7 @@ def test_each_commit_runs_its_own_trainer(repository, monkeypatch, capsys):
     assert result["metrics"][WPS]["ratio"] == pytest.approx(0.8)
 
 
+@pytest.mark.slow
 def test_each_environment_runs_its_own_trainer(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("PYTHONPATH", raising=False)  # run_tests.sh puts this checkout first
     for name, rate in (("old", 100), ("new", 120)):

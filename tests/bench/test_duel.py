@@ -84,6 +84,7 @@ def test_a_command_that_cannot_start_is_named(tmp_path):
     await_that(lambda: not states(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_paused_process_outlives_a_duel_that_is_killed(tmp_path, number):
     code = (

@@ -4,6 +4,8 @@ import pytest
 
 from scripts.check_method import bisect_rates, comparison_rate, history_rates
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("repeats", "trials"), [(10, 600), (None, 150)])
 def test_identical_code_rarely_raises_an_alarm(repeats, trials):

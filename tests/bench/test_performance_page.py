@@ -4,10 +4,12 @@ from scripts.update_performance import main
 from tests.bench.records import write_runs
 
 
+@pytest.mark.slow
 def test_every_page_is_up_to_date(capsys):
     assert main(["--check"]) == 0, capsys.readouterr()
 
 
+@pytest.mark.slow
 def test_blocks_follow_their_records(tmp_path, capsys):
     page, folder, root = tmp_path / "docs/performance.md", tmp_path / "benchmarks/results/gpu", f"--root={tmp_path}"
     folder.mkdir(parents=True)

@@ -26,6 +26,7 @@ def versus(*words):
     return run_python(ROOT / "benchmarks/versus.py", *words)
 
 
+@pytest.mark.slow
 def test_a_duel_writes_what_each_side_ran_and_the_report_shows_it(tmp_path, capsys):
     parameters = flavor_shape(load_config(ROOT / "benchmarks/configs/cpu_small.toml", NARROW).model).parameters
     peer, out = tmp_path / "peer", tmp_path / "out"

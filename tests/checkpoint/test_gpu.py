@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tests.checkpoint.jobs import assert_identical, curve, saved_tensors, train
 from titan.cli.main import main
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
 DEBUG_SHAPE = {f"model.{key}": None for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "vocab_size")}
 EXACT = {

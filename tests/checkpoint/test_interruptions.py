@@ -16,6 +16,7 @@ from tests.ranks import run_ranks
 from tests.tiny import ROOT, TINY, flags, last_record, run_python
 
 
+@pytest.mark.slow
 def test_each_stop_signal_to_the_launcher_saves_and_the_run_goes_on_unchanged(tmp_path):
     endless = {"training.steps": 10**6, "lr_scheduler.total_steps": 10**6, "checkpoint.interval": 10**6}
     folder, records = tmp_path / "signalled", []
@@ -38,12 +39,14 @@ def test_each_stop_signal_to_the_launcher_saves_and_the_run_goes_on_unchanged(tm
     assert curve(*records) == curve(unbroken[0]["unbroken"])
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_seeded_moments_ends_with_the_unbroken_runs_losses():
     result = run_python(ROOT / "scripts/kill_trial.py", "--kills=2", "--nproc=1", "--seed=1")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "all 32 losses are the same" in result.stdout
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_one_curve_without_the_steps_that_were_lost(tmp_path):
     options = {"metrics.enable_tensorboard": True}
     first = train(tmp_path, options, {"training.steps": 5})
@@ -80,6 +83,7 @@ def logged_by_wandb(folder):
     return next(record.run for record in records if record.HasField("run")), rows
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_every_row_and_groups_the_launches_of_a_run(tmp_path, monkeypatch):
     import wandb
 

@@ -75,6 +75,7 @@ def test_three_launches_of_three_steps_equal_nine_straight(root, straight):
     assert_identical(saved_tensors(root / "parts", 9, ""), saved_tensors(root / "straight", 9, ""))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_run_moves_from_two_ranks_to_another_layout_and_on_to_one_rank(root, straight, continued, name):
     records = continued[name], train(root / name, options(root))
@@ -110,6 +111,7 @@ def meet_faults(world, root):
     return results | {"nan": error_of("nan", {"checkpoint.interval": 1, "metrics.log_freq": 100})}
 
 
+@pytest.mark.slow
 def test_all_ranks_agree_on_a_fault_that_one_meets(root, straight):
     for name, step in (("damaged", 3), ("damaged", 6), ("full", 3), ("nan", 3)):
         branch(root, "straight", name, step)

@@ -55,6 +55,7 @@ def contents(folder):
     return {path: checksum_of(path) for path in folder.glob("checkpoint/step-*/**/*") if path.is_file()}
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(
     stops=st.sets(st.integers(1, 8), min_size=1, max_size=2),
@@ -82,6 +83,7 @@ def test_stopping_anywhere_changes_no_bit(stops, options):
         assert {moment.dtype for moment in moments} == {getattr(torch, options["optimizer.state_dtype"])}
 
 
+@pytest.mark.slow
 def test_bfloat16_weights_are_saved_as_such_and_resume_exactly(tmp_path, six):
     narrow = {"training.dtype": "bfloat16"}
     expected = train(tmp_path / "whole", narrow)
@@ -93,6 +95,7 @@ def test_bfloat16_weights_are_saved_as_such_and_resume_exactly(tmp_path, six):
     assert "training.dtype was float32 and is now bfloat16" in refusal(six, narrow)
 
 
+@pytest.mark.slow
 def test_a_stream_resumes_exactly(tmp_path):
     (tmp_path / "set").mkdir()
     for shard in range(2):

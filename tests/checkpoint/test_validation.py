@@ -10,6 +10,8 @@ from tests.checkpoint.jobs import curve, refusal, token_file, train, train_all
 from tests.checkpoint.reference import make_llama, starting_from, summed_loss
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 # With 64 labels a local batch, two ranks get 3 and 2 batches of the long set, and 1 and 0 of the short one.
 SETS = {"long": 300, "short": 20}
 CASES = {

@@ -46,6 +46,7 @@ def project(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_ranks_and_resumes_on_one(project, tmp_path):
     path = list(sys.path)
     assert train(tmp_path, project, SAVING, words=["--nproc=2"]) == 0
@@ -97,6 +98,7 @@ def test_no_stored_file_makes_titan_import_code(project, tmp_path, capsys):
     assert not (tmp_path / "imported").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_its_arguments(project, tmp_path, capsys):
     shared = TINY | project | {"metrics.peak_tflops": 1}
     sweep = {"config": "debug_model", "repeats": 1, "overrides": shared, "cases": [{"model.args.sizes": [1, "2"]}]}
@@ -106,6 +108,7 @@ def test_a_sweep_varies_its_arguments(project, tmp_path, capsys):
     assert json.loads(path.read_text())["config"]["model"]["args"] == {"kind": "odd", "sizes": [1, "2"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "mode", "layers"), [("routed", "none", 2), ("routed", "full", 2), ("plain", "none", 10)]
 )

@@ -18,6 +18,8 @@ from titan.train.build import build_trainer
 from titan.verify.judge import verify
 from titan.verify.trace import trace_trainer
 
+pytestmark = pytest.mark.slow
+
 BASE = {"training.global_batch_size": 8, "training.steps": 3, "training.max_norm": 0.1}
 FULL = {"activation_checkpoint.mode": "full"}
 PER_OP = {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}

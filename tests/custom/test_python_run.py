@@ -16,6 +16,7 @@ print(record.id, record.environment["world_size"], record.config["model"]["args"
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_gets_the_record_of_its_own_launch(tmp_path):
     (tmp_path / "beside.py").write_text((ROOT / "tests/custom/models.py").read_text())
     (tmp_path / "script.py").write_text(SCRIPT.format(settings=TINY | {"job.dump_folder": str(tmp_path)}))
@@ -26,6 +27,7 @@ def test_a_script_without_a_guard_gets_the_record_of_its_own_launch(tmp_path):
     assert titan.read_record(str(folder / "run.json")).status == "ok"
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_no_input_error(tmp_path):
     before = dict(os.environ)
     with pytest.raises(titan.TitanError, match=r"NaN or infinite.*run\.json") as caught:

@@ -26,6 +26,8 @@ from titan.runtime.world import join_world
 from titan.spec.errors import InputError
 from titan.train.build import build_trainer
 
+pytestmark = pytest.mark.slow
+
 RANKS, SEQ_LEN, BATCH, BLOCK, STEPS = 4, 7, 8, 100, 30
 LAYOUTS = ([0, 1, 2, 3], [0, 0, 1, 1], [0, 1, 0, 1], [0, 0, 0, 0])  # Each rank's data-parallel rank.
 # What commit 1073617 gave for `mixed` in 30 steps, and its position after 11.

@@ -23,7 +23,7 @@ from titan.data.tokens.sampling import Mixture
 from titan.data.tokens.stream import Stream
 from titan.spec.errors import InputError, TitanError
 
-pytestmark = pytest.mark.usefixtures("local_only")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_only")]
 COMMIT = "c4" * 20
 
 

@@ -18,6 +18,7 @@ def profiled(folder, device, steps):
     return main(["train", *flags(flatten(tiny_config(job, {"profiling": window}).model_dump(exclude_unset=True)))])
 
 
+@pytest.mark.slow
 def test_a_trace_holds_the_active_steps_and_no_watched_step_is_timed(tmp_path, device):
     assert profiled(tmp_path, device, 11) == 0
     (trace,) = tmp_path.glob("profile_traces/*/*")

@@ -9,7 +9,10 @@ from tests.ranks import run_ranks
 from titan.runtime.world import join_world
 from titan.spec.micro import Embeddings, load_micro
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="needs scripts/install_torchrec.sh")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="needs scripts/install_torchrec.sh"),
+]
 
 SMALL = {"max_rows": 37, "dim": 24, "local_batch_size": 5, "ids_per_bag": 3}
 CASES = [(sharding, kernel) for sharding in ("table_wise", "row_wise", "column_wise") for kernel in ("fused", "dense")]

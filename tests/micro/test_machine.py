@@ -30,6 +30,7 @@ def test_bus_bandwidth_counts_what_a_ring_sends():
     assert bus_bytes_per_s("all_reduce", 800, 8, 2) == 1400 / 2
 
 
+@pytest.mark.slow
 def test_two_ranks_measure_the_machine(tmp_path, capfd):
     out = tmp_path / "machine.json"
     assert main(["machine", "--nproc", "2", "--device", "cpu", "--max-mib", "1", "--json", "--out", str(out)]) == 0

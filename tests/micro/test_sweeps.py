@@ -40,6 +40,7 @@ def write(folder, fixture, factors=(1, 1.001, 1.002, 0.999, 0.998), **changes):
         Path(folder, f"run-{number}.json").write_text(json.dumps(data))
 
 
+@pytest.mark.slow
 def test_an_optimizer_sweep_measures_what_the_device_has_and_skips_the_rest(capsys):
     matrix = '[matrix]\n"optimizer.flags" = ["fused", "foreach, capturable"]'
     Path("sweep.toml").write_text(f'benchmark = "optimizer"\nrepeats = 1\n{matrix}')
@@ -58,6 +59,7 @@ def test_an_optimizer_sweep_measures_what_the_device_has_and_skips_the_rest(caps
     assert medians["ceiling_share"] == summary["bytes_per_s"] / summary["ceiling_bytes_per_s"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="needs scripts/install_torchrec.sh")
 def test_the_embedding_sweep_runs_on_two_ranks(capsys):
     small = ["--embeddings.max_rows=50", "--embeddings.local_batch_size=4", "--timing.seconds=0.05", "--job.device=cpu"]

@@ -29,6 +29,8 @@ from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.verify.judge import relative_error
 
+pytestmark = pytest.mark.slow
+
 FLOAT8 = {"model.converters": "float8", "training.mixed_precision_param": "bfloat16"}
 PREFIX = "quantize.linear.float8"
 # The case, further settings, and how many of a block's collectives are fused, of how many.

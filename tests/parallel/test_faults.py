@@ -159,6 +159,7 @@ CHECKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_two_ranks(check):
     run_ranks(check, 2)

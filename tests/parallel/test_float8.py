@@ -42,6 +42,7 @@ def test_a_filter_that_leaves_no_layer_is_refused(world):
         build_trainer(tiny_config(PARTS["float8"], {"quantize.linear.float8.filter_fqns": SMALL_LAYERS}), world)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "emulates"), [("tensorwise", False), ("rowwise", True), ("rowwise_with_gw_hp", True)]
 )
@@ -88,6 +89,7 @@ def gradients_both_ways(world, cases):
         return before, [gradients(case) for case in cases]
 
 
+@pytest.mark.slow
 def test_casting_before_the_gather_changes_no_bit():
     for results in run_ranks(gradients_both_ways, 2, ["tp+float8", "tp+float8gather+bfloat16+op"]):
         for (early, cast_first), (late, gathered_first) in zip(*results, strict=True):

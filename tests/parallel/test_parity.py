@@ -14,6 +14,9 @@ from titan.train.preflight import check_machine
 NEWER = {"zerobubble", "levers"} if torch.__version__ < "2.13" else set()
 CASES = {ranks: [c for c in cases if not NEWER & {*c.split("+")}] for ranks, cases in ALL_CASES.items()}
 PARITY = "test_weights_gradients_and_five_losses_match_one_plain_process["
+QUICK = [(1, "plain"), (2, "ddp"), (2, "fsdp"), (2, "tp"), (2, "cp"), (2, "pp")]
+EVERY = [(ranks, case) for ranks, cases in CASES.items() for case in cases]
+assert {*QUICK} <= {*EVERY}
 
 
 @cache
@@ -28,7 +31,9 @@ def traces_on(ranks, session):
 
 
 @pytest.mark.multi_gpu
-@pytest.mark.parametrize(("ranks", "case"), [(ranks, case) for ranks, cases in CASES.items() for case in cases])
+@pytest.mark.parametrize(
+    ("ranks", "case"), [pair if pair in QUICK else pytest.param(*pair, marks=pytest.mark.slow) for pair in EVERY]
+)
 def test_weights_gradients_and_five_losses_match_one_plain_process(ranks, case, record_property, request):
     traces = traces_on(ranks, request.session)
     assert isinstance(traces, dict), traces

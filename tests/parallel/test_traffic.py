@@ -22,6 +22,8 @@ from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {
     2: [
         "ddp", "fsdp", "fsdp+tied", "fsdp+never", "fsdp+always+chunked", "fsdp+bfloat16", "fsdp+never+narrow", "fsdp+float8gather",

@@ -14,6 +14,8 @@ import tests.ranks  # noqa: F401  (its fork server has done the slow imports)
 from titan.runtime.watchdog import Watchdog
 from titan.runtime.world import join_world
 
+pytestmark = pytest.mark.slow
+
 
 def hold_the_lock(seconds):
     ctypes.PyDLL(None).sleep(seconds)

@@ -27,6 +27,7 @@ def test_the_tracker_agrees_with_the_allocator():
     assert tracker.peak_bytes - sum(weight.nbytes for weight in weights) == pytest.approx(int(allocated), rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", SMALL)
 def test_every_rank_of_a_real_job_peaks_within_5_percent(ranks):
     cases = {name: small_settings(case) for name, case in SMALL[ranks].items()}
@@ -38,6 +39,7 @@ def test_every_rank_of_a_real_job_peaks_within_5_percent(ranks):
     assert not {case: f"{error:+.1%}" for case, error in errors.items() if abs(error) > 0.05}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "ranks", "case"),
     [

@@ -25,6 +25,7 @@ def search_of(preset, ranks, case, **hand):
     return Search(config, flavor_shape(config.model), describe_cluster("h100", ByHand(**hand)), ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hand", [{}, {"memory_gib": 20}, {"memory_gib": 30, "link_gb_per_s": 3}])
 def test_the_search_finds_what_trying_everything_finds(hand):
     base = settings(layers=8, batch=8, vocabulary=32000)

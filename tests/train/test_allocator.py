@@ -109,6 +109,7 @@ def train(folder, allocator):
     return run_python("train.py", *flags(TINY | wide | {"job.dump_folder": folder, "job.cpu_allocator": allocator}))
 
 
+@pytest.mark.slow
 def test_a_run_has_the_same_losses_without_a_compiler_and_says_what_it_used(tmp_path, monkeypatch):
     assert train(tmp_path / "heap", "auto").returncode == 0
     monkeypatch.setenv("CXX", "no-such-compiler")

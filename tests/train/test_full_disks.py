@@ -109,6 +109,7 @@ def lose_the_second_ranks_trace(world, folder):
         return train_in(world, folder, PROFILED, {"checkpoint.enable": False, "metrics.peak_tflops": 1})
 
 
+@pytest.mark.slow
 def test_the_record_names_what_another_rank_lost(tmp_path):
     said = f"rank 1 cannot write {tmp_path}/profile_traces/iteration_2/rank1_trace.json: File too large"
     assert run_ranks(lose_the_second_ranks_trace, 2, tmp_path)[0]["summary"]["lost_outputs"] == {"traces": said}

@@ -16,6 +16,8 @@ from titan.train.build import allocate
 from titan.train.trainer import Trainer
 from titan.workloads.decoder import DecoderWorkload
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("preset", "ranks"), [("llama_8b", 8), ("llama_70b", 64)])
 def test_a_preset_takes_a_step_on_fake_tensors(preset, ranks):

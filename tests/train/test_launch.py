@@ -18,6 +18,7 @@ def test_a_reserved_port_takes_a_store_and_no_stranger():
         assert store.add("count", 1) == 1
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_takes_its_ranks_and_their_children_along(tmp_path):
     (tmp_path / "worker.py").write_text("import os; os.system('touch rank$RANK; sleep 600')")
     program = "from titan.runtime.launch import launch; launch('worker', [], 2)"

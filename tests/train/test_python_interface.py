@@ -78,6 +78,7 @@ def test_a_run_leaves_the_calling_process_as_it_was(tmp_path, monkeypatch, ranks
         gc.enable()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_second_run_records_its_own_peak_memory(tmp_path, device):
     small = TINY | {"job.dump_folder": tmp_path, "job.device": device, "training.steps": 1, "metrics.peak_tflops": 1}

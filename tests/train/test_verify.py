@@ -80,6 +80,7 @@ def results(request):
     return run_cases(verify_cases, 2, [item.callspec.params["case"] for item in items], gpus=True)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.multi_gpu
 @pytest.mark.parametrize("case", FAULTS)
 def test_a_planted_fault_fails_with_its_parameter_named(results, case):
@@ -88,6 +89,7 @@ def test_a_planted_fault_fails_with_its_parameter_named(results, case):
     assert _lines(results[case])[-1].startswith(f"FAILED: the {what} of {name} is off")
 
 
+@pytest.mark.slow
 @pytest.mark.multi_gpu
 @pytest.mark.parametrize("case", REDUCED)
 def test_reduced_precision_passes_though_it_misses_float32s_limits(results, case):
@@ -107,6 +109,7 @@ def test_a_preset_scales_down_to_a_small_job_in_the_same_layout(preset, ranks):
     assert (small.compile, small.activation_checkpoint) == (config.compile, config.activation_checkpoint)
 
 
+@pytest.mark.slow
 def test_the_command_verifies_the_8b_preset_on_two_ranks():
     done = run_python(
         "-m",
