@@ -4,13 +4,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from tests.ranks import run_ranks
 from titan.bench.sweep import load_sweep
-from titan.micro.optimizer import Stepper, local, measure_optimizer, random_parameters, time_optimizer
+from titan.micro.optimizer import Stepper, measure_optimizer, random_parameters, time_optimizer
 from titan.micro.run import record_launch
 from titan.micro.steps import Skip
 from titan.runtime.world import join_world
 from titan.spec.errors import TitanError
 from titan.spec.micro import MicroCompile, Variant, load_micro
 from titan.spec.record import read_record
+from titan.torch_private.patches import plain_local
 
 # 33 rows split unevenly over two ranks.
 TINY = {
@@ -37,7 +38,7 @@ def watch_steps(world, variants):
     before, moved, found = [], [], {}
 
     def weights(optimizer):
-        return [local(p).clone() for p in optimizer.param_groups[0]["params"]]
+        return [plain_local(p).clone() for p in optimizer.param_groups[0]["params"]]
 
     def judge(optimizer, *_):
         if len(before) > 1:  # not the probe for support

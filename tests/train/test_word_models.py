@@ -201,7 +201,7 @@ def test_a_checkpoint_is_held_to_its_vocabulary_and_its_model(saved, capsys):
     job, other = ("train", "--config=job.toml", "--job.dump_folder=word_lstm"), "--training.dataset_path=other.txt"
     assert "the tokenizer was words [" in refusal(*job, other)
     assert "model.name was word_lstm and is now word_transformer" in refusal(*job, "--model.name=word_transformer")
-    assert "transformers has no such model" in refusal("export", "word_lstm", "exported")
+    assert "only titan's decoders are exported" in refusal("export", "word_lstm", "exported")
     start = ("--checkpoint.initial_load_path=word_lstm", "--job.dump_folder=new")
     assert "which are of a word_lstm" in refusal("train", "--config=debug_model", *start)
     assert not Path("exported").exists() and not Path("new").exists()
