@@ -9,18 +9,19 @@ from tests.garbage import spare_what_exists
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-# Workers take whole files in order. These go first, so that no worker ends alone on a long one.
+# Workers take whole files in order. These go first, longest first, so that no worker ends alone on a long one.
 LONG_FILES = (
     "parallel/test_parity.py",
-    "parallel/test_traffic.py",
     "train/test_end_to_end.py",
-    "gpu/test_cuda.py",
-    "plan/test_memory.py",
-    "checkpoint/test_interruptions.py",
+    "parallel/test_traffic.py",
     "custom/test_layouts.py",
-    "micro/test_sweeps.py",
+    "checkpoint/test_interruptions.py",
     "train/test_verify.py",
+    "micro/test_sweeps.py",
+    "gpu/test_cuda.py",
     "train/test_word_models.py",
+    "plan/test_memory.py",
+    "train/test_large_presets.py",
 )
 
 
@@ -44,4 +45,4 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
-    items.sort(key=lambda item: not item.path.as_posix().endswith(LONG_FILES))
+    items.sort(key=lambda item: [not item.path.as_posix().endswith(name) for name in LONG_FILES])
