@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.tiny import run_python
 
 SAMPLES = """
@@ -37,6 +39,7 @@ def test_good_has_another_reason(): pass
 """
 
 
+@pytest.mark.slow
 def test_every_way_to_skip_a_gpu_test_fails(tmp_path):
     (tmp_path / "test_samples.py").write_text(SAMPLES)
     (tmp_path / "test_whole.py").write_text('import pytest; pytest.skip("no GPU", allow_module_level=True)')

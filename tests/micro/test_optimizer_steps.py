@@ -78,6 +78,7 @@ def test_the_sweep_has_torchbenchs_dense_variants_and_muon():
     assert len(set(VARIANTS)) == 69 + 1
 
 
+@pytest.mark.slow
 def test_each_timed_step_changes_every_parameter(watched):
     for found in watched:
         for (name, flags), outcome in found.items():
