@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the parity tests on each supported torch release, each in an environment of its own.
+# Runs the tests of private names, parity and users' models on each supported torch release, each in an environment of its own.
 #   scripts/torch_matrix.sh [VERSION or ENVIRONMENT ...]      default: 2.11.0 2.13.0 2.16.0
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -11,9 +11,10 @@ for version in "$@"; do
     if [[ ! -d $venv ]]; then
         venv=${TITAN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/titan}/torch-$version
         python3 -m venv "$venv"
-        "$venv/bin/pip" install --quiet "torch==$version" --editable ".[float8]" hypothesis pytest pytest-timeout
+        "$venv/bin/pip" install --quiet "torch==$version" --editable ".[float8]" hypothesis pytest pytest-timeout transformers
     fi
     "$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
-    "$venv/bin/python" -m pytest -q tests/parallel/test_parity.py || failed+=("$version")
+    "$venv/bin/python" -m pytest -q tests/torch_private tests/custom/test_{counts,layouts}.py tests/parallel/test_parity.py ||
+        failed+=("$version")
 done
 [[ ${#failed[@]} == 0 ]] || { echo "failed on: ${failed[*]}" >&2; exit 1; }
