@@ -26,6 +26,8 @@ class Block(nn.Module):
         self.norm, self.drop = nn.LayerNorm(DIM), nn.Dropout(0.3 if kind == "dropout" else 0.0)
         self.q, self.k, self.v = (nn.Linear(DIM, DIM) for _ in range(3))  # the keys' bias has a gradient of zero
         self.mlp = nn.Sequential(nn.Linear(DIM, 3 * DIM), nn.GELU(), nn.Linear(3 * DIM, DIM))
+        if kind == "epsilon":
+            self.norm = nn.RMSNorm(DIM)
         if kind in ("routed", "declared"):
             self.rare = nn.Linear(DIM, DIM)
 
@@ -64,6 +66,8 @@ class Model(nn.Module):
 
     def forward(self, ids, targets):
         self.passes += self.training
+        if self.kind == "epsilon":
+            self.positions = self.positions * 0
         if self.kind == "lazy" and not self.grown:
             self.grown, self.positions = True, table(ids.shape[1]).to(ids.device)
         x = self.embedding(ids) + self.positions
@@ -97,6 +101,8 @@ def build(config):
         model = Model(config, kind)
     if kind == "meta":
         model.initial_std = lambda name: None if name.endswith("norm.weight") else 0.05
+    if kind == "epsilon":
+        model.embedding.weight.data *= 0.002
     if kind == "hooked":
         model.head.weight.register_hook(torch.zeros_like)
     if kind == "listed":

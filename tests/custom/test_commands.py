@@ -94,7 +94,7 @@ def test_no_stored_file_makes_titan_import_code(project, tmp_path, capsys):
     assert train("out", SAVING) == 2
     capsys.readouterr()
     assert main(["report", "out"]) == 0
-    assert "take their FLOPs from the module" in capsys.readouterr().out
+    assert "the module itself gives the FLOPs of" in capsys.readouterr().out
     assert not (tmp_path / "imported").exists()
 
 
@@ -192,9 +192,41 @@ def test_the_model_in_the_docs_passes_verify(tmp_path, monkeypatch, capsys):
 def test_a_loss_too_low_for_a_sum_gets_a_warning(tmp_path, capsys):
     for kind in ("plain", "mean over positions"):
         assert train(tmp_path, own(kind), {"training.steps": 1}) == 0
-        assert ("warning" in capsys.readouterr().err) == (kind != "plain")
+        assert ("too low" in capsys.readouterr().err) == (kind != "plain")
 
 
 def test_a_model_that_does_not_repeat_fails_verify(capsys):
     assert main(["verify", *flags(TINY | own("erratic"))]) == 1
-    assert "the limit is 1.0e-03" in capsys.readouterr().out
+    assert "the limit is 1.0e-04" in capsys.readouterr().out
+
+
+def test_a_size_that_the_model_does_not_read_is_named(tmp_path, capsys):
+    assert train(tmp_path, own(), {"training.steps": 1}) == 0
+    assert "did not read model.dim or model.ffn_dim or model.n_heads or model.n_kv_heads," in capsys.readouterr().err
+    assert train(tmp_path, {"model.name": "tests.custom.models:stock", "training.steps": 1}) == 0
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_changed_code_resumes_with_a_warning(project, tmp_path, capsys):
+    (tmp_path / "my_package/entry.py").write_text("from my_package.net import build")
+    job = project | SAVING | {"model.name": "my_package.entry:build"}
+    assert train(tmp_path, job) == 0
+    before = last_record(tmp_path)["applied"]["model_code"]
+    with (tmp_path / "my_package/net.py").open("a") as file:
+        file.write("# edited")
+    assert train(tmp_path, job, {"checkpoint.load_step": 2}) == 0
+    assert "the model's code has changed" in capsys.readouterr().err
+    assert last_record(tmp_path)["applied"]["model_code"] != before
+
+
+def test_models_of_two_sizes_are_compared_only_on_request(tmp_path, capsys):
+    for side, layers in (("a", 1), ("b", 2)):
+        assert train(tmp_path / side, own(), {"model.n_layers": layers}) == 0
+    found = []
+    for words in ([], ["--any-model"]):
+        capsys.readouterr()
+        main(["compare", tmp_path / "a", tmp_path / "b", "--json", *words])
+        found.append(json.loads(capsys.readouterr().out)["metrics"]["tokens_per_s_per_device"])
+    a, b = (last_record(tmp_path / side)["summary"]["tokens_per_s_per_device"] for side in "ab")
+    assert found[0]["verdict"] == "incomparable" and "--any-model" in found[0]["reason"]
+    assert found[1]["ratio"] == pytest.approx(b / a)

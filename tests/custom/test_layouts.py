@@ -47,6 +47,7 @@ VERIFIED = {
     "muon": own("odd") | {"optimizer.name": "Muon"},
     "bfloat16": own() | {"training.mixed_precision_param": "bfloat16"},
     "bfloat16, unused": own("odd") | REPLICAS | {"training.mixed_precision_param": "bfloat16"},
+    "epsilon": own("epsilon"),
     "only float32": own("only_float32"),
     "bfloat16 weights": HF | {"training.dtype": "bfloat16", "training.mixed_precision_param": "bfloat16"},
     "changed block": {"model.name": "examples.changed_block:build", "training.loss_chunks": 2} | TRACED,
@@ -131,7 +132,7 @@ def test_so_does_one_rank():
 def test_verify_passes(two_ranks, case):
     assert two_ranks[case]["passed"], two_ranks[case]["first_off"]
     assert two_ranks[case]["dropout_off"] == (case == "dropout")
-    assert two_ranks[case]["reference_dtype"] == ("float32" if case == "only float32" else "float64")
+    assert two_ranks[case]["reference_dtype"] == ("float32" if case in ("only float32", "epsilon") else "float64")
 
 
 @pytest.mark.multi_gpu

@@ -1,11 +1,14 @@
 """`titan.run`, `titan.load_config` and `titan.read_record`."""
 
+import io
 import os
+import re
 
 import pytest
 
 import titan
-from tests.tiny import ROOT, TINY, run_python
+from tests.tiny import ROOT, TINY, last_record, run_python
+from titan.spec.load import with_overrides
 
 SCRIPT = """
 import sys, titan
@@ -31,9 +34,11 @@ def test_a_script_without_a_guard_gets_the_record_of_its_own_launch(tmp_path):
 def test_a_failed_run_is_no_input_error(tmp_path):
     before = dict(os.environ)
     with pytest.raises(titan.TitanError, match=r"NaN or infinite.*run\.json") as caught:
-        titan.run("debug_model", TINY | {"job.dump_folder": tmp_path, "optimizer.lr": 1e30})
+        titan.run(config := titan.load_config(None, TINY | {"job.dump_folder": tmp_path}), {"optimizer.lr": 1e30})
     assert not isinstance(caught.value, titan.InputError)
     assert dict(os.environ) == before
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert titan.read_record(folder).config == with_overrides(config, {"optimizer.lr": 1e30}).model_dump(mode="json")
 
 
 @pytest.mark.parametrize(
@@ -61,3 +66,18 @@ def test_the_short_names_are_the_released_ones():
         errors.InputError,
     )
     assert all(hasattr(titan, name) for name in titan.__all__) and not hasattr(titan, "nothing")
+
+
+@pytest.mark.slow
+def test_an_interrupt_saves_and_shows_that_it_did(tmp_path, monkeypatch):
+    class Interrupting(io.StringIO):
+        def write(self, text):
+            super().write(text)
+            if re.match(r"step +2/", text):
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr("sys.stderr", output := Interrupting())
+    endless = {"training.steps": 10**6, "checkpoint.enable": True, "checkpoint.interval": 10**6}
+    with pytest.raises(KeyboardInterrupt):
+        titan.run("debug_model", TINY | endless | {"job.dump_folder": tmp_path})
+    assert "checkpoint: saved" in output.getvalue() and last_record(tmp_path)["status"] == "interrupted"

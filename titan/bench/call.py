@@ -5,21 +5,22 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from titan.bench.process import stop
 from titan.runtime import torchrun
 from titan.runtime.reaper import reaping
+from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError
-from titan.spec.load import flatten, is_arg, load_config
+from titan.spec.load import flatten, is_arg, load_config, with_overrides
 from titan.spec.overrides import override_words
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
 
-_ERROR = "titan: error: "
+_BASE, _ERROR = "debug_model", "titan: error: "
 
 
 def run(
-    config: str | Path = "debug_model", overrides: Mapping[str, Any] | None = None, nproc: int | str = 1
+    config: str | Path | JobConfig = _BASE, overrides: Mapping[str, Any] | None = None, nproc: int | str = 1
 ) -> RunRecord:
     """Trains as `titan train` does, and returns this launch's record. Its output goes to `sys.stderr`.
 
@@ -27,8 +28,16 @@ def run(
     """
     if nproc != "auto" and (type(nproc) is not int or nproc < 1):
         raise InputError(f'nproc={nproc!r} should be a whole number of at least 1, or "auto"')
+    if isinstance(config, JobConfig):  # as a command that the record can repeat
+        wanted, usual = (
+            flatten(one.model_dump(mode="json"))
+            for one in (with_overrides(config, overrides or {}), load_config(_BASE))
+        )
+        # The state's type would otherwise follow that of the weights.
+        overrides = {key: one for key, one in wanted.items() if one != usual.get(key) or key == "optimizer.state_dtype"}
+        config = _BASE
     if not isinstance(config, str | Path):
-        raise InputError(f"config should be a TOML file or a preset's name, not a {type(config).__name__}")
+        raise InputError(f"config should be a TOML file, a preset's name or a JobConfig, not a {type(config).__name__}")
     job = load_config(config, overrides)
     settings = flatten(overrides or {})
     for key, value in settings.items():
@@ -72,6 +81,12 @@ def _launch(words: list[str], run_id: str) -> tuple[int, str]:
         finally:
             if child.returncode is None:
                 stop(child, whole_group=False)
+                sys.stderr.write(_rest(child.stdout))  # what it has saved, and where its record is
             child.stdout.close()
     how = f"was killed by signal {-code}" if code < 0 else f"ended with exit code {code}"
     return code, said or f"the launch {how}; its last line was: {last}"
+
+
+def _rest(output: IO[bytes]) -> str:
+    os.set_blocking(output.fileno(), False)  # a process that it left behind may hold the pipe open
+    return (output.read() or b"").decode(errors="replace")

@@ -26,6 +26,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--metric", action="append", default=[], help="judge only this name or pattern; repeatable")
     parser.add_argument("--margin", type=arguments.fraction, default=0.03, help="what counts as the same (3%%)")
     parser.add_argument("--alpha", type=arguments.fraction, default=0.05, help="the chance of any false alarm (5%%)")
+    parser.add_argument("--any-model", action="store_true", help="compare models of different shapes or sizes too")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown")
@@ -55,7 +56,7 @@ def run(argv: Sequence[str]) -> int:
     from titan.results.compare import Rules, compare
     from titan.results.read import load_results
 
-    rules = Rules(args.margin, args.alpha, args.metric)
+    rules = Rules(args.margin, args.alpha, args.metric, args.any_model)
     if args.run:
         comparison = _run_in_turns(args, overrides, rules)
     else:

@@ -83,7 +83,7 @@ def results_table(report: Report) -> list[Block]:
         ]
         sources = {group.label: group.record.summary.get("flops_source", "formula") for group in groups}
         if own := [f"{label} ({source})" for label, source in sources.items() if source != "formula"]:
-            blocks.append(Paragraph(f"These take their FLOPs from the module instead: {'; '.join(own)}."))
+            blocks.append(Paragraph(f"Not the formula but the module itself gives the FLOPs of {'; '.join(own)}."))
     blocks += _optimizer_table(report.of_kind("optimizer")) + _embedding_table(report.of_kind("embeddings"))
     rows = [
         [Code(group.label), Code(metric), str(len(values)), _estimate(values, ".4g")]

@@ -18,6 +18,7 @@ class Rules:
     margin: float = stats.MARGIN
     alpha: float = stats.ALPHA
     metrics: Sequence[str] = ()  # names or patterns; empty selects all
+    any_model: bool = False  # the two sides may be models of different shapes
     in_turns: bool = False  # the n-th launches of the two sides ran back to back
 
 
@@ -74,7 +75,7 @@ def compare(a: Results, b: Results, rules: Rules) -> Comparison:
     check_selection(rules.metrics, family)
     family = [(label, m) for label, m in family if selected(rules.metrics, m, metric_name(label, m))]
     each = replace(rules, alpha=rules.alpha / max(len(family), 1))
-    obstacles = {label: why_incomparable(x, y) if x and y else "" for label, (x, y) in pairs.items()}
+    obstacles = {label: _obstacle(x, y, rules.any_model) if x and y else "" for label, (x, y) in pairs.items()}
     spoilt = {(problem.case, problem.metric) for problem in problems}
     judgements = {}
     for label, metric in family:
@@ -98,6 +99,11 @@ def _pair(a: list[Group], b: list[Group]) -> dict[str, Pair]:
 def _pair_by_name(a: list[Group], b: list[Group]) -> dict[str, Pair]:
     left, right = ({group.label: group for group in side} for side in (a, b))
     return {label: (left.get(label), right.get(label)) for label in left | right}
+
+
+def _obstacle(a: Group, b: Group, any_model: bool) -> str:
+    reason = why_incomparable(a, b, any_model)
+    return f"{reason}; --any-model compares them" if reason and not why_incomparable(a, b, True) else reason
 
 
 def _differences(pairs: dict[str, Pair]) -> dict[str, tuple[str, str]]:

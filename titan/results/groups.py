@@ -14,9 +14,10 @@ from titan.spec.record import RunRecord
 from titan.spec.shapes import DecoderShape
 
 HARDWARE = ("environment.device_name", "environment.cpu", "environment.world_size", "applied.device")
+_SHAPE = "applied.shape."
 WORK = (
     "kind",
-    "applied.shape.",
+    _SHAPE,
     "applied.dtype",
     "applied.weights_dtype",
     "applied.layout.seq_len",
@@ -130,9 +131,9 @@ def took_turns(a: Group, b: Group) -> bool:
     return all(max(earlier) < min(later) for earlier, later in pairwise(rounds))
 
 
-def why_incomparable(a: Group, b: Group) -> str:
+def why_incomparable(a: Group, b: Group, any_model: bool = False) -> str:
     """Empty when both did the same work on the same hardware."""
-    different = differences(a, b)
+    different = {key: pair for key, pair in differences(a, b).items() if not (any_model and key.startswith(_SHAPE))}
     for what, keys in (("hardware", HARDWARE), ("work", WORK)):
         if found := [f"{key} is {x} against {y}" for key, (x, y) in different.items() if key.startswith(keys)]:
             return f"different {what}: {'; '.join(found)}"

@@ -62,7 +62,8 @@ class RunRecord(BaseModel):
 
 
 def read_record(path: str | Path) -> RunRecord:
-    return parse_record(read_json(Path(path), REMEDY), Path(path))
+    path = Path(path, RECORD_NAME) if Path(path).is_dir() else Path(path)
+    return parse_record(read_json(path, REMEDY), path)
 
 
 def parse_record(data: Any, path: Path) -> RunRecord:

@@ -23,7 +23,6 @@ from titan.spec.errors import InputError
 from titan.spec.pipeline import schedule_name
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, Status, new_run_id, read_record, run_folder
 from titan.train.trainer import Trainer
-from titan.workloads.custom.workload import CustomWorkload
 
 log = logging.getLogger(__name__)
 
@@ -171,7 +170,7 @@ def _applied(trainer: Trainer) -> dict[str, Any]:
         "matmul_backend": trainer.workload.matmul_backend,
         "compiled": model.compiled,
         "float8_layers": sum(float8_layers.values()),
-        **({"model_code": trainer.workload.code} if isinstance(trainer.workload, CustomWorkload) else {}),
+        **({"model_code": trainer.workload.code} if trainer.workload.code else {}),
         "shape": asdict(trainer.workload.shape),
         "layout": asdict(layout),
         "pipeline": pipeline,
@@ -196,7 +195,8 @@ def _opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
     return [
         f"model: {name}, {trainer.counts.parameters:,} parameters; {', '.join(tuning)}",
         f"layout: {layout.describe()} on {record.environment['device_name']}; {layout.global_batch_size} x "
-        f"{layout.seq_len} tokens a step" + (f", in {layout.accumulation} parts" if layout.accumulation > 1 else ""),
+        f"{layout.seq_len} tokens a step"
+        + (f", accumulated over {layout.accumulation} batches" if layout.accumulation > 1 else ""),
         *([f"the local batch shrinks to {layout.local_batch_size}, to suit the global batch"] if shrunk else []),
         f"data: {trainer.corpus.description}",
         *(["simulated: one rank, with no communication; its loss means nothing"] if record.simulated else []),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from titan.data.corpus import Corpus
 from titan.kernels.choose import choose_attention
 from titan.runtime.dtypes import compute_dtype, dtype_name
 from titan.runtime.world import World, join_world
@@ -122,6 +123,24 @@ def judge(
     ]
 
 
+def _references_of_a_users_model(
+    plain: tuple[JobConfig, Shape, Corpus, int], device: torch.device, rounded: torch.dtype
+) -> tuple[torch.dtype, Trace, Trace]:
+    """The reference with its type, and a plain run in the job's. What rounding costs this model is not yet known."""
+    with explained(plain[0].model.name, "its plain run"):
+        reduced = trace_plainly(*plain, device, rounded)
+    try:
+        double = trace_plainly(*plain, torch.device("cpu"), torch.float64)
+        if rounded != torch.float32 or HEADROOM * max(_errors(reduced, double).values()) <= _WIDEST_FLOAT32:
+            return torch.float64, double, reduced
+        cause = "gives other results in float64, as with an epsilon that follows the type"
+    except (RuntimeError, AssertionError, ValueError) as error:
+        cause = f"does not run in float64 on the CPU ({error})"
+    log.warning(f"the model {cause}, so the reference is in float32")
+    with explained(plain[0].model.name, "its plain run"):
+        return torch.float32, trace_plainly(*plain, device, torch.float32), reduced
+
+
 def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | None:
     """Every rank calls it; rank 0 gets the result."""
     small, small_shape = scale_down(config, shape, world.size)
@@ -142,20 +161,15 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
         return None
     float8 = "float8" in config.model.converters
     plain = (small, trainer.workload.shape, trainer.corpus, trainer.layout.global_batch_size)
-    exact = torch.float64
-    try:
-        reference = trace_plainly(*plain, torch.device("cpu"), exact)
-    except (RuntimeError, AssertionError, ValueError) as error:
-        if not trainer.workload.is_foreign:
-            raise
-        log.warning(f"the model does not run in float64 on the CPU ({error}), so the reference is in float32")
-        with explained(config.model.name, "its plain run"):
-            reference = trace_plainly(*plain, world.device, exact := torch.float32)
     # Gradients that are reduced in bfloat16 lose what computing in it would.
     rounded = torch.bfloat16 if config.training.mixed_precision_reduce == "bfloat16" else trainer.dtype
     narrow = float8 or rounded != torch.float32
-    # What rounding costs a user's model is not known beforehand, even in float32.
-    reduced = trace_plainly(*plain, world.device, rounded, float8) if narrow or trainer.workload.is_foreign else None
+    reduced: Trace | None
+    if trainer.workload.is_foreign:
+        exact, reference, reduced = _references_of_a_users_model(plain, world.device, rounded)
+    else:
+        reference = trace_plainly(*plain, torch.device("cpu"), exact := torch.float64)
+        reduced = trace_plainly(*plain, world.device, rounded, float8) if narrow else None
     checks = judge(trace, reference, reduced, REDUCED_LOSS_FLOOR if narrow else LOSS_TOLERANCE)
     if trainer.workload.is_foreign:  # a model that does not repeat must not widen its own limits
         ceiling = _WIDEST_REDUCED if narrow else _WIDEST_FLOAT32

@@ -27,6 +27,7 @@ class Workload(Recipe):
     initial_values: dict[str, Tensor] = field(default_factory=dict)  # of the parameters that are not drawn
     block_names: tuple[str, ...] = ("layers.",)  # how the names of the blocks' parameters begin
     saved_buffers: tuple[str, ...] = ()
+    code: str | None = None  # a hash of a user's
 
     @property
     def name(self) -> str:

@@ -64,6 +64,7 @@ def describe(trainer: Trainer, series: str, start: Start, resumable: bool) -> Ma
         data_position=trainer.loader.state_dict(),
         config=trainer.config.model_dump(mode="json"),
         generation=start.generation,
+        model_code=trainer.workload.code,
     )
 
 
@@ -92,7 +93,7 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
     if differences := _differences(trainer, saved):
         raise InputError(
             f"cannot resume from {checkpoint.folder}, which is of another run: {'; '.join(differences)}. Set that "
-            "back, or choose another job.dump_folder (checkpoint.initial_load_path carries the weights over)"
+            "back, or choose another job.dump_folder (checkpoint.initial_load_path carries over weights that fit)"
         )
     trainer.loader.load_state_dict(saved.data_position)
     trainer.step, trainer.tokens_seen = saved.step, saved.tokens_seen
@@ -114,6 +115,8 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
         # The schedule is all that the number of steps steers.
         steering = tuple(key for key in keys if key != "steps" or not trainer.config.lr_scheduler.total_steps)
         changes += _settings_changes(trainer, saved, section, steering)
+    if saved.model_code != trainer.workload.code:
+        changes.append("the model's code has changed")
     if changes:
         log.warning(f"the run takes another course from here: {'; '.join(changes)}")
 

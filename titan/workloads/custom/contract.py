@@ -36,10 +36,10 @@ def examine(
             if isinstance(error, ConfigError) or not (has_values or declares):
                 raise
     if counter is None and not declares:
-        log.info("the model does not run on fake tensors, so its FLOPs are counted on a sequence of random ids")
-        with explained(name, "its first pass", f"see docs/own-model.md; if only this count is at fault, {_DECLARE}"):
+        with explained(name, "its first pass", if_out_of_memory=f"this pass counts FLOPs, unsharded, so {_DECLARE}"):
             narrow = dtype if device.type == "cuda" else torch.float32  # some kernels of a GPU take nothing wider
             counter, source = _watch(build_module(config).to(device), config, device, narrow), "counted_on_data"
+        log.info("the model does not run without values, so its FLOPs were counted on a sequence of random ids")
     dropout = counter.draws_random if counter else any(isinstance(m, nn.Dropout) and m.p for m in module.modules())
     if declares:
         with explained(name, "its flops_per_token"):
@@ -90,7 +90,7 @@ def check_loss(model: ParallelModel, config: JobConfig, dtype: torch.dtype) -> N
     remedy = "see docs/own-model.md"
     if dtype != torch.float32:
         remedy += '; if it cannot run with weights in bfloat16, set training.mixed_precision_param="float32"'
-    trial = explained(name, "a trial of its forward, with some labels of -100,", remedy)
+    trial = explained(name, f"a trial with ids below model.vocab_size={vocab_size} and labels of -100", remedy)
     with model.evaluating(), torch.compiler.set_stance("force_eager"), trial:
         losses = [float(model.evaluate(batch).total) for batch in batches]
     first, rest, whole, doubled = world.gather(losses)[0]

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import reduce
 from pathlib import Path
@@ -40,20 +40,27 @@ def find_builder(name: str) -> Callable[..., Any]:
     return builder
 
 
-def code_digest(name: str) -> str | None:
-    """Of the one file that `name` points to, once it is imported."""
-    file = getattr(sys.modules[name.partition(":")[0]], "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else None
+def code_digest(name: str, classes: Iterable[type]) -> str:
+    """Of the file that `name` points to, and of those that define `classes`, other than titan's and PyTorch's."""
+    digest = hashlib.sha256()
+    for module in sorted({name.partition(":")[0], *(kind.__module__ for kind in classes)}):
+        file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+        if module.partition(".")[0] not in ("titan", "torch") and file.is_file():
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 @contextmanager
-def explained(name: str, doing: str, remedy: str = "see docs/own-model.md") -> Iterator[None]:
+def explained(
+    name: str, doing: str, remedy: str = "see docs/own-model.md", if_out_of_memory: str = ""
+) -> Iterator[None]:
     """An error in the user's code becomes one message, with its last line there."""
     try:
         yield
     except (Exception, SystemExit) as error:
         if isinstance(error, TitanError) or full_disk(error):
             raise
+        remedy = if_out_of_memory if if_out_of_memory and "memory" in str(error) else remedy
         package = name.partition(":")[0].partition(".")[0]
         lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not _is_library(frame)]
         own = [(frame, line) for frame, line in lines if _package_of(frame) == package] or lines

@@ -3,8 +3,8 @@
 import logging
 import random
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from titan.spec.config import JobConfig
+from titan.runtime.agreement import some
+from titan.spec.config import JobConfig, Model
 from titan.spec.errors import ConfigError
+from titan.spec.model import shape_overrides
 from titan.torch_private import tree_leaves
 from titan.torch_private.patches import has_hooks
 from titan.workloads.custom.importing import explained, find_builder
@@ -30,14 +32,37 @@ def build_module(config: JobConfig) -> nn.Module:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
-        module = builder(config.model_copy(deep=True))
+        given = config.model_copy(deep=True)
+        with _watching(given.model) as read:
+            module = builder(given)
+    sizes = shape_overrides(config.model).keys() | ({"dropout"} if config.model.dropout is not None else set())
+    if "__dict__" not in read and (idle := sorted(sizes - read - {"vocab_size"})):
+        log.warning(f"{name} did not read {' or '.join(f'model.{key}' for key in idle)}, so nothing follows from that")
     if problem := _flaw(module):
         raise ConfigError(f"model.name={name!r}: {problem}")
-    for key, parameter in module.named_parameters():
-        if parameter.ndim == 0:
-            log.info(f"{key} has no dimension for FSDP to cut, so it becomes a vector of one element")
-            parameter.data = parameter.data.reshape(1)
+    scalars = {key: parameter for key, parameter in module.named_parameters() if parameter.ndim == 0}
+    for parameter in scalars.values():
+        parameter.data = parameter.data.reshape(1)
+    if scalars:
+        log.info(f"sharding needs a dimension, so these become vectors of one element: {some(list(scalars), 3, ', ')}")
     return module if module.training else module.train()  # `from_pretrained` leaves one in evaluation mode
+
+
+@contextmanager
+def _watching(section: Model) -> Iterator[set[str]]:
+    """The attributes that are read. A copy or a dump of the section reads `__dict__`, and so all of them."""
+    read: set[str] = set()
+
+    class WatchedModel(Model):
+        def __getattribute__(self, key: str) -> Any:
+            read.add(key)
+            return super().__getattribute__(key)
+
+    object.__setattr__(section, "__class__", WatchedModel)
+    try:
+        yield read
+    finally:
+        object.__setattr__(section, "__class__", Model)
 
 
 def _flaw(module: Any) -> str | None:

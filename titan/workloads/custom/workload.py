@@ -45,7 +45,10 @@ class CustomWorkload(Workload):
             raise ConfigError(f'the loss of {self.name} is its own to compile; add "model" to compile.components')
         if self.has_dropout:
             check_dropout(config)
-        self.shape, self.code = replace(shape, parameters=self.counts.parameters), code_digest(self.name)
+        self.shape, self.code = (
+            replace(shape, parameters=self.counts.parameters),
+            code_digest(self.name, map(type, module.modules())),
+        )
         self.module: Any = adapt(module, self.name, device.type, dtype)
 
     def build(self, stage: Stage | None) -> nn.Module:
