@@ -138,7 +138,8 @@ def _references_of_a_users_model(
         cause = f"does not run in float64 on the CPU ({error})"
     log.warning(f"the model {cause}, so the reference is in float32")
     with explained(plain[0].model.name, "its plain run"):
-        return torch.float32, trace_plainly(*plain, device, torch.float32), reduced
+        single = reduced if rounded == torch.float32 else trace_plainly(*plain, device, torch.float32)
+    return torch.float32, single, reduced
 
 
 def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | None:
