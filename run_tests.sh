@@ -8,6 +8,7 @@ cd "$titan_root"
 # The tests start hundreds of Pythons, which should neither compile the same modules again nor be slow to import torch.
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPATH=$PYTHONPATH:$titan_root/tests/startup
+export TORCHINDUCTOR_VEC_ISA_OK=1  # or each that compiles first tries out every instruction set of the CPU
 workers=()
 if "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("xdist"))'; then
     # A file stays on one worker, so the ranks that its tests share start once. Threads would only fight for the cores.

@@ -4,10 +4,15 @@ import pytest
 from hypothesis import settings
 
 from tests.devices import device, pytest_make_collect_report, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
-from tests.garbage import spare_what_exists
+from tests.savings import measure_once, spare_what_exists
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# Ranks outnumber the cores. They finish sooner under this policy, which children inherit: a thread that wakes
+# does not displace the one at work.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # Workers take whole files in order. These go first, longest first, so that no worker ends alone on a long one.
 LONG_FILES = (
@@ -30,6 +35,11 @@ def private_cache(tmp_path_factory):
     """The session's tests share one cache, so that the heap and the builtin text are built once. Never the user's."""
     own = tmp_path_factory.getbasetemp()
     os.environ["TITAN_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "titan-cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_measurements():
+    measure_once()
 
 
 @pytest.fixture(scope="module", autouse=True)

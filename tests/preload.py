@@ -6,6 +6,7 @@ import torch._dynamo  # noqa: F401
 
 import titan.train.run
 import titan.verify.judge  # noqa: F401
-from tests.garbage import spare_what_exists
+from tests.savings import measure_once, spare_what_exists
 
+measure_once()
 spare_what_exists()

@@ -14,7 +14,7 @@ from benchmarks.duel import Command, Showing, Side, duel
 from tests.tiny import ROOT
 from titan.spec.errors import InputError
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.slow]
 
 
 def rank(folder, name, step_s=0.01, fate=""):
@@ -84,7 +84,6 @@ def test_a_command_that_cannot_start_is_named(tmp_path):
     await_that(lambda: not states(tmp_path))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_paused_process_outlives_a_duel_that_is_killed(tmp_path, number):
     code = (

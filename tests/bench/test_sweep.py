@@ -13,6 +13,8 @@ from tests.processes import started, survivors_of_killing, wait_until
 from titan.bench.sweep import load_sweep
 from titan.spec.toml import presets_folder
 
+pytestmark = pytest.mark.slow
+
 TINY = """
 config = "debug_model"
 [overrides]
@@ -79,7 +81,6 @@ def statuses():
     return [(one["case"], one["status"]) for one in records]
 
 
-@pytest.mark.slow
 def test_a_sweep_runs_the_real_trainer(capsys):
     Path("sweep.toml").write_text(f'repeats = 1\n{TINY}\n[matrix]\n"activation_checkpoint.mode" = ["none", "full"]')
     code, result = titan_json(capsys, "bench", "sweep", "--out", "out", "--training.steps", "7")
@@ -135,7 +136,6 @@ def test_a_case_that_fails_verification_is_not_timed(stand_in, capsys):
     assert statuses() == [("right", "ok")] * 2 + [("wrong", "failed")] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["local", "slurm"])
 def test_an_interrupted_sweep_stops_its_launch_and_continues(stand_in, capsys, launcher):
     write_sweep("first", "hang", top=f'repeats = 1\nlauncher = "{launcher}"')
@@ -158,7 +158,6 @@ def test_an_interrupted_sweep_stops_its_launch_and_continues(stand_in, capsys, l
     assert [call[0] for call in calls()] == ["first", "hang", "hang"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["local", "slurm"])
 def test_a_killed_sweep_takes_its_launch_along(stand_in, launcher):
     write_sweep("hang", top=f'repeats = 1\nlauncher = "{launcher}"')

@@ -37,6 +37,8 @@ from titan.train.resume.state import restore
 from titan.workloads.hf.config import hf_config, read_hf_shape
 from titan.workloads.hf.weights import write_hf_weights
 
+pytestmark = pytest.mark.slow
+
 TOKENS = torch.randint(256, (2, 32), generator=torch.Generator().manual_seed(1))
 
 
@@ -125,7 +127,6 @@ def test_an_exported_model_gives_our_logits_and_generates(tmp_path, tied):
     assert generated.shape == (1, 6)
 
 
-@pytest.mark.slow
 def test_a_run_on_the_builtin_text_exports_with_its_tokenizer(tmp_path):
     train(tmp_path, {"training.dataset": "builtin", "model.vocab_size": 2048, "training.steps": 1})
     (tmp_path / "out").mkdir()
@@ -248,7 +249,6 @@ def test_config_takes_a_hub_model_without_torch_or_network():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.slow
 def test_smollm2_gives_the_loss_of_transformers_and_trains_on(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     text = "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in his log. "

@@ -17,6 +17,8 @@ from titan.cli.main import main
 from titan.data.corpus import open_corpus
 from titan.data.sources import is_hub_name
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def model(tmp_path):
@@ -73,7 +75,6 @@ def test_a_tied_model_may_store_only_its_head(tmp_path):
     torch.testing.assert_close(our_logits(job(tmp_path, starting_from(tmp_path))), theirs, atol=1e-5, rtol=0)
 
 
-@pytest.mark.slow
 def test_a_config_alone_gives_its_shape_with_random_weights(tmp_path, model, capsys):
     (shape := tmp_path / "shape").mkdir()
     shutil.copy(model / "config.json", shape)

@@ -60,6 +60,7 @@ def test_it_trains_on_two_ranks_and_resumes_on_one(project, tmp_path):
     assert sys.path == path
 
 
+@pytest.mark.slow
 def test_dropout_resumes_exactly_and_weights_start_another_run(tmp_path):
     assert train(tmp_path, own("dropout"), SAVING, {"checkpoint.last_save_model_only": True}) == 0
     whole = losses(tmp_path)
@@ -70,6 +71,7 @@ def test_dropout_resumes_exactly_and_weights_start_another_run(tmp_path):
     assert losses(tmp_path) == whole[2:]
 
 
+@pytest.mark.slow
 def test_another_model_does_not_resume(tmp_path, monkeypatch, capsys):
     assert train(tmp_path, own(), SAVING, {"training.steps": 2}) == 0
     assert train(tmp_path, own("by_hand"), SAVING) == 2
@@ -112,6 +114,7 @@ def test_a_sweep_varies_its_arguments(project, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("kind", "mode", "layers"), [("routed", "none", 2), ("routed", "full", 2), ("plain", "none", 10)]
 )
+@pytest.mark.slow
 def test_graph_breaks_are_told_and_recorded(tmp_path, capsys, kind, mode, layers):
     torch._dynamo.reset()
     settings = {"compile.enable": True, "compile.backend": "eager", "activation_checkpoint.mode": mode}
@@ -195,11 +198,13 @@ def test_a_loss_too_low_for_a_sum_gets_a_warning(tmp_path, capsys):
         assert ("too low" in capsys.readouterr().err) == (kind != "plain")
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_repeat_fails_verify(capsys):
     assert main(["verify", *flags(TINY | own("erratic"))]) == 1
     assert "the limit is 1.0e-04" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_size_that_the_model_does_not_read_is_named(tmp_path, capsys):
     assert train(tmp_path, own(), {"training.steps": 1}) == 0
     assert "did not read model.dim or model.ffn_dim or model.n_heads or model.n_kv_heads," in capsys.readouterr().err
@@ -207,6 +212,7 @@ def test_a_size_that_the_model_does_not_read_is_named(tmp_path, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_changed_code_resumes_with_a_warning(project, tmp_path, capsys):
     (tmp_path / "my_package/entry.py").write_text("from my_package.net import build")
     job = project | SAVING | {"model.name": "my_package.entry:build"}
@@ -219,6 +225,7 @@ def test_changed_code_resumes_with_a_warning(project, tmp_path, capsys):
     assert last_record(tmp_path)["applied"]["model_code"] != before
 
 
+@pytest.mark.slow
 def test_models_of_two_sizes_are_compared_only_on_request(tmp_path, capsys):
     for side, layers in (("a", 1), ("b", 2)):
         assert train(tmp_path / side, own(), {"model.n_layers": layers}) == 0

@@ -74,6 +74,7 @@ def test_the_formulas_of_our_own_models_agree_with_the_count(shape):
 
 
 def test_a_fork_that_changes_a_block_records_its_own_counts(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("titan.workloads.choose.checked_counts", checked_counts)  # not what earlier runs counted
     forward = decoder.FeedForward.forward
     monkeypatch.setattr(decoder.FeedForward, "forward", lambda self, x: forward(self, forward(self, x)))
     assert main(["train", *flags(TINY | {"job.dump_folder": tmp_path, "metrics.peak_tflops": 1})]) == 0

@@ -10,6 +10,8 @@ from scripts.check_records import main
 from tests.bench.records import write_runs
 from tests.tiny import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("words", "message"),

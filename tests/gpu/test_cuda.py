@@ -20,7 +20,7 @@ from titan.verify.trace import trace_trainer
 from titan.workloads.decoder import DecoderWorkload
 from titan.workloads.sharding import split_context
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 SMALL = {
     "job.device": "cuda",
@@ -104,13 +104,11 @@ CASES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_training_matches_a_plain_process(world, case):
     assert_verifies(world, CASES[case])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", ["float32", "flash-compiled-recomputed"])
 def test_fsdp_tensor_and_context_parallelism_on_a_one_rank_mesh(world, monkeypatch, case):
     split, cuts = DecoderWorkload.split, []
@@ -132,7 +130,6 @@ def test_a_deterministic_run_repeats_bit_for_bit(world):
     assert assert_verifies(world, {"debug.deterministic": True})["repeatable"]
 
 
-@pytest.mark.slow
 def test_compiled_rowwise_float8_keeps_learning_for_100_steps(world, device):
     """Where inductor drops the roundings between RMSNorm and the scales, the loss stalls and turns NaN near step 40."""
     longer = {"training.dataset": "builtin", "training.steps": 100, "training.global_batch_size": -1}
@@ -173,7 +170,6 @@ def train(folder, device, overrides):
     return main(["train", *flags(settings(device, job | plain | overrides))])
 
 
-@pytest.mark.slow
 def test_a_profiled_run_leaves_a_trace_a_snapshot_and_a_breakdown(tmp_path, device):
     profiled = {
         "profiling.enable_profiling": True,
@@ -212,7 +208,6 @@ def share_of_the_gpu(fraction):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.mark.slow
 def test_running_out_of_memory_names_the_settings_to_change(tmp_path, capsys, device):
     huge = {"model.vocab_size": 200_000, "training.local_batch_size": 128, "training.global_batch_size": -1}
     huge |= {"training.loss_chunks": 0, "model.n_layers": 1, "job.cpu_allocator": "system"}

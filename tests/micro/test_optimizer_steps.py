@@ -13,6 +13,8 @@ from titan.spec.micro import MicroCompile, Variant, load_micro
 from titan.spec.record import read_record
 from titan.torch_private.patches import plain_local
 
+pytestmark = pytest.mark.slow
+
 # 33 rows split unevenly over two ranks.
 TINY = {
     "model": {"dim": 8, "n_layers": 1, "n_heads": 2, "n_kv_heads": 1, "ffn_dim": 12, "vocab_size": 33},
@@ -78,7 +80,6 @@ def test_the_sweep_has_torchbenchs_dense_variants_and_muon():
     assert len(set(VARIANTS)) == 69 + 1
 
 
-@pytest.mark.slow
 def test_each_timed_step_changes_every_parameter(watched):
     for found in watched:
         for (name, flags), outcome in found.items():

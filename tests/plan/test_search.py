@@ -17,6 +17,8 @@ from titan.spec.errors import ConfigError
 from titan.spec.load import load_config, with_overrides
 from titan.spec.model import flavor_shape
 
+pytestmark = pytest.mark.slow
+
 RECOMPUTATIONS = [{"mode": "none"}, {"mode": "full"}, {"option": "op"}, {"option": "pointwise"}, {"option": "2"}]
 
 
@@ -25,7 +27,6 @@ def search_of(preset, ranks, case, **hand):
     return Search(config, flavor_shape(config.model), describe_cluster("h100", ByHand(**hand)), ranks)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("hand", [{}, {"memory_gib": 20}, {"memory_gib": 30, "link_gb_per_s": 3}])
 def test_the_search_finds_what_trying_everything_finds(hand):
     base = settings(layers=8, batch=8, vocabulary=32000)

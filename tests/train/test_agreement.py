@@ -16,6 +16,8 @@ from titan.runtime.handshake import shake_hands, software
 from titan.spec.errors import InputError
 from titan.train.agreement import job_facts
 
+pytestmark = pytest.mark.slow
+
 INITIAL, DATA, TOKENIZER = "checkpoint.initial_load_path", "training.dataset_path", "model.tokenizer_path"
 QUICK = {"metrics.peak_tflops": 1, "training.steps": 1, "checkpoint.enable": False}
 # What rank 1 has instead of the tiny job's setting, and the words of the refusal.

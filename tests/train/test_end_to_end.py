@@ -17,6 +17,8 @@ from titan.data.loader import Batch
 from titan.runtime.world import join_world
 from titan.train.build import build_trainer
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = (
     "-m",
     "torch.distributed.run",
@@ -93,7 +95,6 @@ def test_a_profiled_step_leaves_traces_and_a_breakdown_that_adds_up(finished):
     assert all(seconds > 0 for seconds in record["summary"]["breakdown"].values())
 
 
-@pytest.mark.slow
 def test_the_recorded_command_gives_the_same_losses_on_one_rank_and_on_two_nodes(finished, tmp_path):
     command = [*finished[2]["command"][1:], "--profiling.enable_profiling=false", "--nproc=1"]
     assert main([*command, f"--job.dump_folder={tmp_path}/one"]) == 0
@@ -121,7 +122,6 @@ def test_masked_documents_cost_their_share_of_attention():
     assert (halves, one) == (12 * 2 * 64 * 4, 12 * 2 * 64 * 8)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "status", "said"),
     [
@@ -148,7 +148,6 @@ def test_a_failure_on_one_rank_ends_the_job_with_one_message_and_a_record(tmp_pa
     assert len(record["windows"]) >= 2
 
 
-@pytest.mark.slow
 def test_the_record_names_a_hang_that_left_no_rank_able_to_write(tmp_path):
     overrides = {"comm.train_timeout_seconds": 3, "metrics.peak_tflops": 1}
     done = run_python(
@@ -159,7 +158,6 @@ def test_the_record_names_a_hang_that_left_no_rank_able_to_write(tmp_path):
     assert record["error"].startswith("the job hung: no progress within comm.train_timeout_seconds=3; rank 0 was")
 
 
-@pytest.mark.slow
 def test_a_node_outlives_a_stopped_first_node_only_to_say_why(tmp_path):
     overrides = {"comm.train_timeout_seconds": 3, "training.steps": 10**6, "metrics.peak_tflops": 1}
     with two_nodes(words(tmp_path, overrides), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as nodes:
@@ -178,7 +176,6 @@ def test_a_node_outlives_a_stopped_first_node_only_to_say_why(tmp_path):
     assert re.match(cause, last_record(tmp_path)["error"])
 
 
-@pytest.mark.slow
 def test_nodes_with_other_settings_are_refused_before_any_step(tmp_path):
     second = ["--training.steps=7", "--optimizer.lr=0.5", f"--job.dump_folder={tmp_path}/elsewhere"]
     with two_nodes(words(tmp_path, {"optimizer.lr": 0.1}), second, stderr=subprocess.PIPE, text=True) as nodes:
@@ -191,13 +188,11 @@ def test_nodes_with_other_settings_are_refused_before_any_step(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.slow
 def test_under_torchrun_a_misspelt_key_is_said_once(tmp_path):
     done = run_python(*TORCHRUN, ROOT / "train.py", "--training.stpes=3")
     assert (done.returncode, done.stderr.count("did you mean training.steps")) == (1, 1)
 
 
-@pytest.mark.slow
 def test_bad_input_that_only_the_workers_can_see_is_said_once_and_exits_2(tmp_path):
     overrides = {
         "model.converters": "float8",

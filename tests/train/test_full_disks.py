@@ -17,6 +17,8 @@ from titan.cli.main import main
 from titan.spec.record import RunRecord
 from titan.train.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 FULL = os.strerror(errno.ENOSPC)
 PROFILED = {"profiling.enable_profiling": True, "profiling.profile_freq": 2}
 
@@ -109,7 +111,6 @@ def lose_the_second_ranks_trace(world, folder):
         return train_in(world, folder, PROFILED, {"checkpoint.enable": False, "metrics.peak_tflops": 1})
 
 
-@pytest.mark.slow
 def test_the_record_names_what_another_rank_lost(tmp_path):
     said = f"rank 1 cannot write {tmp_path}/profile_traces/iteration_2/rank1_trace.json: File too large"
     assert run_ranks(lose_the_second_ranks_trace, 2, tmp_path)[0]["summary"]["lost_outputs"] == {"traces": said}

@@ -20,6 +20,8 @@ from titan.train.build import build_trainer
 from titan.verify.judge import verify
 from titan.verify.trace import trace_plainly, trace_trainer
 
+pytestmark = pytest.mark.slow
+
 MODELS = ("word_transformer", "word_lstm")
 FIXTURES = Path(__file__).parents[1] / "checkpoint/fixtures/word_format_1"
 SMALL = {
@@ -101,20 +103,17 @@ def two_ranks(tmp_path_factory, small):
     return root, *run_ranks(on_two_ranks, 2, root, small)
 
 
-@pytest.mark.slow
 def test_a_run_resumed_on_more_ranks_gives_each_its_own_masks(two_ranks):
     root, first, second = two_ranks
     assert last_record(root / "grown")["applied"]["first_step"] == 3 and first["grown"] != second["grown"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", MODELS)
 def test_without_dropout_two_ranks_match_one_plain_process(two_ranks, name, layout, record_property):
     record_property("errors", assert_same_training(*two_ranks[1][name, layout], MAX_NORM))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_with_dropout_two_ranks_resume_exactly_and_each_has_its_own_masks(two_ranks, name):
     root, first, second = two_ranks
@@ -122,7 +121,6 @@ def test_with_dropout_two_ranks_resume_exactly_and_each_has_its_own_masks(two_ra
     assert first[name, "random"] != second[name, "random"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_verify_passes_the_preset_with_dropout_off(two_ranks, name):
     result = two_ranks[1][name, "verified"]
@@ -164,7 +162,6 @@ def test_dropout_acts_in_training_only_and_recomputation_repeats_its_masks(small
     assert_identical(recomputed.gradients, trace.gradients)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_preset_learns_a_users_text_and_reports_its_latency(tmp_path, capsys, small, name):
     longer = {"training.steps": 80, "lr_scheduler.total_steps": 80, "validation.freq": 40, "metrics.log_freq": 40}
