@@ -11,6 +11,7 @@ import pytest
 from torch.distributed import TCPStore
 
 import tests.ranks  # noqa: F401  (its fork server has done the slow imports)
+from titan.runtime.waiting import Board
 from titan.runtime.watchdog import Watchdog
 from titan.runtime.world import join_world
 
@@ -148,3 +149,17 @@ def test_a_death_that_leaves_no_trace_is_given_no_cause(endings):
     codes, output = endings[one_is_killed]
     assert codes == [1, -signal.SIGKILL]
     assert "said: rank 1 died, and the other ranks cannot see of what" in output
+
+
+def test_a_slow_connection_is_not_taken_for_a_silent_store():
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store.set("corner/key", "value")
+
+    class BehindSlowDns:
+        def clone(self):
+            time.sleep(1.5)
+            return store.clone()
+
+    board = Board(BehindSlowDns(), "corner", patience_s=1)
+    assert board.get("key") == "value"
+    board.close()

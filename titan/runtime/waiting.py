@@ -46,9 +46,10 @@ class Board:
     """A corner of the store, on a connection of its own. A call raises `SilentStore` after `patience_s`."""
 
     def __init__(self, store: dist.Store, prefix: str, patience_s: float) -> None:
+        # Connecting is outside that limit: the store looks up each client's name, and a lost DNS reply costs 5 seconds.
+        self._store = dist.PrefixStore(prefix, store.clone())  # type: ignore[attr-defined]
         self._errands, self._patience_s = Errands("store"), patience_s
         self._unanswered: Future[Any] | None = None
-        self._store = self._errands.submit(lambda: dist.PrefixStore(prefix, store.clone()))  # type: ignore[attr-defined]
 
     def has(self, *keys: str) -> bool:
         return self._ask(lambda store: store.check(list(keys)))
@@ -69,7 +70,7 @@ class Board:
     def _ask(self, call: Callable[[dist.Store], T]) -> T:
         if self._unanswered is not None and not self._unanswered.done():
             raise SilentStore
-        answer = self._errands.submit(lambda: call(self._store.result()))
+        answer = self._errands.submit(lambda: call(self._store))
         try:
             return answer.result(self._patience_s)
         except TimeoutError:
