@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import pytest
 from safetensors import safe_open
 
 from tests.tiny import TINY, flags, last_record
@@ -13,6 +14,7 @@ from titan.spec.record import RunRecord
 from titan.workloads.hf.names import WEIGHT_NAMES
 
 
+@pytest.mark.slow
 def test_a_new_row_trains_exports_and_loads_again(tmp_path, monkeypatch):
     flavors = {"debugmodel": replace(FLAVORS["llama2"]["debugmodel"], family="alpaca")}
     monkeypatch.setitem(FAMILIES, "alpaca", Family("AlpacaForCausalLM", {"alpaca1": flavors}))

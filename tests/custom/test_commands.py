@@ -166,6 +166,7 @@ LEAVES = st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infini
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3))
 
 
+@pytest.mark.slow
 @given(st.dictionaries(KEYS, VALUES, max_size=4))
 def test_arguments_survive_files_and_command_lines(args):
     settings = {"model": {"name": "a:b", "args": args}}
