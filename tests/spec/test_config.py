@@ -207,3 +207,10 @@ def test_an_override_for_a_feature_that_is_off_gets_a_notice(words, on, need, ca
     assert f"without {need}, nothing follows from" in capsys.readouterr().err
     assert main(["config", *words.split(), *on.split()]) == 0
     assert capsys.readouterr().err == ""
+
+
+def test_the_printed_config_is_utf_8_in_any_locale(tmp_path, monkeypatch):
+    (tmp_path / "job.toml").write_text('[job]\ndescription = "Größe"\n', encoding="utf-8")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = run_python("-m", "titan", "config", "--config", tmp_path / "job.toml")
+    assert tomllib.loads(done.stdout)["job"]["description"] == "Größe"

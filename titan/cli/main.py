@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -47,6 +48,8 @@ def _command(words: list[str]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
+    if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # as TOML is, whatever the locale
     show_log()
     try:
         with _restoring_variables(), redirect_stdout(NamedOutput(sys.stdout)):
