@@ -43,7 +43,8 @@ def test_what_the_patches_replace_is_still_there():
     from torch._inductor import config
 
     assert "perform_reduce_grad(" in inspect.getsource(pipelining.schedules)
-    assert hasattr(pipelining.PipelineStage, "_warmup_backward_result") or torch.__version__ < "2.13"
+    simulated_stages_vote = torch.__version__ >= "2.13" and '!= "fake"' not in inspect.getsource(pipelining.schedules)
+    assert hasattr(pipelining.PipelineStage, "_warmup_backward_result") or not simulated_stages_vote
     assert "self.pipeline_order_with_comms" in inspect.getsource(pipelining.schedules)
     assert hasattr(FSDPModule, "_get_fsdp_state") and hasattr(FSDPState, "_root_post_backward_final_callback")
     assert hasattr(DTensor, "_local_tensor") and hasattr(DTensor, "__create_chunk_list__")

@@ -29,7 +29,10 @@ class AccumulatingStage(pipelining.PipelineStage):
 
 
 class LoneStage(AccumulatingStage):
-    """A stage of a simulated job. Stages vote on whether all declared their shapes, and here no answer would come."""
+    """A stage of a simulated job. Stages vote on whether all declared their shapes, and here no answer would come.
+
+    Torch 2.16 skips that vote on a fake backend by itself.
+    """
 
     def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
         return torch.tensor([1])
