@@ -34,7 +34,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader") if cuda else None,
         "triton": _version("triton") if cuda else None,
         "torchao": _version("torchao"),
-        "device_name": torch.cuda.get_device_name(device) if cuda else _cpu_name(),
+        "device_name": device_name(device),
         "cpu": _cpu_name(),
         "threads": torch.get_num_threads(),
         "world_size": world_size,
@@ -46,6 +46,10 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             if _TUNING_VARIABLE.fullmatch(name) and not _PRIVATE.search(name)
         },
     }
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name()
 
 
 def _version(package: str) -> str | None:
