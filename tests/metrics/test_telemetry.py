@@ -1,0 +1,72 @@
+"""The real binding, against a stand-in for the driver's library."""
+
+import ctypes
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from titan.metrics.telemetry import NoTelemetry, Telemetry, open_telemetry
+
+FIGURES = {"sm_clock_mhz": 1755, "temperature_c": 61, "power_w": 500.0, "clock_events": 0x44}
+ERRORS = {"ecc_corrected": 7, "ecc_uncorrected": 2}
+IDENTITY = {"serial": "1650123", "pci_bus_id": "00000000:1B:00.0", "power_limit_w": 700.0, "max_sm_clock_mhz": 1980}
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Makes the binding load the stand-in, and forget it after the test."""
+
+    def build(*flags):
+        source = Path(__file__).with_name("nvml.c")
+        subprocess.run(["cc", "-shared", "-fPIC", *flags, source, "-o", tmp_path / "libnvidia-ml.so.1"], check=True)
+
+    monkeypatch.setattr(pynvml, "CDLL", lambda name: ctypes.CDLL(tmp_path / name))
+    monkeypatch.setattr(pynvml, "nvmlLib", None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    return build
+
+
+@pytest.mark.parametrize("flags", [(), ("-DOLD_DRIVER",)])
+def test_a_card_is_read_in_whole_units_from_new_and_old_drivers(install, flags):
+    install(*flags)
+    card = Telemetry("GPU-whole")
+    before, reading, after = time.monotonic(), card.read(), time.monotonic()
+    assert 500 * before - 0.001 <= reading.pop("energy_j") <= 500 * after
+    assert reading == FIGURES | ERRORS
+    assert card.identity() == {"uuid": "GPU-whole", **IDENTITY}
+
+
+def test_what_a_card_does_not_support_is_none_and_a_lost_card_is_an_error(install):
+    install()
+    bare = Telemetry("GPU-bare")
+    assert bare.read() == dict.fromkeys([*FIGURES, *ERRORS, "energy_j"])
+    assert bare.identity() == {"uuid": "GPU-bare", **dict.fromkeys(IDENTITY)}
+    with pytest.raises(NoTelemetry, match=r"GPU-lost answers .* 'GPU is lost'"):
+        Telemetry("GPU-lost").read()
+    with pytest.raises(NoTelemetry, match="does not show GPU-other"):
+        Telemetry("GPU-other")
+
+
+def test_the_card_is_found_by_its_uuid_and_not_its_number(install, monkeypatch):
+    install()
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _device: SimpleNamespace(uuid="whole"))
+    assert open_telemetry(torch.device("cuda", 0)).identity()["serial"] == IDENTITY["serial"]
+
+
+def test_each_reason_for_having_no_telemetry_is_given(install, monkeypatch):
+    with pytest.raises(NoTelemetry, match="is a CPU"):
+        open_telemetry(torch.device("cpu"))
+    with pytest.raises(NoTelemetry, match=r"Library Not Found.*driver"):
+        Telemetry("GPU-whole")
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    with pytest.raises(NoTelemetry, match="pip install nvidia-ml-py"):
+        Telemetry("GPU-whole")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(NoTelemetry, match="ROCm"):
+        open_telemetry(torch.device("cuda", 0))
