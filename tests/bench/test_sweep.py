@@ -93,6 +93,7 @@ def test_a_sweep_runs_the_real_trainer(capsys):
             r["median"] for r in result["rows"] if (r["case"], r["metric"]) == (run["case"], WPS)
         ]
     assert len(statuses()) == 2
+    assert [(one["winner"], len(one["not_told_apart"])) for one in result["rankings"]] == [(None, 1)]
     assert titan(capsys, "report", "out", "--out", "report.html")[0] == 0
 
 

@@ -29,10 +29,11 @@ def run(argv: Sequence[str]) -> int:
     from titan.bench.job import slurm_command
     from titan.bench.runner import run_sweep, slurm_of
     from titan.bench.sweep import load_sweep
-    from titan.report import export
+    from titan.report import export, ranking
     from titan.report import runs as report
     from titan.report.document import to_text
     from titan.results.compare import selected
+    from titan.results.ranking import rank_cases
     from titan.runtime.signals import exit_on_termination
 
     changes = {key: value for key in ("repeats", "nproc", "timeout_seconds", "verify") if (value := getattr(args, key))}
@@ -60,10 +61,12 @@ def run(argv: Sequence[str]) -> int:
     with exit_on_termination():
         run_sweep(sweep, cases, args.out, args.retry_failed)
     found = report.load_report([args.out])
+    rankings = rank_cases(found.groups)
     if args.json:
-        print_json(export.as_json(found))
+        print_json(export.as_json(found) | {"rankings": ranking.as_json(rankings)})
     else:
-        print(to_text(report.as_blocks(found, ["results", "latency", "skipped", "problems"])), end="")
+        blocks = report.as_blocks(found, ["results", "latency", "skipped", "problems"])
+        print(to_text([*blocks, *ranking.as_blocks(rankings, len(found.groups))]), end="")
     return 1 if found.problems else 0
 
 

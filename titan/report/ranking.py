@@ -1,0 +1,49 @@
+"""The winner of a sweep, in words and as JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from titan.report.document import Block, Heading, Paragraph, interval_text
+from titan.results.ranking import Ranking
+
+_MOST_NAMED = 5
+
+
+def as_json(rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
+    return [
+        {
+            "winner": one.winner,
+            "metric": one.metric,
+            "cases": one.cases,
+            "not_told_apart": one.close,
+            "ratio": one.lead.value,
+            "interval": one.lead.interval,
+        }
+        for one in rankings
+    ]
+
+
+def as_blocks(rankings: Sequence[Ranking], cases: int) -> list[Block]:
+    """`cases` counts all that have a result, ranked or not."""
+    if cases < 2:
+        return []
+    texts = [_sentence(one) for one in rankings]
+    if alone := cases - sum(len(one.cases) for one in rankings):
+        which = f"Not ranked: {alone} of {cases} cases" if rankings else "No winner"
+        texts.append(f"{which}, as only cases that do the same work on the same hardware are compared.")
+    return [Heading("Fastest"), *map(Paragraph, texts)]
+
+
+def _sentence(ranking: Ranking) -> str:
+    first, second = ranking.cases[:2]
+    if ranking.winner:
+        return (
+            f'The winner of {len(ranking.cases)} cases is "{first}", at {ranking.lead.value:.3f} '
+            f'({interval_text(ranking.lead.interval, ".3f")}) times the speed of the next, "{second}".'
+        )
+    names = ", ".join(f'"{name}"' for name in ranking.close[:_MOST_NAMED])
+    rest = f" and {more} more" if (more := len(ranking.close) - _MOST_NAMED) > 0 else ""
+    return (
+        f'No winner: "{first}" has the best median, but is not told apart from {names}{rest}. '
+        "A higher --repeats adds launches."
+    )
