@@ -2,6 +2,7 @@
 
 python scripts/check_method.py simulate [--trials 2000]   seeded simulations of the real code paths
 python scripts/check_method.py real                       three trials with the real trainer
+python scripts/check_method.py loss --out DIR             what rounding and real changes do to a loss curve
 """
 
 import argparse
@@ -18,9 +19,13 @@ from numpy.random import Generator, default_rng
 
 from titan.bench.bisect import Bisection
 from titan.bench.interleave import compare_until_decided
+from titan.bench.job import BenchJob
+from titan.bench.measure import measure_job
+from titan.bench.sweep import load_sweep
 from titan.results.changes import find_changes
 from titan.results.compare import Comparison, Rules, compare
-from titan.results.read import THROUGHPUT, TORCHBENCH, Launch, Results
+from titan.results.loss import loss_gap
+from titan.results.read import THROUGHPUT, TORCHBENCH, Launch, Results, load_results
 from titan.spec.record import RunRecord
 
 NOISE = 0.02
@@ -54,6 +59,29 @@ def comparison_rate(trials: int, repeats: int | None, slowdown: float = 0, outli
 
     verdicts = [[one.verdict for one in once().metrics.values()] for _ in range(trials)]
     return float(np.mean([row[0] == "worse" if slowdown else "worse" in row or "better" in row for row in verdicts]))
+
+
+def advice_rates(
+    trials: int, repeats: int, metrics: int, slowdown: float = 0, outliers: float = 0
+) -> tuple[float, float, float]:
+    """Of undecided comparisons: the share that the advised launches decide, that half do, and the median advice."""
+    rng, outcomes, rules = default_rng(0), [], Rules(metrics=METRICS[:metrics])
+    for _ in range(trials):
+        sides = [(launches(rng, repeats, slower, outliers), slower) for slower in (0, slowdown)]
+        if more := compare(sides[0][0], sides[1][0], rules).more_repeats:
+            a, b = (side.launches + launches(rng, more, slower, outliers).launches for side, slower in sides)
+            counts = (repeats + more, repeats + more // 2)
+            decided = [not compare(Results(a[:count]), Results(b[:count]), rules).more_repeats for count in counts]
+            outcomes.append((*decided, more))
+    in_full, by_half, advice = np.transpose(outcomes)
+    return in_full.mean(), by_half.mean(), float(np.median(advice))
+
+
+def gate_rates(trials: int, repeats: int) -> tuple[float, float]:
+    """The share of unchanged builds that exit 0, without `--fail-on worse` and with it."""
+    rng = default_rng(0)
+    found = [compare(launches(rng, repeats, 0, 0), launches(rng, repeats, 0, 0), Rules()) for _ in range(trials)]
+    return sum(one.exit_code == 0 for one in found) / trials, sum(not one.gate_failures for one in found) / trials
 
 
 def history(rng: Generator, kind: str, points: int = 50) -> np.ndarray:
@@ -99,12 +127,25 @@ def bisect_rates(trials: int, slowdown: float, outliers: float = 0) -> tuple[flo
     return found, wrong, calls_made
 
 
+def advise(trials: int) -> None:
+    for repeats in (3, 5, 10):
+        plain, gated = gate_rates(trials, repeats)
+        print(f"compare, {repeats} a side, unchanged: exits 0 {plain:.1%}, with --fail-on worse {gated:.1%}")
+        for metrics, slowdown, outliers in ((1, 0, 0), (1, 0.02, 0), (10, 0, 0), (10, 0.02, 0.05)):
+            in_full, by_half, advice = advice_rates(trials // 4, repeats, metrics, slowdown, outliers)
+            name = f"{repeats} a side, {metrics} metrics, {slowdown:.0%} slower, {outliers:.0%} outliers"
+            print(
+                f"advice, {name}: median {advice:.0f} more, which decide {in_full:.1%}, and half as many {by_half:.1%}"
+            )
+
+
 def simulate(trials: int) -> int:
     for repeats in (3, 5, 10, None):
         for outliers in (0, 0.05):
             alarms, found = (comparison_rate(trials, repeats, slowdown, outliers) for slowdown in (0, 0.05))
             name = f"{repeats} a side" if repeats else "until decided"
             print(f"compare, {name}, {outliers:.0%} outliers: false alarms {alarms:.1%}, finds 5% {found:.1%}")
+    advise(trials)
     for kind in HISTORIES:
         alarms, flapping = history_rates(trials, kind)
         found_by = ", ".join(f"{shift:.0%} {history_rates(trials, kind, shift)[0]:.1%}" for shift in (0.05, 0.1, 0.3))
@@ -164,10 +205,60 @@ def real() -> int:
     return 0 if passed and search["culprit"] == culprit else 1
 
 
+_ACCUMULATED = {"training.local_batch_size": 2, "training.loss_chunks": 4}
+_TP, _COMPILED = {"parallelism.tensor_parallel_degree": 2}, {"compile.enable": True}
+_HOT, _MIXED = {"optimizer.lr": 2e-2}, {"training.mixed_precision_param": "bfloat16"}
+_PURE, _MUON = {"training.dtype": "bfloat16"}, {"optimizer.name": "Muon"}
+# The settings of both sides, those of B alone, and whether they change what is learnt.
+CURVES: list[tuple[dict[str, Any], dict[str, Any], bool]] = [
+    ({}, _ACCUMULATED, False),
+    ({}, _COMPILED, False),
+    (_MUON, _ACCUMULATED, False),
+    (_HOT, _ACCUMULATED, False),
+    ({}, _MIXED, False),
+    (_MIXED, _TP, False),
+    (_MIXED, _COMPILED, False),
+    (_MIXED | _HOT, _ACCUMULATED, False),
+    (_PURE, _ACCUMULATED, False),
+    ({}, {"optimizer.weight_decay": 0}, True),
+    ({}, {"optimizer.lr": 2.2e-3}, True),
+    ({}, {"optimizer.lr": 4e-3}, True),
+    (_MIXED, {"optimizer.lr": 4e-3}, True),
+]
+
+
+def curve_name(settings: dict[str, Any]) -> str:
+    return ",".join(f"{key}={value}" for key, value in settings.items()) or "plain"
+
+
+def loss(out: Path) -> int:
+    """On the model of the sweep `loss_curves`. Runs that `out` already holds are not repeated."""
+    base, wrong = load_sweep("loss_curves", {}, {"metrics.log_freq": 1})[1][0].job, 0
+
+    def trained(settings: dict[str, Any]) -> RunRecord:
+        name, ranks = curve_name(settings), settings.get("parallelism.tensor_parallel_degree", 1)
+        if not (out / name).exists():
+            measure_job(BenchJob(base.config, {**base.overrides, **settings}, ranks), name, out, 3600)
+        return load_results(out / name).launches[0].record
+
+    for shared, own, changes in CURVES:
+        a, b = trained(shared), trained(shared | own)
+        parts = [abs(y["loss"] / x["loss"] - 1) for x, y in zip(a.windows, b.windows, strict=True)]
+        gap = loss_gap([a], [b])
+        wrong += gap.changed != changes
+        print(
+            f"{curve_name(shared)}, with {curve_name(own)}: up to {max(parts[:20]):.0e} in 20 steps and "
+            f"{max(parts):.0e} in {len(parts)}; {gap.share:.2g} of the allowance ({gap.describe()})",
+            flush=True,
+        )
+    return int(wrong > 0)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = parser.add_subparsers(dest="part", required=True)
     parts.add_parser("simulate").add_argument("--trials", type=int, default=2000)
     parts.add_parser("real")
+    parts.add_parser("loss").add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    sys.exit(simulate(args.trials) if args.part == "simulate" else real())
+    sys.exit(simulate(args.trials) if args.part == "simulate" else loss(args.out) if args.part == "loss" else real())

@@ -90,11 +90,12 @@ def test_a_command_is_built_run_and_skipped_in_worktrees(repository, capsys):
 
 def trainer(rate):
     """A `titan` package that only writes a record, so that the result shows whose code ran."""
+    curve = {"applied__data_fingerprint": "abc", "windows": [{"step": 1, "loss": 9 if rate < 100 else 8}]}
     main = f"""
 import json, pathlib, sys
 folder = pathlib.Path(sys.argv[-1].partition("=")[2], "runs", "1")
 folder.mkdir(parents=True)
-(folder / "run.json").write_text({json.dumps(record(rate))!r})
+(folder / "run.json").write_text({json.dumps(record(rate, **curve))!r})
 """
     return {"titan/__init__.py": "", "titan/__main__.py": main}
 
@@ -108,6 +109,9 @@ def test_each_commit_runs_its_own_trainer(repository, monkeypatch, capsys):
     code, result = titan_json(capsys, "compare", "HEAD~3", "HEAD", "--run", "commits", "--config", "job")
     assert (code, result["metrics"][WPS]["launches"]) == (1, [3, 3])
     assert result["metrics"][WPS]["ratio"] == pytest.approx(0.8)
+    assert result["metrics"]["loss"]["verdict"] == "worse"
+    code, result = titan_json(capsys, "bisect", "--good", "HEAD~3", "--config", "job", "--metric", "loss")
+    assert (code, result["culprit"], result["ratio"]) == (0, commits[2], 9 / 8)
 
 
 @pytest.mark.slow

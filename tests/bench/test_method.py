@@ -2,7 +2,7 @@
 
 import pytest
 
-from scripts.check_method import bisect_rates, comparison_rate, history_rates
+from scripts.check_method import advice_rates, bisect_rates, comparison_rate, history_rates
 
 pytestmark = pytest.mark.slow
 
@@ -27,3 +27,9 @@ def test_history_finds_shifts_and_nothing_else(kind):
 
 def test_bisect_names_a_ten_percent_culprit():
     assert bisect_rates(200, 0.1)[0] >= 0.95
+
+
+@pytest.mark.parametrize("metrics", [1, 10])
+def test_the_advised_launches_decide_and_half_of_them_often_do_not(metrics):
+    in_full, by_half, _ = advice_rates(200 // metrics + 40, 5, metrics)
+    assert in_full >= 0.8 and by_half <= 0.85

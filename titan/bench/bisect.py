@@ -3,12 +3,15 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal
 
 from titan.bench.interleave import MAX_REPEATS, interleave
 from titan.bench.measure import DoesNotRun
 from titan.results import stats
+from titan.results.loss import CannotJudge, Gap, loss_gap
+from titan.spec.record import RunRecord
 
 LEAD = 3
 
@@ -93,3 +96,19 @@ class Bisection:
             if abs(votes) >= lead:
                 break
         return votes > 0
+
+
+def bisect_loss(commits: list[str], train: Callable[[str], RunRecord]) -> Outcome:
+    """Finds the commit at which the loss curve left that of the first. A curve has no noise, so each trains once."""
+    record = cache(train)
+
+    @cache
+    def gap(commit: str) -> Gap:
+        try:
+            return loss_gap([record(commits[0])], [record(commit)])
+        except CannotJudge as reason:
+            raise DoesNotRun(f"{commit[:12]}: its loss cannot be judged against the good commit's: {reason}") from None
+
+    outcome = Bisection(commits, lambda commit: 2 if gap(commit).changed else 1, lead=1).run()
+    last = gap((outcome.suspects or commits)[-1])
+    return replace(outcome, change=stats.Estimate(last.b / last.a if last.a > 0 else 1, None))

@@ -8,7 +8,7 @@ from titan.bench.job import LOG_NAME, BenchJob, describe_outcome, launch_job
 from titan.bench.process import run_process
 from titan.results.read import Results, add_record, load_results
 from titan.spec.errors import InputError, TitanError
-from titan.spec.record import new_run_id
+from titan.spec.record import RunRecord, new_run_id
 
 WALL_TIME = "wall_s"
 
@@ -47,6 +47,12 @@ def measure_command(command: str, metric: str, checkout: Path, out: Path, timeou
             raise DoesNotRun(f"{label}: the command wrote no run.json or metrics-*.json under $TITAN_OUT") from None
     log.info(f"{label}: {metric} {value:.6g}")
     return value
+
+
+def only_record(results: Results) -> RunRecord:
+    if not results.launches:
+        raise DoesNotRun("; ".join([*(problem.message for problem in results.problems), *results.skips]))
+    return results.launches[0].record
 
 
 def only_value(results: Results, metric: str) -> float:

@@ -31,7 +31,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--nproc", type=arguments.at_least(1), help="ranks, with --config (1)")
     parser.add_argument(
         "--metric",
-        help="a metric of the run, or of the result that --command writes under $TITAN_OUT "
+        help="a metric of the run or `loss`, or one of the result that --command writes under $TITAN_OUT "
         "(tokens_per_s_per_device; with --command, its wall time)",
     )
     parser.add_argument("--repeats", type=arguments.at_least(1), default=3, help="least launches of a commit (3)")
@@ -43,14 +43,18 @@ def run(argv: Sequence[str]) -> int:
     args, overrides = arguments.parse_with_overrides(parser, argv)
     if args.command is not None and (overrides or args.nproc):
         raise InputError("--nproc and settings apply only to --config; with --command, write them into the command")
+    noise = [key for key in ("repeats", "max_repeats", "margin") if getattr(args, key) != parser.get_default(key)]
+    if args.config and args.metric == "loss" and noise:
+        raise InputError(f"--{noise[0].replace('_', '-')} does not apply to the loss, which has no noise; leave it out")
 
-    from titan.bench.bisect import Bisection
+    from titan.bench.bisect import Bisection, bisect_loss
     from titan.bench.job import BenchJob
-    from titan.bench.measure import WALL_TIME, measure_command, measure_job, only_value
+    from titan.bench.measure import WALL_TIME, measure_command, measure_job, only_record, only_value
     from titan.bench.worktrees import Worktrees, commits_between, git
     from titan.report.document import interval_text, one_line
     from titan.results.compare import UNDECIDED
-    from titan.results.read import THROUGHPUT
+    from titan.results.loss import LOSS
+    from titan.results.read import THROUGHPUT, Results
     from titan.runtime.signals import exit_on_termination
 
     commits = commits_between(args.repo, args.good, args.bad)
@@ -59,14 +63,19 @@ def run(argv: Sequence[str]) -> int:
     log.info(f"{len(commits) - 1} commits; launches are kept in {out}")
     with exit_on_termination(), Worktrees(args.repo, args.build, out) as trees:
 
-        def measure(commit: str) -> float:
-            tree = trees.checkout(commit)
-            if not args.config:
-                return measure_command(args.command, metric, tree, out, args.timeout)
-            job = BenchJob(args.config, overrides, args.nproc or 1, checkout=tree)
-            return only_value(measure_job(job, tree.name, out, args.timeout), metric)
+        def train(commit: str) -> Results:
+            job = BenchJob(args.config, overrides, args.nproc or 1, checkout=(tree := trees.checkout(commit)))
+            return measure_job(job, tree.name, out, args.timeout)
 
-        outcome = Bisection(commits, measure, args.repeats, args.max_repeats, args.margin).run()
+        def measure(commit: str) -> float:
+            if args.config:
+                return only_value(train(commit), metric)
+            return measure_command(args.command, metric, trees.checkout(commit), out, args.timeout)
+
+        if args.config and metric == LOSS:
+            outcome = bisect_loss(commits, lambda commit: only_record(train(commit)))
+        else:
+            outcome = Bisection(commits, measure, args.repeats, args.max_repeats, args.margin).run()
     culprit = outcome.suspects[0] if outcome.status == "confirmed" else None
     if args.json:
         found = {"status": outcome.status, "culprit": culprit, "suspects": outcome.suspects, "metric": metric}

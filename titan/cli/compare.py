@@ -27,6 +27,9 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--margin", type=arguments.fraction, default=0.03, help="what counts as the same (3%%)")
     parser.add_argument("--alpha", type=arguments.fraction, default=0.05, help="the chance of any false alarm (5%%)")
     parser.add_argument("--any-model", action="store_true", help="compare models of different shapes or sizes too")
+    parser.add_argument(
+        "--fail-on", choices=["worse"], help="exit 1 if a metric is proven worse or B failed to measure it, else 0"
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown")
@@ -51,7 +54,7 @@ def run(argv: Sequence[str]) -> int:
     if not args.run and (given or overrides):
         raise InputError(f"{[*given, *overrides][0]} applies only to launches; add --run, or leave it out")
 
-    from titan.report.comparison import as_blocks, as_json
+    from titan.report.comparison import as_blocks, as_json, gate_blocks
     from titan.report.document import to_markdown, to_text
     from titan.results.compare import Rules, compare
     from titan.results.read import load_results
@@ -66,8 +69,13 @@ def run(argv: Sequence[str]) -> int:
             log.warning(problem)
         arguments.print_json(as_json(comparison))
     else:
-        print((to_markdown if args.markdown else to_text)(as_blocks(comparison, rules)), end="")
-    return comparison.exit_code
+        gate = gate_blocks(comparison.gate_failures) if args.fail_on else []
+        print((to_markdown if args.markdown else to_text)([*as_blocks(comparison, rules), *gate]), end="")
+    if not args.fail_on:
+        return comparison.exit_code
+    if unjudged := [name for name, one in comparison.metrics.items() if one.verdict == "incomparable"]:
+        log.warning(f"{len(unjudged)} of {len(comparison.metrics)} metrics are incomparable, and cannot show as worse")
+    return int(bool(comparison.gate_failures))
 
 
 def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "Rules") -> "Comparison":
@@ -76,6 +84,7 @@ def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "R
     from titan.bench.measure import measure_job
     from titan.bench.worktrees import Worktrees, resolve_commit
     from titan.results.compare import check_selection
+    from titan.results.loss import LOSS
     from titan.results.read import LATENCIES, MEMORY, speed_metric
     from titan.runtime.signals import exit_on_termination
     from titan.spec.overrides import parse_overrides
@@ -87,7 +96,7 @@ def _run_in_turns(args: argparse.Namespace, overrides: dict[str, Any], rules: "R
         raise InputError("--run commits and --run pythons need --config; name the job that both sides train")
     if args.run != "commits" and (args.repo or args.build):
         raise InputError("--repo and --build apply only to --run commits; leave them out")
-    metrics = [speed_metric(args.benchmark), MEMORY, *(LATENCIES if args.benchmark == "train" else ())]
+    metrics = [speed_metric(args.benchmark), MEMORY, *((*LATENCIES, LOSS) if args.benchmark == "train" else ())]
     check_selection(rules.metrics, [("", metric) for metric in metrics])
     if args.benchmark == "embeddings" and args.run != "pythons":
         check_torchrec()

@@ -12,6 +12,9 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "differences": {key: {"a": a, "b": b} for key, (a, b) in comparison.differences.items()},
         "problems": comparison.problems,
         "skipped": comparison.skips,
+        "not_judged": comparison.unjudged,
+        "more_repeats": comparison.more_repeats,
+        "gate_failures": comparison.gate_failures,
     }
 
 
@@ -34,6 +37,10 @@ def as_blocks(comparison: Comparison, rules: Rules) -> list[Block]:
             f"A metric is the same when its interval lies within {100 * rules.margin:g}% of 1."
         ),
     ]
+    if more := comparison.more_repeats:
+        blocks.append(Paragraph(_advice(comparison, more)))
+    if comparison.unjudged:
+        blocks += [Heading("Not judged"), Items([f"{name}: {why}" for name, why in comparison.unjudged.items()])]
     if comparison.differences:
         listed = [[Code(key), Code(a), Code(b)] for key, (a, b) in comparison.differences.items()]
         blocks += [Heading("What differs"), Table(["Setting", "A", "B"], listed)]
@@ -42,3 +49,16 @@ def as_blocks(comparison: Comparison, rules: Rules) -> list[Block]:
     if comparison.problems:
         blocks += [Heading("Unusable results"), Items(comparison.problems)]
     return blocks
+
+
+def gate_blocks(failures: list[str]) -> list[Block]:
+    if failures:
+        return [Heading("The gate fails"), Items(failures)]
+    return [Heading("The gate passes"), Paragraph("Nothing is proven worse.")]
+
+
+def _advice(comparison: Comparison, more: int) -> str:
+    launches = f"{more:,} more launch{'es' * (more > 1)} a side"
+    if any(one.more_repeats and not one.interval for one in comparison.metrics.values()):
+        return f"Undecided: one launch does not show the noise, so it takes at least {launches}."
+    return f"Undecided: about {launches} would decide every metric, four times in five. A wider --margin takes fewer."

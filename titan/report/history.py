@@ -7,9 +7,11 @@ from titan.report.plots import Plot, Series
 from titan.results.changes import LASTING, Change
 from titan.results.groups import Group, differences
 from titan.results.history import Trend
-from titan.results.read import Results, higher_is_better
+from titan.results.read import Launch, Results, higher_is_better
+from titan.spec.errors import InputError
 
 MAX_PLOTS = 20
+_MOST_TICKS = 8
 
 
 def as_json(trends: dict[str, Trend], results: Results) -> dict[str, Any]:
@@ -18,15 +20,8 @@ def as_json(trends: dict[str, Trend], results: Results) -> dict[str, Any]:
             "points": len(trend.values),
             "flapping": trend.findings.flap_ratio is not None,
             "flap_ratio": trend.findings.flap_ratio,
-            "changes": [
-                {
-                    "index": trend.indices[change.index],
-                    "ratio": change.ratio,
-                    "worse": trend.is_worse(change),
-                    "path": str(trend.around(change)[1].path),
-                }
-                for change in trend.findings.changes
-            ],
+            "changes": [_change_json(trend, change) for change in trend.findings.changes],
+            "newest": (new := trend.newest) and _change_json(trend, new) | {"points": len(trend.values) - new.index},
             "outliers": [trend.indices[index] for index in trend.findings.outliers],
         }
         for name, trend in trends.items()
@@ -34,10 +29,32 @@ def as_json(trends: dict[str, Trend], results: Results) -> dict[str, Any]:
     return {"metrics": metrics, "problems": [problem.message for problem in results.problems], "skipped": results.skips}
 
 
-def as_blocks(trends: dict[str, Trend], results: Results) -> list[Block]:
+def _change_json(trend: Trend, change: Change) -> dict[str, Any]:
+    return {
+        "index": trend.indices[change.index],
+        "ratio": change.ratio,
+        "worse": trend.is_worse(change),
+        "path": str(trend.around(change)[1].path),
+    }
+
+
+def regressions(trends: dict[str, Trend], min_change: float) -> list[str]:
+    return [
+        f"{name} is {_size(change)} since {trend.around(change)[1].path}"
+        for name, trend in trends.items()
+        if (change := trend.regression(min_change))
+    ]
+
+
+def _size(change: Change) -> str:
+    return f"{abs(change.ratio - 1):.1%} {'higher' if change.ratio > 1 else 'lower'}"
+
+
+def as_blocks(trends: dict[str, Trend], results: Results, axis: str | None = None) -> list[Block]:
+    """The plots' `axis` is "date", "commit" or "point"; by default the date, for results that have one."""
     changed = [name for name, trend in trends.items() if trend.findings.changes]
     flapping = {name: ratio for name, trend in trends.items() if (ratio := trend.findings.flap_ratio)}
-    unsettled = [name for name, trend in trends.items() if trend.unsettled]
+    unsettled = {name: change for name, trend in trends.items() if (change := trend.newest)}
     short = [name for name, trend in trends.items() if len(trend.values) < 2 * LASTING]
     counts = f"Metrics: {len(trends)}. With a lasting change: {len(changed)}. Flapping: {len(flapping)}."
     blocks: list[Block] = [Paragraph(counts)]
@@ -48,11 +65,16 @@ def as_blocks(trends: dict[str, Trend], results: Results) -> list[Block]:
             Table(["Metric", "Change", "Point", "First result at the new level", "What else changed there"], rows),
             Paragraph("A change is a suspicion until titan compare --run confirms it with interleaved launches."),
         ]
+    if unsettled:
+        rows = [_newest_row(name, trends[name], change) for name, change in unsettled.items()]
+        blocks += [
+            Heading(f"Newest point is off its level (a change must last {LASTING} points)"),
+            Table(["Metric", "Change", "Points so far", "First result off the level", "What else changed there"], rows),
+        ]
     if flapping:
         rows = [[Code(name), f"{ratio:.2f}x"] for name, ratio in flapping.items()]
         blocks += [Heading("Flapping between two levels"), Table(["Metric", "Distance between the levels"], rows)]
     for title, texts in (
-        (f"Newest point is off its level (a change must last {LASTING} points)", unsettled),
         (f"Too short to judge (under {2 * LASTING} points)", short),
         ("Skipped", results.skips),
         ("Unusable results", [problem.message for problem in results.problems]),
@@ -60,7 +82,7 @@ def as_blocks(trends: dict[str, Trend], results: Results) -> list[Block]:
         if texts:
             blocks += [Heading(title), Items(texts)]
     plotted = list(dict.fromkeys([*changed, *flapping, *unsettled, *trends]))[:MAX_PLOTS]
-    return [*blocks, *(_plot(place, name, trends[name]) for place, name in enumerate(plotted, 1))]
+    return [*blocks, *(_plot(place, name, trends[name], axis) for place, name in enumerate(plotted, 1))]
 
 
 def _row(name: str, trend: Trend, change: Change) -> list[str]:
@@ -75,10 +97,41 @@ def _row(name: str, trend: Trend, change: Change) -> list[str]:
     ]
 
 
-def _plot(place: int, name: str, trend: Trend) -> Plot:
-    series = [
-        Series("measured", trend.indices, trend.values, "points"),
-        Series("fitted level", trend.indices, trend.findings.levels, "steps"),
-    ]
+def _newest_row(name: str, trend: Trend, change: Change) -> list[str]:
+    metric, ratio, _, *where = _row(name, trend, change)
+    return [metric, f"{_size(change)}: {ratio}", str(len(trend.values) - change.index), *where]
+
+
+def _plot(place: int, name: str, trend: Trend, axis: str | None) -> Plot:
+    # A TorchBench file without a time in its name is dated at the epoch.
+    undated = [launch for launch in trend.launches if launch.time.timestamp() == 0]
+    axis = axis or ("point" if undated or len({launch.time for launch in trend.launches}) == 1 else "date")
+    x: list[float] = list(trend.indices)
+    label, ticks = "Point, oldest first", []
+    if axis == "date":
+        if undated:
+            raise InputError(f"--plot-by date: {undated[0].path} has no time in its name; plot by commit or point")
+        x, label = [launch.time.timestamp() / 86400 for launch in trend.launches], "Date, UTC"
+    elif axis == "commit":
+        label, ticks = "Commit, in the order measured", _commit_ticks(trend)
+    series = [Series("measured", x, trend.values, "points"), Series("fitted level", x, trend.findings.levels, "steps")]
     direction = "higher" if higher_is_better(trend.metric) else "lower"
-    return Plot(f"history-{place}", name, "Point, oldest first", f"{direction} is better", series)
+    return Plot(f"history-{place}", name, label, f"{direction} is better", series, ticks, dated=axis == "date")
+
+
+def _commit(launch: Launch) -> str:
+    environment = launch.record.environment
+    return str(environment.get("git_commit") or environment.get("pytorch_git_version") or "")[:8]
+
+
+def _commit_ticks(trend: Trend) -> list[tuple[float, str]]:
+    """As many as stay legible, and first those at which something changed."""
+    commits = [_commit(launch) for launch in trend.launches]
+    if not any(commits):
+        raise InputError(f"--plot-by commit: {trend.launches[0].path} names no commit; plot by date or point")
+    changes = [change.index for change in (*trend.findings.changes, trend.newest) if change]
+    room, shown = (trend.indices[-1] - trend.indices[0]) / _MOST_TICKS, dict[float, str]()
+    for index in (*changes, *range(len(commits))):
+        if all(abs(trend.indices[index] - other) >= room for other in shown):
+            shown.setdefault(trend.indices[index], commits[index] or "unknown")
+    return sorted(shown.items())

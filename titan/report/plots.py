@@ -29,11 +29,14 @@ class Plot:
     x_label: str
     y_label: str
     series: Sequence[Series]
+    x_ticks: Sequence[tuple[float, str]] = ()  # in place of numbers
+    dated: bool = False  # x counts days since 1970
 
     @property
     def digest(self) -> str:
         """Of what is plotted, so it is the same under every version of matplotlib. The image carries it."""
-        rounded = json.loads(json.dumps(asdict(self)), parse_float=lambda text: f"{float(text):.6g}")
+        shown = {key: value for key, value in asdict(self).items() if value or key not in ("x_ticks", "dated")}
+        rounded = json.loads(json.dumps(shown), parse_float=lambda text: f"{float(text):.6g}")
         return hashlib.sha256(json.dumps(rounded).encode()).hexdigest()[:16]
 
 
@@ -66,6 +69,7 @@ def draw_svg(plot: Plot) -> str:
             _draw_bars(axes, plot.series)
         else:
             _draw_lines(axes, plot.series)
+            _label_x(axes, plot)
         image = io.StringIO()
         figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None, "Identifier": plot.digest})
     return image.getvalue()
@@ -74,6 +78,16 @@ def draw_svg(plot: Plot) -> str:
 def _fit(text: str, width: int) -> str:
     printable = "".join(char if char.isprintable() else " " for char in text)
     return textwrap.fill(printable, width, max_lines=2, placeholder=" ...")
+
+
+def _label_x(axes: "Axes", plot: Plot) -> None:
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    if plot.x_ticks:
+        axes.set_xticks([x for x, _ in plot.x_ticks], [_fit(text, 20) for _, text in plot.x_ticks])
+    elif plot.dated:
+        axes.xaxis.set_major_locator(locator := AutoDateLocator())
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
 
 
 def _draw_bars(axes: "Axes", bars: Sequence[Series]) -> None:

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from titan.results import stats
 from titan.results.groups import Group, differences, group_launches, why_incomparable
+from titan.results.loss import LOSS, CannotJudge, loss_gap
 from titan.results.read import Problem, Results, higher_is_better
 from titan.spec.errors import InputError
 
@@ -38,13 +39,25 @@ class Comparison:
     differences: dict[str, tuple[str, str]]
     problems: list[str]
     skips: list[str]
+    unjudged: dict[str, str] = field(default_factory=dict)  # why, for each loss that is not among the metrics
+    missing: list[str] = field(default_factory=list)  # what B was to measure and did not
+    more_repeats: int | None = None  # launches a side that would decide every inconclusive metric
+
+    @property
+    def worse(self) -> list[str]:
+        return [name for name, judgement in self.metrics.items() if judgement.verdict == "worse"]
 
     @property
     def exit_code(self) -> int:
         verdicts = {judgement.verdict for judgement in self.metrics.values()}
-        if "worse" in verdicts:
+        if self.worse:
             return 1
         return 0 if verdicts and verdicts <= {"same", "better"} and not self.problems else UNDECIDED
+
+    @property
+    def gate_failures(self) -> list[str]:
+        """Why `--fail-on worse` fails. A build that crashed has shown no regression, and must not pass for that."""
+        return [*(f"{name} is worse" for name in self.worse), *self.missing]
 
 
 def selected(patterns: Sequence[str], *names: str) -> bool:
@@ -72,7 +85,10 @@ def compare(a: Results, b: Results, rules: Rules) -> Comparison:
     pairs = _pair(*sides) if not (a.skips or b.skips) else _pair_by_name(*sides)
     problems = [p for p in a.problems + b.problems if not p.metric or _problem_is_selected(p, rules.metrics)]
     family = [(label, metric) for label, pair in pairs.items() for metric in _metrics(pair, problems)]
-    check_selection(rules.metrics, family)
+    training = [label for label, pair in pairs.items() if {one.record.kind for one in pair if one} == {"train"}]
+    check_selection(rules.metrics, [*family, *((label, LOSS) for label in training)])
+    # A pattern that matches nothing else asks for the loss, and then it is no pass if the loss cannot be judged.
+    for_loss = [p for p in rules.metrics if not any(selected([p], m, metric_name(label, m)) for label, m in family)]
     family = [(label, m) for label, m in family if selected(rules.metrics, m, metric_name(label, m))]
     each = replace(rules, alpha=rules.alpha / max(len(family), 1))
     obstacles = {label: _obstacle(x, y, rules.any_model) if x and y else "" for label, (x, y) in pairs.items()}
@@ -83,8 +99,20 @@ def compare(a: Results, b: Results, rules: Rules) -> Comparison:
         whole = not any((case, name) in spoilt for case in cases for name in ("", metric))
         judgement = _judge(pairs[label], metric, obstacles[label], whole, each)
         judgements[metric_name(label, metric)] = judgement
-    skips = list(dict.fromkeys(a.skips + b.skips))
-    return Comparison(judgements, _differences(pairs), [problem.message for problem in problems], skips)
+    undecided = [(pairs[label], m) for label, m in family if judgements[metric_name(label, m)].more_repeats]
+    samples = [(x.samples[metric], y.samples[metric]) for (x, y), metric in undecided if x and y]
+    more = stats.more_repeats_for_all(samples, each.alpha, each.margin) if samples else None
+    # The loss is judged against a tolerance and not by a test, so it takes no share of alpha.
+    unjudged, curves = {}, [label for label in training if selected(rules.metrics, LOSS, metric_name(label, LOSS))]
+    for label in curves:
+        judgement, name = _judge_loss(pairs[label], rules.any_model), metric_name(label, LOSS)
+        if judgement.verdict != "incomparable" or (for_loss and selected(for_loss, LOSS, name)):
+            judgements[name] = judgement
+        else:
+            unjudged[name] = judgement.reason
+    missing = _missing(pairs, [*family, *((label, LOSS) for label in curves)], b, rules.metrics)
+    skips, messages = list(dict.fromkeys(a.skips + b.skips)), [problem.message for problem in problems]
+    return Comparison(judgements, _differences(pairs), messages, skips, unjudged, missing, more)
 
 
 Pair = tuple[Group | None, Group | None]
@@ -128,6 +156,36 @@ def _metrics(pair: Pair, problems: list[Problem]) -> list[str]:
     return list(dict.fromkeys([*(metric for group in groups for metric in group.samples), *named]))
 
 
+def _missing(pairs: dict[str, Pair], judged: list[tuple[str, str]], b: Results, patterns: Sequence[str]) -> list[str]:
+    """B's unusable launches, or else what only A has. Cases that `patterns` leave out do not count."""
+    labels = {label for label, _ in judged}
+    cases = {label: {group.case for group in pair if group} for label, pair in pairs.items()}
+    left_out = set().union(*cases.values()) - set().union({""}, *(cases[label] for label in labels))
+    unusable = [
+        problem.message
+        for problem in b.problems
+        if problem.case not in left_out and (not problem.metric or _problem_is_selected(problem, patterns))
+    ]
+    lost = [f"B has no result{label and f' for {label}'}" for label in pairs if label in labels and not pairs[label][1]]
+    for label, metric in judged:
+        x, y = pairs[label]
+        if x and y and metric in x.samples and metric not in y.samples:
+            lost.append(f"B has no value of {metric_name(label, metric)}")
+    return unusable or lost
+
+
+def _judge_loss(pair: Pair, any_model: bool) -> Judgement:
+    x, y = ([launch.record for launch in group.launches] if group else [] for group in pair)
+    if not x or not y:
+        return Judgement("incomparable", (len(x), len(y)), reason=f"no usable launch in {'B' if x else 'A'}")
+    try:
+        gap = loss_gap(x, y, any_model)
+    except CannotJudge as reason:
+        return Judgement("incomparable", (len(x), len(y)), reason=str(reason))
+    ratio = gap.b / gap.a if gap.a > 0 else None
+    return Judgement("worse" if gap.changed else "same", (len(x), len(y)), ratio, reason=gap.describe())
+
+
 def _judge(pair: Pair, metric: str, obstacle: str, whole: bool, rules: Rules) -> Judgement:
     x, y = (group.samples.get(metric, []) if group else [] for group in pair)
     launches = (len(x), len(y))
@@ -140,7 +198,8 @@ def _judge(pair: Pair, metric: str, obstacle: str, whole: bool, rules: Rules) ->
     verdict = stats.verdict(change, higher_is_better(metric), rules.margin)
     if verdict == "inconclusive":
         more = stats.more_repeats(x, y, rules.alpha, rules.margin)
-        return Judgement(verdict, launches, change.value, change.interval, more, f"needs about {more} more a side")
+        reason = f"needs {'about' if change.interval else 'at least'} {more:,} more a side"
+        return Judgement(verdict, launches, change.value, change.interval, more, reason)
     if verdict != "worse" and not whole:
         reason = "some launches are unusable or lack it; repeat or remove them"
         return Judgement("inconclusive", launches, change.value, change.interval, reason=reason)

@@ -27,9 +27,27 @@ class Trend:
         return self.points[self.indices[change.index - 1]][0], self.points[self.indices[change.index]][0]
 
     @property
-    def unsettled(self) -> bool:
-        """The newest point is off the level, but it is too early to tell a change from an outlier."""
-        return len(self.values) - 1 in self.findings.outliers
+    def launches(self) -> list[Launch]:
+        """One for each value."""
+        return [self.points[index][0] for index in self.indices]
+
+    @property
+    def newest(self) -> Change | None:
+        """The newest points that lie off the level on one side, too few yet to tell a change from outliers."""
+        ratios = [value / level for value, level in zip(self.values, self.findings.levels, strict=True)]
+        start = len(ratios)
+        while start - 1 in self.findings.outliers and (ratios[start - 1] > 1) == (ratios[-1] > 1):
+            start -= 1
+        return Change(start, median(ratios[start:])) if start < len(ratios) else None
+
+    def regression(self, min_change: float) -> Change | None:
+        """From the best lasting level to the present one, unless later changes have made up for it."""
+        standing, ratio = [], 1.0
+        for change in reversed(self.findings.changes):
+            ratio *= change.ratio
+            if self.is_worse(since := Change(change.index, ratio)) and max(ratio, 1 / ratio) >= 1 + min_change:
+                standing.append(since)
+        return max(standing, key=lambda change: max(change.ratio, 1 / change.ratio), default=None)
 
 
 def find_trends(results: Results, patterns: Sequence[str], min_change: float) -> dict[str, Trend]:

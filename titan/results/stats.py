@@ -7,11 +7,16 @@ from functools import cache
 from typing import Literal
 
 import numpy as np
-from scipy.special import bdtr, ndtri, stdtrit
+from scipy.special import bdtr, ndtr, ndtri, stdtrit
 
 ALPHA = 0.05
 MARGIN = 0.03
 FIRST_LOOK = 3
+SETTLED = 0.8  # the chance that the advised launches decide
+
+_ENOUGH_FOR_OWN_SPREAD, _ENOUGH_FOR_SPREAD = 5, 200
+_SHAMOS_EFFICIENCY = 0.7  # beside the standard deviation, in small samples
+_EXTRA = np.unique(np.geomspace(1, 1e6, 150).round().astype(int))
 
 Verdict = Literal["better", "worse", "same", "inconclusive", "incomparable"]
 Samples = Sequence[float] | np.ndarray
@@ -70,17 +75,24 @@ def verdict(change: Estimate, higher_is_better: bool, margin: float = MARGIN) ->
 
 
 def more_repeats(a: Samples, b: Samples, alpha: float, margin: float) -> int:
-    """Further launches a side that settle an inconclusive ratio four times in five, if it and the noise hold."""
-    have = min(len(a), len(b))
-    change = ratio(a, b, alpha)
-    if change.interval is None:
+    """Further launches a side that settle an inconclusive ratio four times in five.
+
+    A single launch says nothing of the noise, so then it is the number that gives a first look.
+    """
+    return more_repeats_for_all([(a, b)], alpha, margin)
+
+
+def more_repeats_for_all(pairs: Sequence[tuple[Samples, Samples]], alpha: float, margin: float) -> int:
+    """Likewise, for several ratios to be settled at once."""
+    if (have := min(len(side) for pair in pairs for side in pair)) < 2:
         return FIRST_LOOK - have
-    size = abs(math.log(change.value))
-    room = max(size, math.log1p(margin) - size)
-    spread = math.hypot(_spread(np.log(a)), _spread(np.log(b)))
-    # The last term makes up for estimating the spread (Guenther, 1981).
-    z = ndtri(1 - alpha / 2)
-    return max(math.ceil(((z + ndtri(0.8)) * spread / room) ** 2 + z**2 / 4) - have, 1)
+    logs = [(np.log(a), np.log(b)) for a, b in pairs]
+    spreads = _drawn_together(np.array([_spread(x, y) for x, y in logs]), freedom=2 * have - 2)
+    each = [_chances_to_settle(x, y, spread, alpha, margin) for (x, y), spread in zip(logs, spreads, strict=True)]
+    chances = np.prod(each, axis=0)
+    # The chance can dip on the way, so the answer is where it stays high.
+    too_few = np.flatnonzero(chances[:-1] < SETTLED)
+    return int(_EXTRA[too_few[-1] + 1 if len(too_few) else 0])
 
 
 def looks(max_repeats: int) -> list[int]:
@@ -97,11 +109,51 @@ def _exp(power: float) -> float:
     return math.exp(min(max(power, -700), 700))
 
 
-def _spread(logs: np.ndarray) -> float:
-    """A standard deviation that ignores outliers, once there are enough launches to tell them."""
-    if len(logs) < 8:
-        return float(logs.std(ddof=1))
-    return float(np.subtract(*np.percentile(logs, [75, 25]))) / 1.349
+def _spread(x: np.ndarray, y: np.ndarray) -> float:
+    """One launch's standard deviation, from the median distance within a side (Shamos), which ignores outliers."""
+    sides = (x[-_ENOUGH_FOR_SPREAD:], y[-_ENOUGH_FOR_SPREAD:])
+    distances = [np.abs(side[:, None] - side)[np.triu_indices(len(side), 1)] for side in sides]
+    # With a quiet side and a noisy one, each must count.
+    few = min(map(len, sides)) < _ENOUGH_FOR_OWN_SPREAD
+    typical_distance = np.median(np.concatenate(distances)) if few else math.hypot(*map(np.median, distances)) / 2**0.5
+    return max(float(typical_distance / (2**0.5 * ndtri(0.75))), 1e-9)
+
+
+def _drawn_together(spreads: np.ndarray, freedom: int) -> np.ndarray:
+    """Among many metrics one looks noisiest by luck. This takes off what luck explains, as James and Stein do."""
+    logs = np.log(spreads)
+    if len(logs) < 4 or not logs.var():
+        return spreads
+    luck = (len(logs) - 3) / (2 * _SHAMOS_EFFICIENCY * freedom)
+    kept = max(1 - luck / (len(logs) * logs.var()), 0)
+    return np.exp(logs.mean() + kept * (logs - logs.mean()))
+
+
+def _chances_to_settle(x: np.ndarray, y: np.ndarray, spread: float, alpha: float, margin: float) -> np.ndarray:
+    """For each count in `_EXTRA`, the chance that the interval then leaves out 1 or lies within the margin.
+
+    It is the lower of two: if the shift so far is real, and if it is only noise, as between two unchanged builds.
+    """
+    have = np.array([[len(x)], [len(y)]])
+    total = have + _EXTRA
+    reach = spread * _reach_in_errors(len(x) + len(y) - 2, alpha) * np.sqrt((1 / total).sum(0))
+    inside = np.clip(math.log1p(margin) - reach, 0, reach)
+    shift = np.median(y) - np.median(x)
+    chances = []
+    for mean, variance in (
+        (shift, 1 / have - 1 / total),
+        (shift * have.min() / total.min(0), _EXTRA / total**2),
+    ):
+        deviation = spread * np.sqrt(variance.sum(0))
+        still_open = sum(ndtr((reach - at) / deviation) - ndtr((inside - at) / deviation) for at in (mean, -mean))
+        chances.append(1 - still_open)
+    return np.min(chances, axis=0)
+
+
+@cache
+def _reach_in_errors(freedom: int, alpha: float) -> np.ndarray:
+    """Half an interval, in standard errors, after each count in `_EXTRA`. Ranks are 95% as efficient as means."""
+    return stdtrit(freedom + 2 * _EXTRA, 1 - alpha / 2) * math.sqrt(math.pi / 3)
 
 
 def _paired(ratios: np.ndarray, alpha: float) -> Estimate:
