@@ -13,6 +13,7 @@ from titan.plan.choices import GLOBAL_BATCH, SCHEDULE
 from titan.plan.hardware import ByHand
 from titan.plan.job import check_plannable, describe_job
 from titan.plan.predict import predict
+from titan.plan.ranges import fit_warnings
 from titan.plan.records import calibrated_cluster
 from titan.plan.search import MOST_RANKS, Candidate, Search
 from titan.report import plan as plan_report
@@ -112,12 +113,14 @@ def run(argv: list[str]) -> int:
         candidates = [search.smallest() or _explain_no_layout(search, least)]
     whole_run = config.training.steps * candidates[0].prediction.job.layout.tokens_per_step
     tokens = args.tokens or (whole_run if args.price else None)
-    plan = plan_report.Plan(config, given, candidates, not args.as_is, least, tokens, args.price)
+    plan = plan_report.Plan(config, given, candidates, not args.as_is, least, tokens, args.price, args.config)
     sweep = (
         args.sweep and candidates[0].prediction.fits and plan_report.as_sweep(plan, _seen_from(args.sweep, args.config))
     )
 
     if args.json:
+        for warning in fit_warnings(cluster):
+            log.warning(warning)
         print_json(plan_report.as_json(plan))
     else:
         print(to_text(plan_report.as_blocks(plan)), end="")

@@ -55,6 +55,7 @@ class Cluster:
     network: Link | None = None  # between nodes, for each rank
     constants: Constants = field(default_factory=Constants)
     notes: tuple[str, ...] = ()  # where the figures come from
+    fit: tuple[float, ...] = ()  # predicted over measured time, of each case that calibrated it
 
     def share(self, ranks: int) -> float:
         return 1.0 if self.gpu else 1 / min(ranks, self.ranks_per_node)

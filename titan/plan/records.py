@@ -82,6 +82,7 @@ def calibrated_cluster(name: str | None, hand: ByHand, sources: Sequence[Path]) 
     if not (observations := observe([record for record in records if record.kind == "train"])):
         return cluster
     cluster = calibrate(cluster, observations)
-    worst = max(abs(one.prediction(cluster).step_time_s / one.step_time_s - 1) for one in observations)
+    fit = tuple(one.prediction(cluster).step_time_s / one.step_time_s for one in observations)
+    worst = max(abs(ratio - 1) for ratio in fit)
     note = f"{len(observations)} measured case{'s' * (len(observations) > 1)}, fitted to within {worst:.1%}"
-    return replace(cluster, notes=(*cluster.notes, note))
+    return replace(cluster, notes=(*cluster.notes, note), fit=fit)

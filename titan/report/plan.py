@@ -7,6 +7,7 @@ from typing import Any
 from titan.plan.choices import ASYNC, SHARD, Settings
 from titan.plan.cluster import USABLE_MEMORY
 from titan.plan.predict import Prediction
+from titan.plan.ranges import Range, fit_warnings, memory_range, speed_range
 from titan.plan.search import MOST_RANKS, Candidate
 from titan.report.document import Block, Items, Paragraph, Table
 from titan.spec.config import JobConfig
@@ -14,6 +15,7 @@ from titan.spec.errors import InputError
 from titan.spec.hardware import GIB
 from titan.spec.load import setting_of
 from titan.spec.overrides import override_words
+from titan.spec.shapes import divisors
 from titan.spec.toml import as_toml
 
 _SWEEP_STEPS = 20
@@ -35,6 +37,7 @@ class Plan:
     least_ranks: int | None = None
     tokens: float | None = None
     price: float | None = None  # of a GPU for an hour
+    source: str = "debug_model"  # the config's file or preset, as the user named it
 
     def overrides(self, candidate: Candidate) -> Settings:
         return self.given | candidate.settings
@@ -47,6 +50,21 @@ class Plan:
             if setting_of(self.config, key) not in (value, *([-1] if key == SHARD else []))
         }
         return shlex.join(override_words(settings))
+
+    def launch_line(self, candidate: Candidate) -> str:
+        """On several nodes, each runs it with its own two variables."""
+        cluster, ranks = candidate.prediction.cluster, candidate.prediction.job.layout.world_size
+        nproc = max(count for count in divisors(ranks) if count <= cluster.ranks_per_node)
+        words = [shlex.join(["titan", "train", f"--config={self.source}", f"--nproc={nproc}"])]
+        if ranks > nproc:
+            words.append(f'--nnodes={ranks // nproc} --node-rank="$NODE_RANK" --rdzv-endpoint="$NODE_0:29500"')
+        if not cluster.gpu and self.config.job.device != "cpu":
+            words.append("--job.device=cpu")
+        return " ".join([*words, self.words(candidate)]).rstrip()
+
+    def budget_ranges(self, prediction: Prediction) -> dict[str, Range]:
+        slow, fast = (prediction.tokens_per_s_per_device / rate for rate in speed_range(prediction))
+        return {key: (value * fast, value * slow) for key, value in self.budget(prediction).items()}
 
     def budget(self, prediction: Prediction) -> dict[str, float]:
         if self.tokens is None:
@@ -67,6 +85,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "usable_memory_bytes": round(cluster.usable_bytes(ranks)),
         "sources": list(cluster.notes),
         "constants": asdict(cluster.constants),
+        "warnings": fit_warnings(cluster),
         "least_gpus": plan.least_ranks,
         "candidates": [
             {
@@ -84,6 +103,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
                 "seconds": one.seconds._asdict(),
                 "limit": _ranked_costs(one)[0][0],
                 **plan.budget(one),
+                "ranges": {
+                    "tokens_per_s_per_device": speed_range(one),
+                    "peak_memory_bytes": memory_range(one),
+                    **plan.budget_ranges(one),
+                },
+                "command": plan.launch_line(candidate),
             }
             for candidate in plan.candidates
         ],
@@ -105,23 +130,31 @@ def recomputation_text(prediction: Prediction) -> str:
 
 
 def _speed_row(plan: Plan, one: Prediction) -> dict[str, str]:
-    job, budget = one.job, plan.budget(one)
+    job, budget, ranges = one.job, plan.budget(one), plan.budget_ranges(one)
     costs = [f"{_COSTS.get(name, name)} {seconds / one.step_time_s:.0%}" for name, seconds in _ranked_costs(one)[:2]]
-    return {
+    row = {
         "Layout": layout_text(one),
         "Micro-batches": f"{job.microbatches * job.layout.accumulation} of {job.slice.rows}",
         "Recompute": recomputation_text(one),
-        "Tokens/s/device": f"{one.tokens_per_s_per_device:,.0f}",
+        "Tokens/s/device": _with_range(one.tokens_per_s_per_device, speed_range(one), ",.0f"),
         "MFU": f"{one.mfu():.1%}",
         "Limited by": ", ".join(costs),
-        **({"Days": f"{budget['days']:,.1f}" if budget["days"] >= 1 else f"{budget['days']:.2g}"} if budget else {}),
-        **({"Cost": f"{budget['cost']:,.{0 if budget['cost'] >= 100 else 2}f}"} if "cost" in budget else {}),
     }
+    if days := budget.get("days"):
+        row["Days"] = _with_range(days, ranges["days"], ",.1f" if days >= 1 else ".2g")
+    if cost := budget.get("cost"):
+        row["Cost"] = _with_range(cost, ranges["cost"], ",.0f" if cost >= 100 else ",.2f")
+    return row
+
+
+def _with_range(value: float, within: Range, form: str) -> str:
+    return f"{value:{form}} ({within[0]:{form}} to {within[1]:{form}})"
 
 
 def _memory_row(one: Prediction) -> dict[str, str]:
-    sizes = {"Memory, GiB": one.peak_memory_bytes} | one.memory_parts
-    return {name: f"{size / GIB:,.{1 if one.peak_memory_bytes > 10 * GIB else 2}f}" for name, size in sizes.items()}
+    form, (low, high) = ",.1f" if one.peak_memory_bytes > 10 * GIB else ",.2f", memory_range(one)
+    whole = _with_range(one.peak_memory_bytes / GIB, (low / GIB, high / GIB), form)
+    return {"Memory, GiB": whole} | {name: f"{size / GIB:{form}}" for name, size in one.memory_parts.items()}
 
 
 def _numbered(rows: list[dict[str, str]]) -> Table:
@@ -146,12 +179,16 @@ def as_blocks(plan: Plan) -> list[Block]:
     if plan.searched:
         words = [plan.words(candidate) or "(the config as it is)" for candidate in plan.candidates]
         blocks.append(Table(["", "Overrides"], [[str(number), text] for number, text in enumerate(words, 1)]))
+    blocks += [Paragraph(f"Warning: {text}.") for text in fit_warnings(cluster)]
     if plan.config.model.document_masking:
         blocks.append(Items(["attention is counted over whole sequences; with model.document_masking it is faster"]))
     if not first.fits:
         return [*blocks, Paragraph(_no_fit(plan, usable))]
     ending = f"{'These fit' if len(predictions) > 1 else 'It fits'} in {usable}."
-    return [*blocks, Paragraph(ending), Paragraph(_dry_run(first))]
+    ending += " The ranges span the planner's errors on measured runs; `titan tune` measures instead."
+    where = ", on each node, with its number and the first node's host" * (layout.world_size > cluster.ranks_per_node)
+    launch = [Paragraph(f"To launch the first{where}:"), Paragraph(plan.launch_line(plan.candidates[0]))]
+    return [*blocks, Paragraph(ending), *launch, Paragraph(_dry_run(first))]
 
 
 def _dry_run(one: Prediction) -> str:
