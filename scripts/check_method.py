@@ -1,4 +1,4 @@
-"""Measures how often compare, history and bisect are right. docs/statistics.md holds the figures.
+"""Measures how often compare, history, bisect and tune are right. docs/statistics.md holds the figures.
 
 python scripts/check_method.py simulate [--trials 2000]   seeded simulations of the real code paths
 python scripts/check_method.py real                       three trials with the real trainer
@@ -22,10 +22,13 @@ from titan.bench.interleave import compare_until_decided
 from titan.bench.job import BenchJob
 from titan.bench.measure import measure_job
 from titan.bench.sweep import load_sweep
+from titan.bench.tune.race import race
 from titan.results.changes import find_changes
 from titan.results.compare import Comparison, Rules, compare
 from titan.results.loss import loss_gap
 from titan.results.read import THROUGHPUT, TORCHBENCH, Launch, Results, load_results
+from titan.results.tuning import Entry, Sample
+from titan.spec.layout import Layout
 from titan.spec.record import RunRecord
 
 NOISE = 0.02
@@ -127,6 +130,27 @@ def bisect_rates(trials: int, slowdown: float, outliers: float = 0) -> tuple[flo
     return found, wrong, calls_made
 
 
+def tune_rates(trials: int, gain: float, spread: float = 0.05) -> tuple[float, float, float]:
+    """Eight challengers, one of them `gain` faster than the rest and the current settings.
+
+    The share that claims a gain, the share whose interval holds the finalist's true one, and measured over true.
+    """
+    rng, outcomes, layout = default_rng(0), [], Layout(1, 1, 1, 1, 1, 1, 1, 1)
+
+    def measure(entry: Entry) -> Sample:
+        speed = entry.settings["speed"] * rng.lognormal(0, spread)
+        return Sample(speed, speed * (1 + spread), 1)
+
+    for _ in range(trials):
+        current, *others = (Entry(str(n), {"speed": 1 + gain * (n == 4)}, layout, "none") for n in range(9))
+        tuning = race(current, others, len(others), measure, max_repeats=8)
+        assert tuning.finalist and tuning.gain and tuning.gain.interval
+        (low, high), true = tuning.gain.interval, tuning.finalist.settings["speed"]
+        outcomes.append((tuning.winner is not current, low <= true <= high, tuning.gain.value / true))
+    claimed, covered, ratio = np.mean(outcomes, axis=0)
+    return claimed, covered, ratio
+
+
 def advise(trials: int) -> None:
     for repeats in (3, 5, 10):
         plain, gated = gate_rates(trials, repeats)
@@ -154,6 +178,11 @@ def simulate(trials: int) -> int:
         found, wrong, calls = bisect_rates(trials, slowdown, outliers)
         name = f"{slowdown:.0%} culprit, {outliers:.0%} outliers"
         print(f"bisect, {name}: right {found:.1%}, wrong {wrong:.1%}, {calls:.0f} launches")
+    for gain in (0, 0.1, 0.2):
+        claimed, covered, ratio = tune_rates(trials, gain)
+        print(
+            f"tune, {gain:.0%} to gain: claims one {claimed:.1%}, interval holds {covered:.1%}, bias {ratio - 1:+.1%}"
+        )
     return 0
 
 

@@ -18,6 +18,7 @@ SCHEDULE, MICROBATCH = "parallelism.pipeline_parallel_schedule", "parallelism.pi
 RESHARD, ASYNC = "parallelism.fsdp_reshard_after_forward", "parallelism.enable_async_tensor_parallel"
 LOCAL_BATCH, GLOBAL_BATCH, CHUNKS = "training.local_batch_size", "training.global_batch_size", "training.loss_chunks"
 MODE, OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
+SEARCHED = (TP, CP, PP, REPLICATE, SHARD, SCHEDULE, MICROBATCH, RESHARD, ASYNC, LOCAL_BATCH, CHUNKS, MODE, OPTION)
 
 ALL_CHUNKS = (0, 1, 2, 4, 8, 16, 32, 64)
 # Larger micro-batches are no faster, so they are not tried.

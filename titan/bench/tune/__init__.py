@@ -1,0 +1,1 @@
+"""`titan tune`: measures candidate layouts of a job, and writes the fastest as a job file."""

@@ -1,0 +1,121 @@
+"""The settings that `titan tune` tries, in order: the planner's where it has a model of the job, then nearby ones."""
+
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from titan.bench.job import BenchJob
+from titan.plan.choices import LOCAL_BATCH, RESHARD, SCHEDULE, SHARD, Settings
+from titan.plan.cluster import Cluster
+from titan.plan.hardware import ByHand
+from titan.plan.job import check_plannable, describe_job
+from titan.plan.nearby import nearby_settings
+from titan.plan.predict import predict
+from titan.plan.records import calibrated_cluster
+from titan.plan.search import Search
+from titan.report.plan import layout_text
+from titan.results.tuning import Entry
+from titan.spec.check import check_job
+from titan.spec.config import JobConfig
+from titan.spec.errors import ConfigError, InputError
+from titan.spec.layout import keeps_weights
+from titan.spec.load import changed, setting_of
+from titan.spec.shapes import DecoderShape, Shape, divisors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: JobConfig  # with its global batch set
+    shape: Shape
+    ranks: int
+    device: str
+    fixed: Collection[str] = ()  # keys that no candidate changes
+
+
+@dataclass(frozen=True)
+class Candidates:
+    current: Entry
+    challengers: list[Entry]  # more than are wanted, to stand in for those that do not run
+    unplanned: str = ""  # why the planner gave none of them
+
+
+def find_candidates(job: Job, top: int, cluster: Cluster | None, folder: Path, timeout_s: float) -> Candidates:
+    """Without a `cluster`, it measures this machine into `folder`."""
+    planned, unplanned = list[Settings](), ""
+    try:
+        check_plannable(job.config, pipelined=SCHEDULE in job.fixed)
+        cluster = replace(cluster or _measure_machine(job, folder, timeout_s), ranks_per_node=job.ranks)
+        assert isinstance(job.shape, DecoderShape)
+        planned = _planned(Search(job.config, job.shape, cluster, job.ranks, job.fixed), top)
+    except InputError as error:
+        cluster, unplanned = None, str(error).partition(";")[0]
+    current = _entry(job, {}, cluster)
+    found = {_work(job, current): current}
+    for settings in (*planned, *nearby_settings(job.config, current.layout, job.fixed)):
+        with suppress(ConfigError):
+            entry = _entry(job, settings, cluster)
+            found.setdefault(_work(job, entry), entry)
+    challengers = [replace(entry, name=str(number)) for number, entry in enumerate(found.values()) if number]
+    return Candidates(current, challengers, unplanned)
+
+
+def _planned(search: Search, top: int) -> list[Settings]:
+    """The best of each layout comes first. More recomputation in one of them can win only if it runs out of memory."""
+    layouts = top + 1  # one may be the user's own
+    best = search.best(layouts * len(search.choices.recomputations()))
+    leaders: dict[str, Settings] = {}
+    for one in best:
+        leaders.setdefault(layout_text(one.prediction), one.settings)
+    # To the planner a larger batch is never slower. It knows nothing of caches.
+    halved = [
+        one.settings | {LOCAL_BATCH: divisors(rows)[-2]}
+        for one in best[:1]
+        if (rows := one.settings[LOCAL_BATCH]) > 1 and LOCAL_BATCH not in search.fixed
+    ]
+    reserves = [one.settings for one in (*best[: 2 * top + 1], search.smallest()) if one]
+    return [*list(leaders.values())[:layouts], *halved, *reserves]
+
+
+def _measure_machine(job: Job, folder: Path, timeout_s: float) -> Cluster:
+    log.info("measuring the machine, for the planner")
+    path, small = folder / "machine.json", ["--max-mib=8"] * (job.device == "cpu")
+    words = ["machine", f"--nproc={job.ranks}", f"--device={job.device}", f"--out={path}", *small]
+    ending = BenchJob(None).run(words, folder / "machine.log", timeout_s)
+    if not path.exists():
+        raise InputError(f"`titan machine` failed ({ending.log} says why)")
+    if ending.failure:  # it has measured, and found a fault
+        log.warning(f"`titan machine` doubts this machine; see {ending.log}")
+    return calibrated_cluster(None, ByHand(), [path])
+
+
+def _entry(job: Job, settings: Settings, cluster: Cluster | None) -> Entry:
+    """Raises the `ConfigError` that the trainer would."""
+    if SHARD in settings and SHARD not in job.fixed:
+        settings = settings | {SHARD: -1}  # the ranks left over, which suits any number of them
+    own = {key: value for key, value in settings.items() if value != setting_of(job.config, key)}
+    config = changed(job.config, own)
+    recomputing = config.activation_checkpoint
+    kind = recomputing.selective_ac_option if recomputing.mode == "selective" else recomputing.mode
+    kind = "full" if kind == "1" else f"1 layer in {kind}" if kind.isdecimal() else kind
+    entry = Entry("current", own, check_job(config, job.ranks, job.shape), kind)
+    if len({keeps_weights(one.parallelism, one.training, entry.layout) for one in (config, job.config)}) == 1:
+        own.pop(RESHARD, None)  # in this layout the user's own policy does the same
+    if cluster and isinstance(job.shape, DecoderShape):
+        with suppress(InputError):  # the user's own schedule may be one that it has no model of
+            check_plannable(config, pipelined=entry.layout.pp > 1)
+            one = predict(describe_job(config, job.shape, job.ranks, cluster.gpu), cluster)
+            entry.predicted_speed, entry.predicted_memory_bytes = one.tokens_per_s_per_device, one.peak_memory_bytes
+    return entry
+
+
+def _work(job: Job, entry: Entry) -> tuple[object, ...]:
+    """Entries that share this differ only in settings that do nothing."""
+    config, layout = changed(job.config, entry.settings), entry.layout
+    own = config.parallelism
+    pipeline = layout.pp > 1 and (own.pipeline_parallel_schedule, own.pipeline_parallel_microbatch_size)
+    keeps = layout.dp * layout.cp > 1 and keeps_weights(own, config.training, layout)
+    return layout, entry.recomputation, config.training.loss_chunks, pipeline, keeps
