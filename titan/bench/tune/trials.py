@@ -49,7 +49,8 @@ class Trials:
         # One schedule for launches of any length, so that their losses compare.
         total = max(self.config.lr_scheduler.total_steps or self.config.training.steps, self._warmup + MOST_STEPS)
         settings = {"lr_scheduler.total_steps": total, "metrics.warmup_steps": self._warmup, "checkpoint.load_step": -1}
-        quiet = changed(self.config, dict.fromkeys(_QUIET, False) | settings | {"job.dump_folder": str(self.folder)})
+        own_work = {"debug.corruption_check_freq": 0, "job.dump_folder": str(self.folder)}
+        quiet = changed(self.config, dict.fromkeys(_QUIET, False) | settings | own_work)
         write_atomically(self.folder / "trial.toml", as_toml(quiet.model_dump(mode="json")))
 
     def measure(self, entry: Entry) -> Sample:
