@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
-# From the checkout:  CONFIG_FILE=llama_70b sbatch --nodes 8 multinode_trainer.slurm [overrides]
-# Every node must see the checkout. With checkpoint.enable, the job saves five minutes before its time
-# runs out and when it is pre-empted; submitting it again resumes.
+# From the checkout:  CONFIG_FILE=llama_70b sbatch --nodes 8 multinode_trainer.slurm [command] [options]
+# It sets up .venv, and then runs the script that `titan slurm` prints. Every node must see the checkout.
 #SBATCH --job-name=titan
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
@@ -13,13 +12,4 @@ set -euo pipefail
 source "${SLURM_SUBMIT_DIR:?submit this script with sbatch}/scripts/environment.sh"
 use_environment
 
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-endpoint=$first_node:${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-
-# Slurm signals the batch shell too; it must stay until the ranks have saved.
-trap : TERM USR1
-# A node that fails ends the others, which would wait for it until comm.init_timeout_seconds.
-# SLURM_NODEID differs on each node, so the inner shell expands it.
-srun --cpu-bind=none --kill-on-bad-exit=1 bash -c 'exec "$@" --node-rank "$SLURM_NODEID"' titan \
-    "$python" -m titan train --config "${CONFIG_FILE:-llama_8b}" --nproc "${NGPU:-auto}" \
-    --nnodes "$SLURM_JOB_NUM_NODES" --rdzv-endpoint "$endpoint" "$@"
+TITAN_PYTHON=$python exec bash "$titan_root/titan/runtime/nodes.slurm" "$@"

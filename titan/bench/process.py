@@ -1,9 +1,11 @@
 """Runs one child process with a log and a time limit, and never leaves it behind."""
 
+import math
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,17 +42,21 @@ def run_process(
     variables: Mapping[str, str] | None = None,
     cwd: Path | None = None,
     if_cut_short: Sequence[str] = (),
+    is_futile: Callable[[], bool] = lambda: False,
 ) -> Ending:
     """A string is a shell command. It gets a process group, since a shell does not pass signals on.
 
-    The command `if_cut_short` runs if this process is stopped or killed before the child ends.
+    The command `if_cut_short` runs if this process is stopped or killed before the child ends. The child is stopped,
+    as if its time were up, once `is_futile` says so.
     """
     with reaping(if_cut_short) as reaper:
         child = _start(command, log, variables or {}, cwd)
         try:
             reaper.add(child.pid)
-            return Ending(child.wait(timeout_s), log)
-        except subprocess.TimeoutExpired:
+            deadline = time.monotonic() + (timeout_s or math.inf)
+            while (left_s := deadline - time.monotonic()) > 0 and not is_futile():
+                with suppress(subprocess.TimeoutExpired):
+                    return Ending(child.wait(min(left_s, 1)), log)
             return Ending(None, log, timeout_s)
         finally:
             if child.returncode is None:

@@ -3,29 +3,34 @@
 import argparse
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError
+from titan.spec.disks import check_writable
+from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import DEFAULTS, load_config
 from titan.spec.overrides import parse_overrides
 from titan.spec.record import new_run_id
 
 CONFIG_OPTIONS = ("--config", "--job.config_file", "--job.config-file")
+_LONGEST_S = 7 * 24 * 3600
 
 
 def new_parser(command: str, description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(prog=f"titan {command}", description=description, allow_abbrev=False)
 
 
-def job_parser(command: str, description: str) -> argparse.ArgumentParser:
+def job_parser(
+    command: str, description: str | None, default: str | None = "debug_model", about: str = ""
+) -> argparse.ArgumentParser:
     parser = new_parser(command, description)
     parser.usage = f"titan {command} --config FILE [options] [--section.key value ...]"
     parser.epilog = "Any key of the config can be overridden, as in --training.steps 100; `titan config` lists them."
-    about = "a TOML file or a preset's name (default: debug_model)"
-    parser.add_argument(*CONFIG_OPTIONS, dest="config", metavar="FILE", default="debug_model", help=about)
+    about = f"a TOML file or a preset's name (default: {about or default})"
+    parser.add_argument(*CONFIG_OPTIONS, dest="config", metavar="FILE", default=default, help=about)
     return parser
 
 
@@ -74,6 +79,22 @@ def seconds(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} should be a positive number of seconds")
     return float(text)
+
+
+def duration(text: str) -> float:
+    """Seconds, from `90`, `90s`, `10m` or `1.5h`."""
+    found = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|)", text.strip().lower())
+    total = float(found[1]) * {"m": 60, "min": 60, "h": 3600}.get(found[2], 1) if found else 0
+    if not 1 <= total <= _LONGEST_S:
+        raise argparse.ArgumentTypeError(f"{text!r} should be a time from 1s to 168h, such as 90s, 10m or 2h")
+    return total
+
+
+def check_output(path: Path, example: str) -> None:
+    """For an --out that is one file."""
+    if path.is_dir():
+        raise InputError(f"--out {path} is a folder; name a file, such as {path / example}")
+    check_writable(path.parent, "--out")
 
 
 def fraction(text: str) -> float:

@@ -16,19 +16,22 @@ from titan.spec.errors import TitanError
 
 # Each is a module of this package with `run(argv) -> exit code`.
 COMMANDS = {
+    "qualify": "say whether a cluster is good, and name what is at fault",
     "train": "train a model and measure it",
     "config": "check a config and print it resolved",
     "prepare": "tokenize text into the token cache",
     "export": "write a checkpoint as a Hugging Face model",
     "verify": "check a config's layout and optimizations against one plain process",
     "plan": "predict memory and speed, and find the best layout",
-    "machine": "measure matmul, memory and collective ceilings",
+    "tune": "measure the best layouts, and write the fastest as a job file",
+    "machine": "measure ranks, links and collectives, or burn them in",
     "micro": "time optimizer steps or sharded embeddings, in one launch",
     "bench": "run a sweep, each repeat in a fresh process",
     "compare": "say whether two sets of results differ",
     "history": "find lasting changes and flapping in a series of results",
     "bisect": "find the commit that changed a metric",
     "report": "write tables and plots from results",
+    "slurm": "print a Slurm script that runs a command on every node",
 }
 
 

@@ -1,5 +1,6 @@
 """What the commands that run as several ranks share, so that each failure is told exactly once."""
 
+import argparse
 import os
 import time
 from collections.abc import Iterator
@@ -7,13 +8,46 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from titan.cli.arguments import at_least
 from titan.runtime import torchrun
-from titan.runtime.launch import launch
+from titan.runtime.launch import Nodes, launch
 from titan.spec.disks import WriteError
-from titan.spec.errors import TitanError
+from titan.spec.errors import InputError, TitanError
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, read_record, run_folder
 
 _AFTERMATH_S = 5  # after a hang, a process that rank 0 leaves behind ends the record with the cause
+
+
+def add_node_options(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--nproc",
+        type=lambda text: text if text == "auto" else at_least(1)(text),
+        metavar="N",
+        help=f"ranks on this node (default: {default}); `auto` is every GPU, or 2 ranks without one",
+    )
+    parser.add_argument("--nnodes", type=at_least(1), default=1, metavar="N", help="nodes in the job")
+    parser.add_argument("--node-rank", type=int, default=0, metavar="N", help="this node's number, from 0")
+    parser.add_argument("--rdzv-endpoint", metavar="HOST:PORT", help="where the nodes meet: a free port on node 0")
+
+
+def nodes_of(args: argparse.Namespace, must_meet: bool = True) -> Nodes | None:
+    """None for one node."""
+    if args.nnodes > 1 and must_meet and not args.rdzv_endpoint:
+        raise InputError(f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT, a free port on node 0")
+    if not 0 <= args.node_rank < args.nnodes:
+        raise InputError(f"--node-rank {args.node_rank} is not among --nnodes {args.nnodes}; count from 0")
+    return Nodes(args.nnodes, args.node_rank, args.rdzv_endpoint) if args.nnodes > 1 else None
+
+
+def count_local_ranks(nproc: int | str, device: str) -> int:
+    """`device` is as in `job.device`."""
+    if isinstance(nproc, int):
+        return nproc
+    import torch
+
+    from titan.runtime.world import device_type
+
+    return torch.cuda.device_count() if device_type(device) == "cuda" else 2
 
 
 @contextmanager

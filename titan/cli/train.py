@@ -4,13 +4,12 @@ import argparse
 import logging
 import os
 
-from titan.cli.arguments import at_least, job_parser, parse_job
-from titan.cli.ranks import launch_recorded, said_once
+from titan.cli.arguments import job_parser, parse_job
+from titan.cli.ranks import add_node_options, count_local_ranks, launch_recorded, nodes_of, said_once
 from titan.data.precheck import check_inputs
 from titan.data.sources import is_hub_name
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
-from titan.runtime.launch import Nodes
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
@@ -24,15 +23,7 @@ from titan.workloads.hf.files import weights_file
 
 def _parser() -> argparse.ArgumentParser:
     parser = job_parser("train", "Train a model and measure it.")
-    parser.add_argument(
-        "--nproc",
-        type=lambda text: text if text == "auto" else at_least(1)(text),
-        metavar="N",
-        help="ranks on this node (default: 1); `auto` is every GPU, or 2 ranks without one",
-    )
-    parser.add_argument("--nnodes", type=at_least(1), default=1, metavar="N", help="nodes in the job")
-    parser.add_argument("--node-rank", type=int, default=0, metavar="N", help="this node's number, from 0")
-    parser.add_argument("--rdzv-endpoint", metavar="HOST:PORT", help="where the nodes meet: a free port on node 0")
+    add_node_options(parser, "1")
     return parser
 
 
@@ -51,9 +42,8 @@ def run(argv: list[str]) -> int:
         check_job(start.config, world_size, start.shape)
         _check_means(config, start, 1 if simulated else local_ranks, first_node)
     if world_size > 1 and not under_torchrun and not simulated:
-        meeting = Nodes(args.nnodes, args.node_rank, args.rdzv_endpoint) if args.nnodes > 1 else None
         words, timeout_s = ["train", "--config", args.config, *args.overrides], config.comm.init_timeout_seconds
-        return launch_recorded(words, local_ranks, config.job.dump_folder, nodes=meeting, timeout_s=timeout_s)
+        return launch_recorded(words, local_ranks, config.job.dump_folder, nodes=nodes_of(args), timeout_s=timeout_s)
 
     from titan.train.borrowed import borrowed_process
     from titan.train.run import run_rank
@@ -97,15 +87,6 @@ def _count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bo
         if config.comm.mode != "default" and place.size > 1:
             raise InputError(f'comm.mode="{config.comm.mode}" stands for all ranks in one process; drop torchrun')
         return place.local_size or place.size, place.size
-    if args.nnodes > 1 and config.comm.mode == "default" and not args.rdzv_endpoint:
-        raise InputError(f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT, a free port on node 0")
-    if not 0 <= args.node_rank < args.nnodes:
-        raise InputError(f"--node-rank {args.node_rank} is not among --nnodes {args.nnodes}; count from 0")
-    nproc = args.nproc or 1
-    if nproc == "auto":
-        import torch
-
-        from titan.runtime.world import device_type
-
-        nproc = torch.cuda.device_count() if device_type(config.job.device) == "cuda" else 2
+    nodes_of(args, must_meet=config.comm.mode == "default")
+    nproc = count_local_ranks(args.nproc or 1, config.job.device)
     return nproc, nproc * args.nnodes

@@ -4,14 +4,16 @@ import json
 import logging
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
-from titan.cli.arguments import at_least, job_parser, parse_job
-from titan.cli.ranks import said_once
+from titan.cli.arguments import check_output, job_parser, parse_job
+from titan.cli.ranks import add_node_options, count_local_ranks, nodes_of, said_once
 from titan.runtime import torchrun
 from titan.runtime.launch import launch
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError, InputError
+from titan.spec.files import write_atomically
 from titan.train.resume.start import first_start
 from titan.workloads.custom.importing import find_builder
 
@@ -26,7 +28,8 @@ _SIZES = {
 
 def run(argv: list[str]) -> int:
     parser = job_parser("verify", "Train five steps in a config's layout, and compare with one plain float64 process.")
-    parser.add_argument("--nproc", type=at_least(1), default=1, metavar="N", help="ranks on this node (default: 1)")
+    add_node_options(parser, "1")
+    parser.add_argument("--out", type=Path, help="also write every check to this JSON file")
     parser.add_argument("--json", action="store_true", help="print every check as JSON")
     if torchrun.is_worker():
         logging.getLogger("titan.spec").setLevel(logging.ERROR)
@@ -40,18 +43,24 @@ def run(argv: list[str]) -> int:
     from titan.train.preflight import check_machine
     from titan.verify.judge import verify_rank
 
-    under_torchrun = torchrun.started_this() or torchrun.is_worker(args.nproc > 1)  # workers get our --nproc too
+    nproc, nodes = count_local_ranks(args.nproc or 1, config.job.device), nodes_of(args)
+    ranks = nproc * args.nnodes
+    under_torchrun = torchrun.started_this() or torchrun.is_worker(ranks > 1)  # workers get our --nproc too
+    if args.out and not (args.node_rank or torchrun.place().rank):
+        check_output(args.out, "verify.json")
     shape = first_start(config, thorough=False).shape
-    check_job(config, torchrun.place().size if under_torchrun else args.nproc, shape)
-    check_machine(config, 1 if under_torchrun else args.nproc)
+    check_job(config, torchrun.place().size if under_torchrun else ranks, shape)
+    check_machine(config, 1 if under_torchrun else nproc)
     if config.model.is_custom:
         find_builder(config.model.name)
-    if args.nproc > 1 and not under_torchrun:
-        return launch("titan", ["verify", *argv], args.nproc)
+    if ranks > 1 and not under_torchrun:
+        return launch("titan", ["verify", *argv], nproc, nodes, config.comm.init_timeout_seconds)
     with said_once(InputError), borrowed_process(), redirect_stdout(sys.stderr):  # a user's model may print
         result = verify_rank(config, shape)
     if result is None:
         return 0
+    if args.out:
+        write_atomically(args.out, json.dumps(result, indent=2) + "\n")
     print(json.dumps(result, indent=2) if args.json else "\n".join(_lines(result)))
     return 0 if result["passed"] else 1
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from titan.micro.timing import seconds_per_call
 from titan.runtime.world import World
+from titan.spec.measures import COLLECTIVES
 
 # PyTorch 2.13 renamed both, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -21,19 +22,28 @@ def bus_bytes_per_s(collective: str, message_bytes: int, ranks: int, seconds: fl
     return trips * (ranks - 1) / ranks * message_bytes / seconds
 
 
-def measure_collectives(world: World, message_bytes: int) -> list[dict[str, Any]]:
+def collective(
+    name: str, message_bytes: int, device: torch.device, group: dist.ProcessGroup | None = None
+) -> tuple[Callable[[], object], int]:
+    """The operation, and the bytes of its whole buffer, which splits evenly over the ranks."""
+    size = dist.get_world_size(group)
     # Zeros, since sums of anything else would overflow over the repeats.
-    shard = torch.zeros(max(message_bytes // 4 // world.size, 1), device=world.device)
-    whole = shard.repeat(world.size)
+    shard = torch.zeros(max(message_bytes // 4 // size, 1), device=device)
+    whole = shard.repeat(size)
     operations: dict[str, Callable[[], object]] = {
-        "all_reduce": lambda: dist.all_reduce(whole),
-        "all_gather": lambda: _all_gather(whole, shard),
-        "reduce_scatter": lambda: _reduce_scatter(shard, whole),
+        "all_reduce": lambda: dist.all_reduce(whole, group=group),
+        "all_gather": lambda: _all_gather(whole, shard, group),
+        "reduce_scatter": lambda: _reduce_scatter(shard, whole, group=group),
     }
+    return operations[name], whole.nbytes
+
+
+def measure_collectives(world: World, message_bytes: int) -> list[dict[str, Any]]:
     rows = []
-    for name, operation in operations.items():
+    for name in COLLECTIVES:
+        operation, nbytes = collective(name, message_bytes, world.device)
         by_rank = world.gather(seconds_per_call(operation, world))
         seconds = median(map(max, zip(*by_rank, strict=True)))
-        rate = bus_bytes_per_s(name, whole.nbytes, world.size, seconds)
-        rows.append({"collective": name, "bytes": whole.nbytes, "seconds": seconds, "bus_bytes_per_s": rate})
+        rate = bus_bytes_per_s(name, nbytes, world.size, seconds)
+        rows.append({"collective": name, "bytes": nbytes, "seconds": seconds, "bus_bytes_per_s": rate})
     return rows

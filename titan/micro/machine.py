@@ -1,26 +1,42 @@
-"""The worker of `titan machine`: every rank measures its own ceilings at the same time, then the links between."""
+"""The worker of `titan machine`: it measures, and leaves the judging to `results/acceptance`."""
 
-import socket
+import json
 import sys
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 
 from titan.metrics.ceiling import matmul_flops_per_s
+from titan.metrics.corruption import check_bits
 from titan.metrics.environment import describe_environment
-from titan.metrics.memory import take_peak
+from titan.micro.burn_in import burn_in
 from titan.micro.collectives import measure_collectives
+from titan.micro.probes import describe_ranks, probe_collectives, probe_links, probe_ranks
 from titan.micro.timing import seconds_per_call
+from titan.runtime import torchrun
+from titan.runtime.agreement import Disagreement
+from titan.runtime.cores import Load, busy_hosts
 from titan.runtime.dtypes import compute_dtype, dtype_name
 from titan.runtime.world import World, join_world
 from titan.spec.config import Training
+from titan.spec.measures import MIB
 from titan.spec.record import RunRecord
 
-MIB = 2**20
-SLOW = 0.85  # of the other ranks' median
 _ROUNDS = 3
+_BIT_REPEATS = 20
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's options."""
+
+    device: str
+    max_mib: int | None = None
+    message_mib: dict[str, int] = field(default_factory=dict)
+    ceilings: bool = True
+    burn_in: float | None = None
 
 
 def memory_bytes_per_s(world: World) -> float:
@@ -30,16 +46,6 @@ def memory_bytes_per_s(world: World) -> float:
     return 2 * source.nbytes / min(seconds_per_call(lambda: target.copy_(source), world))
 
 
-def slow_ranks(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    found = []
-    for key in ("matmul_flops_per_s", "memory_bytes_per_s"):
-        for one in ranks:
-            others = [other[key] for other in ranks if other is not one]
-            if others and (ratio := one[key] / median(others)) < SLOW:
-                found.append({"rank": one["rank"], "host": one["host"], "measure": key, "ratio": ratio})
-    return found
-
-
 def message_sizes(largest_bytes: int) -> list[int]:
     sizes = [largest_bytes]
     while sizes[-1] >= 8 * 2**12:
@@ -47,32 +53,59 @@ def message_sizes(largest_bytes: int) -> list[int]:
     return sizes[::-1]
 
 
-def measure_machine(world: World, largest_mib: int | None) -> RunRecord:
+def _ceilings(world: World, ranks: list[dict[str, Any]], dtype: torch.dtype, largest_bytes: int) -> dict[str, Any]:
+    """What the planner reads: the best rates with all ranks at work, and the collectives by message size."""
+    rounds = [(matmul_flops_per_s(world.device, dtype), memory_bytes_per_s(world)) for _ in range(_ROUNDS)]
+    best = dict(zip(("matmul_flops_per_s", "memory_bytes_per_s"), map(max, zip(*rounds, strict=True)), strict=True))
+    sizes = message_sizes(largest_bytes) if world.size > 1 else []
+    return {
+        "ranks": [one | own for one, own in zip(ranks, world.gather(best), strict=True)],
+        "collectives": [row for size in sizes for row in measure_collectives(world, size)],
+    }
+
+
+def measure_machine(world: World, request: Request) -> RunRecord:
     gpu = world.device.type == "cuda"
     dtype = compute_dtype(Training(), world.device.type)
-    record = RunRecord(kind="machine", environment=describe_environment(world.device))
+    record = RunRecord(kind="burn_in" if request.burn_in else "machine", environment=describe_environment(world.device))
     record.applied = {"device": world.device.type, "dtype": dtype_name(dtype)}
-    # A rank is slow only if even its best round is; one disturbed round says nothing about it.
-    rounds = [(matmul_flops_per_s(world.device, dtype), memory_bytes_per_s(world)) for _ in range(_ROUNDS)]
-    matmul, memory = map(max, zip(*rounds, strict=True))
-    own = {"rank": world.rank, "host": socket.gethostname(), "matmul_flops_per_s": matmul, "memory_bytes_per_s": memory}
-    ranks = world.gather(own | {"memory_capacity_bytes": take_peak(world.device).capacity_bytes})
-    sizes = message_sizes((largest_mib or (1024 if gpu else 32)) * MIB) if world.size > 1 else []
-    collectives = [row for size in sizes for row in measure_collectives(world, size)]
-    record.summary = {"ranks": ranks, "slow_ranks": slow_ranks(ranks), "collectives": collectives}
+    ranks = describe_ranks(world)
+    record.summary, load = {"ranks": ranks}, Load()
+    if request.burn_in:
+        series, mismatches, cards = burn_in(world, dtype, request.burn_in)
+        record.summary |= {"burn_in_s": request.burn_in, "cards": cards}
+    else:
+        largest = (request.max_mib or (1024 if gpu else 32)) * MIB
+        usual = largest if gpu else min(largest, 4 * MIB)
+        sizes = {measure: mib * MIB for measure, mib in request.message_mib.items()}
+        series = probe_ranks(world, ranks, dtype)
+        series += probe_links(world, ranks, min(usual, 256 * MIB)) + probe_collectives(world, ranks, usual, sizes)
+        mismatches = check_bits(world, dtype, 0, _BIT_REPEATS)
+        record.summary |= _ceilings(world, ranks, dtype, largest) if request.ceilings else {}
+    record.summary |= {
+        "series": [one.model_dump(exclude_none=True) for one in series],
+        "mismatches": [asdict(one) | {"message": str(one)} for one in mismatches],
+        "busy_hosts": busy_hosts(world.gather(load.read())),
+    }
     record.finish("ok")
     return record
 
 
-def work(device: str, largest_mib: int | None) -> RunRecord | None:
+def work(request: Request, timeout_s: float) -> RunRecord | None:
     """The record on rank 0, and None on the others."""
-    world = join_world(device, timeout_s=600, facts={"--max-mib": largest_mib or None})
-    record = measure_machine(world, largest_mib)
+    facts = {f"--{key.replace('_', '-')}": value for key, value in asdict(request).items() if key != "device"}
+    world = join_world(request.device, timeout_s, facts=facts)
+    record = measure_machine(world, request)
     world.close()
     return record if world.rank == 0 else None
 
 
 if __name__ == "__main__":
-    out, device, largest_mib = sys.argv[1:]
-    if result := work(device, int(largest_mib)):
-        result.write(Path(out))
+    out, options, timeout = sys.argv[1:]
+    try:
+        if result := work(Request(**json.loads(options)), float(timeout)):
+            result.write(Path(out))
+    except Disagreement as error:
+        if not torchrun.place().local_rank:
+            print(f"titan: error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -20,6 +20,17 @@ class Code(str):
     """Shown in a code span, where a site such as GitHub also leaves @names and #numbers unlinked."""
 
 
+class Tinted(str):
+    """A table's cell, which in HTML lies on a colour."""
+
+    colour: str
+
+    def __new__(cls, text: str, colour: str) -> "Tinted":
+        cell = super().__new__(cls, text)
+        cell.colour = colour
+        return cell
+
+
 @dataclass(frozen=True)
 class Heading:
     text: str
@@ -29,6 +40,7 @@ class Heading:
 @dataclass(frozen=True)
 class Paragraph:
     text: str
+    colour: str = ""  # makes it a banner in HTML
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,9 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .7rem; text-align: left; vertical-align: top; border-bottom: 1px solid #e4e7ec }
 th { background: #f3f5f8 }
 code { font-size: 13px; overflow-wrap: break-word }
+p.banner { font-size: 1.3rem; font-weight: 600; padding: .9rem 1.2rem; border-radius: 6px }
+td.tinted { white-space: nowrap; text-align: center; border: 1px solid #fff }
+* { print-color-adjust: exact; -webkit-print-color-adjust: exact }
 img { max-width: 100% }
 """
 
@@ -124,13 +139,13 @@ def to_html(blocks: Sequence[Block], title: str) -> str:
         match block:
             case Heading(text, level):
                 parts.append(f"<h{level}>{_html(text)}</h{level}>")
-            case Paragraph(text):
-                parts.append(f"<p>{_html(text)}</p>")
+            case Paragraph(text, colour):
+                parts.append(f"<p{_tint('banner', colour)}>{_html(text)}</p>")
             case Items(texts):
                 parts.append(f"<ul>{''.join(f'<li>{_html(text)}</li>' for text in texts)}</ul>")
             case Table(header, rows):
                 lines = ["".join(f"<th>{_html(cell)}</th>" for cell in header)]
-                lines += ["".join(f"<td>{_html(cell)}</td>" for cell in row) for row in rows]
+                lines += ["".join(map(_html_cell, row)) for row in rows]
                 parts.append("<div><table>\n" + "".join(f"<tr>{line}</tr>\n" for line in lines) + "</table></div>")
             case Plot():
                 image = base64.b64encode(draw_svg(block).encode()).decode()
@@ -139,6 +154,14 @@ def to_html(blocks: Sequence[Block], title: str) -> str:
     head += f"<title>{_html(title)}</title><style>{_STYLE}</style>"
     body = "\n".join(parts)
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
+
+
+def _html_cell(cell: str) -> str:
+    return f"<td{_tint('tinted', cell.colour if isinstance(cell, Tinted) else '')}>{_html(cell)}</td>"
+
+
+def _tint(kind: str, colour: str) -> str:
+    return f' class="{kind}" style="background: {colour}"' if colour else ""
 
 
 def _html(text: str) -> str:

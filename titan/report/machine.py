@@ -1,15 +1,29 @@
 """The tables of a `titan machine` record."""
 
+from titan.report import checks
 from titan.report.document import Block, Paragraph, Table
+from titan.report.heat_maps import heat_maps
 from titan.spec.hardware import find_device
 from titan.spec.record import RunRecord
 
 _MEASURES = {"matmul_flops_per_s": "matmul rate", "memory_bytes_per_s": "memory bandwidth"}
 
 
-def as_blocks(record: RunRecord) -> list[Block]:
+def as_blocks(record: RunRecord, maps: bool = False) -> list[Block]:
+    """A record from before there were checks holds only ceilings, and one of a burn-in holds none."""
+    summary = record.summary
+    blocks = _ceilings(record) if "collectives" in summary else []
+    if "checks" not in summary:
+        return blocks
+    found = checks.checks_of(record)
+    ran = [check for check in found if check.verdict != "skipped" or check.value is not None]
+    blocks += [checks.table(ran, "titan qualify can judge it"), *(heat_maps(record) if maps else [])]
+    return [*blocks, *checks.verdict(record, found)]
+
+
+def _ceilings(record: RunRecord) -> list[Block]:
     name, summary = str(record.environment.get("device_name")), record.summary
-    intro = f"Measured on {name} with PyTorch {record.environment.get('torch')}, all ranks at once."
+    intro = f"Measured on {name} with PyTorch {record.environment.get('torch')}, all ranks at once, at their best."
     if device := find_device(name):
         intro += f" Its datasheet gives {device.bf16_tflops:g} TFLOP/s and {1e3 * device.memory_tb_per_s:,.0f} GB/s."
     rows = [
@@ -31,4 +45,4 @@ def as_blocks(record: RunRecord) -> list[Block]:
         f"its {_MEASURES[one['measure']]} is {one['ratio']:.0%} of the others'."
         for one in summary["slow_ranks"]
     ]
-    return [*blocks, *map(Paragraph, slow or ["No rank is slow."])]
+    return blocks if "checks" in summary else [*blocks, *map(Paragraph, slow or ["No rank is slow."])]

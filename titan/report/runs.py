@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from titan.report import run_plots
+from titan.report import machine, qualification, run_plots
 from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
 from titan.results import stats
 from titan.results.compare import selected
@@ -25,6 +25,7 @@ from titan.results.read import (
 )
 from titan.spec.errors import InputError
 from titan.spec.hardware import GIB
+from titan.spec.record import RunRecord
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,16 @@ class Report:
     problems: list[str]
     baselines: Sequence[str] = ()  # labels, or patterns for them
     skips: Sequence[str] = ()
+    machines: Sequence[tuple[Path, RunRecord]] = ()  # the newest of each kind in each source
 
     def of_kind(self, kind: str) -> list[Group]:
         return [group for group in self.groups if group.record.kind == kind]
+
+    @property
+    def is_one_record(self) -> bool:
+        return (
+            len({launch.path for group in self.groups for launch in group.launches} | dict(self.machines).keys()) == 1
+        )
 
     @property
     def training(self) -> list[Group]:
@@ -57,7 +65,13 @@ def load_report(sources: Sequence[Path], baselines: Sequence[str] = ()) -> Repor
             raise InputError(f"the baseline {pattern!r} matches no case; use one of {[g.label for g in groups]}")
     problems = [problem.message for results in loaded.values() for problem in results.problems]
     skips = dict.fromkeys(skip for results in loaded.values() for skip in results.skips)
-    return Report(groups, problems, baselines, list(skips))
+    machines = {
+        (source, record.kind): (path, record)
+        for source, results in loaded.items()
+        for path, record in sorted(results.machines, key=lambda one: one[1].started_at)
+        if record.status == "ok" or record.kind == "qualification"
+    }
+    return Report(groups, problems, baselines, list(skips), list(machines.values()))
 
 
 def results_table(report: Report) -> list[Block]:
@@ -215,6 +229,18 @@ def breakdown_table(report: Report) -> list[Block]:
     return [Table(["Case", *(name.capitalize() for name in names), "Matmul floor"], rows), note]
 
 
+def machine_tables(report: Report) -> list[Block]:
+    blocks: list[Block] = []
+    for path, record in report.machines:
+        blocks.append(Heading(f"{path}, of {record.started_at[:10]}", 3))
+        try:
+            is_whole = record.kind == "qualification"
+            blocks += qualification.summary_blocks(record) if is_whole else machine.as_blocks(record, maps=True)
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged ({type(error).__name__}); measure again, or remove it") from None
+    return blocks
+
+
 def environment_table(report: Report) -> list[Block]:
     """What all cases share is given once."""
     titles = {
@@ -279,6 +305,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Report], list[Block]]]] = {
     "scaling": ("Scaling", lambda report: run_plots.scaling(report.training)),
     "breakdown": ("Where a step's time goes", breakdown_table),
     "loss": ("Loss", lambda report: run_plots.loss(report.training)),
+    "machine": ("The machine", machine_tables),
     "environment": ("Hardware and versions", environment_table),
     "commands": ("Commands that repeat each row", commands_table),
 }

@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from titan.results.acceptance import machine
+from titan.results.acceptance.baseline import QUALIFICATION_NAME
 from titan.results.manifest import MANIFEST_NAME, read_manifest
 from titan.spec.errors import InputError
 from titan.spec.files import read_json
@@ -27,7 +29,7 @@ EXPORT_NAME = "titan"  # the `name` in a TorchBench file that `titan report` wro
 
 log = logging.getLogger(__name__)
 
-_RESULT_NAME = re.compile(r"(run(-.+)?|metrics-.+)\.json")
+_RESULT_NAME = re.compile(r"(run(-.+)?|metrics-.+|qualification)\.json")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Results:
     launches: list[Launch] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     skips: list[str] = field(default_factory=list)  # launches with nothing to run: neither results nor problems
+    machines: list[tuple[Path, RunRecord]] = field(default_factory=list)  # the records of machines and qualifications
 
 
 def case_of(record: RunRecord) -> str:
@@ -70,7 +73,7 @@ def speed_metric(kind: str) -> str:
 
 
 def higher_is_better(metric: str) -> bool:
-    return metric in (THROUGHPUT, SAMPLE_RATE)
+    return metric in (THROUGHPUT, SAMPLE_RATE) or machine.is_rate(metric)
 
 
 def is_number(value: Any) -> bool:
@@ -107,10 +110,17 @@ def load_results(source: Path) -> Results:
         if manifests:
             counts.update((folder, case_of(record)) for folder in path.parents)
         first = found.setdefault((*path.parts[-2:], record.id, record.started_at, json.dumps(record.summary)), path)
-        if first == path:
-            add_record(results, path, record)
-        else:
+        if first != path:
             log.warning(f"{path} is a copy of {first}, so it counts once")
+        elif record.kind in machine.KINDS:
+            results.machines.append((path, record))
+        else:
+            add_record(results, path, record)
+    # Beside the runs that it calibrates, a machine's record is their background and no case of its own.
+    has_runs = bool(results.launches or results.problems or results.skips or exports or manifests)
+    for path, record in results.machines:
+        if record.kind == "qualification" or not has_runs:
+            _add_machine(results, path, record)
     for path, record in exports:
         if any(launch.record.kind != TORCHBENCH for launch in results.launches):
             log.warning(f"{path} is a report and lies among run records, so only the records count")
@@ -152,6 +162,27 @@ def add_record(results: Results, path: Path, record: RunRecord) -> None:
     results.launches.append(Launch(path, record, metrics))
 
 
+def _add_machine(results: Results, path: Path, record: RunRecord) -> None:
+    if record.status != "ok":
+        add_record(results, path, record)
+        return
+    try:
+        metrics = machine.metrics_of(record)
+    except (KeyError, TypeError, ValueError) as error:
+        results.problems.append(Problem(f"{path} is damaged ({type(error).__name__}); {REMEDY}"))
+        results.machines = [one for one in results.machines if one[0] != path]
+        return
+    if record.summary.get("verdict") == "fail":
+        results.problems.append(Problem(f"{path} has the verdict fail; `titan report` shows why"))
+    elif not metrics:
+        results.skips.append(f"{path} measured no rate")
+    if metrics:
+        # What it was judged against is no part of what was measured.
+        applied = {key: record.applied[key] for key in ("device", "dtype", "work") if key in record.applied}
+        shown = record.model_copy(update={"summary": record.summary | metrics, "applied": applied})
+        results.launches.append(Launch(path, shown, metrics))
+
+
 def _walk(source: Path) -> Iterator[Path]:
     """JSON files in name order, a folder's own before those below it. Hidden folders hold what was set aside."""
     if not source.is_dir():
@@ -165,6 +196,7 @@ def _walk(source: Path) -> Iterator[Path]:
         # What a run keeps beside its records (traces, checkpoints) can be large and holds no results.
         is_dump_folder = "runs" in below and any(Path(folder, "runs").glob("*/run.json"))
         skipped = {"profile_traces", "checkpoint", "tb"} if is_dump_folder else set()
+        skipped |= {"launches"} if QUALIFICATION_NAME in names else set()  # its own record sums them up
         below[:] = sorted(name for name in below if not name.startswith(".") and name not in skipped)
         for name in sorted(names, key=lambda name: (name != MANIFEST_NAME, name)):
             if name.endswith(".json") and not name.startswith("."):
@@ -184,7 +216,7 @@ def _read(path: Path, expected: bool) -> RunRecord | None:
         _parse_time(record.started_at)
     except ValueError:
         raise InputError(f"{path} is damaged: started_at={record.started_at!r} is not an ISO 8601 time") from None
-    return None if record.kind == "machine" and not expected else record
+    return record
 
 
 def _from_torchbench(data: dict[str, Any], path: Path) -> RunRecord:

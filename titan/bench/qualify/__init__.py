@@ -1,0 +1,1 @@
+"""`titan qualify`: launches the stages on every node, and has their records judged."""

@@ -1,0 +1,69 @@
+"""The training job of a qualification, at growing rank counts with the same work for each rank."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from titan.bench.job import BenchJob
+from titan.spec.config import JobConfig
+from titan.spec.errors import ConfigError
+from titan.spec.layout import resolve_layout
+from titan.spec.load import flatten, load_config
+
+# Two steps warm up, and nine windows remain. Nothing else is timed, and nothing of the user's is written to.
+_MEASURING = {
+    "training.steps": 20,
+    "metrics.log_freq": 2,
+    "metrics.enable_tensorboard": False,
+    "metrics.enable_wandb": False,
+    "checkpoint.enable": False,
+    "validation.enable": False,
+    "profiling.enable_profiling": False,
+    "profiling.enable_memory_snapshot": False,
+}
+_SIZE_KEYS = ("training.steps", "training.global_batch_size", "parallelism.data_parallel_")
+
+
+def whole_job(config: str | None, overrides: Mapping[str, Any], nproc: int, nodes: int, gpu: bool) -> BenchJob:
+    ours = _MEASURING | ({} if config else {"training.global_batch_size": -1})
+    return BenchJob(config or ("llama_1b" if gpu else "debug_model"), ours | dict(overrides), nproc, nodes)
+
+
+def config_of(job: BenchJob) -> JobConfig:
+    return load_config(job.config, job.overrides)
+
+
+def growing_jobs(whole: BenchJob) -> list[BenchJob]:
+    """Data parallelism doubles, within a node and then over nodes, up to the whole job."""
+    layout = resolve_layout(config_of(whole), whole.nproc * whole.nodes)
+    replica = layout.world_size // layout.dp
+    counts = {count << power for count in (replica, whole.nproc) for power in range(layout.world_size.bit_length())}
+    jobs = []
+    for count in sorted(count for count in counts if count < layout.world_size):
+        shard = min(layout.dp_shard, dp := count // replica)
+        if count % replica or dp % shard or (count > whole.nproc and count % whole.nproc):
+            continue
+        sizes = {
+            "parallelism.data_parallel_shard_degree": shard,
+            "parallelism.data_parallel_replicate_degree": dp // shard,
+            "training.local_batch_size": layout.local_batch_size,
+            "training.global_batch_size": layout.global_batch_size // layout.dp * dp,
+        }
+        job = BenchJob(
+            whole.config, {**whole.overrides, **sizes}, min(count, whole.nproc), max(count // whole.nproc, 1)
+        )
+        try:
+            job.check()
+        except ConfigError:  # a setting of the job needs more ranks
+            continue
+        jobs.append(job)
+    return [*jobs, whole]
+
+
+def work_of(job: BenchJob) -> dict[str, Any]:
+    """What two clusters must have in common for their training speeds to be compared."""
+    config = config_of(job)
+    layout = resolve_layout(config, job.nproc * job.nodes)
+    sections = ("model", "training", "parallelism", "activation_checkpoint", "compile", "quantize", "optimizer")
+    settings = flatten(config.model_dump(mode="json", include=set(sections)))
+    kept = {key: value for key, value in settings.items() if not key.startswith(_SIZE_KEYS) and "_path" not in key}
+    return kept | {"sequences a step and data-parallel rank": layout.global_batch_size // layout.dp}

@@ -1,0 +1,94 @@
+"""Loads every rank at once for a chosen time with work whose every result is checked, and watches the cards."""
+
+import operator
+import time
+from functools import reduce
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from titan.metrics.ceiling import synchronize
+from titan.metrics.corruption import Mismatch, find_mismatches, make_works
+from titan.metrics.telemetry import NoTelemetry, Telemetry, open_telemetry
+from titan.micro.probes import matmul_size
+from titan.micro.rounds import on_slot
+from titan.runtime import torchrun
+from titan.runtime.cores import core_wait_s
+from titan.runtime.world import World
+from titan.spec.measures import Series
+
+INTERVALS = 30
+_SLICE_S = 1.0  # the cards are read, and the ranks meet, this often
+
+
+class _Watch:
+    """A card's readings, which end at its first error."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.problem: str | None = None
+        self._card: Telemetry | None = None
+        self._readings: list[dict[str, Any]] = []
+        self.intervals: list[dict[str, Any]] = []
+        try:
+            self._card = open_telemetry(device)
+        except NoTelemetry as error:
+            self.problem = str(error)
+
+    def read(self) -> None:
+        try:
+            if self._card and not self.problem:
+                self._readings.append(self._card.read())
+        except NoTelemetry as error:
+            self.problem = str(error)
+
+    def end_interval(self) -> None:
+        combine: dict[str, Any] = {"sm_clock_mhz": fmean, "power_w": fmean, "clock_events": _union}
+        if readings := self._readings:
+            known = {key: [one[key] for one in readings if one[key] is not None] for key in readings[0]}
+            self.intervals.append({key: combine.get(key, max)(seen) if seen else None for key, seen in known.items()})
+        self._readings = []
+
+
+def _union(masks: list[int]) -> int:
+    return reduce(operator.or_, masks)
+
+
+def burn_in(
+    world: World, dtype: torch.dtype, seconds: float
+) -> tuple[list[Series], list[Mismatch], list[dict[str, Any]]]:
+    """Each rank's matmul rate in each interval, the wrong results, and each card's readings."""
+    size, watch = matmul_size(world), _Watch(world.device)
+    matmul, *others = works = make_works(world, dtype, 0, size)
+    slices = max(1, round(seconds / INTERVALS / _SLICE_S))
+    queued = 16 if world.device.type == "cuda" else 1
+    rates, waits, start = [], [], time.perf_counter()
+    for interval in range(INTERVALS):
+        busy_s = waited_s = 0.0
+        repeats = matmul.repeats
+        for number in range(interval * slices, (interval + 1) * slices):
+            world.largest(0)
+            with on_slot(world, number + torchrun.place().local_rank):
+                end, began, before_s = (
+                    start + seconds * (number + 1) / slices / INTERVALS,
+                    time.perf_counter(),
+                    core_wait_s(),
+                )
+                while True:
+                    for _ in range(queued):
+                        matmul.repeat()
+                    if is_last := time.perf_counter() >= end:
+                        watch.read()  # while the card is still at work
+                    synchronize(world.device)
+                    if is_last:
+                        break
+                busy_s, waited_s = busy_s + time.perf_counter() - began, waited_s + core_wait_s() - before_s
+            for work in others:
+                work.repeat()
+            synchronize(world.device)
+        rates.append(2 * size**3 * (matmul.repeats - repeats) / busy_s)
+        waits.append(min(waited_s / busy_s, 1.0))
+        watch.end_interval()
+    own = Series(measure="sustained_matmul", ranks=[world.rank], values=rates, core_waits=waits)
+    cards = world.gather({"problem": watch.problem, "intervals": watch.intervals})
+    return world.gather(own), find_mismatches(world, works), cards

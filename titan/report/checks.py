@@ -1,0 +1,53 @@
+"""The verdict on a cluster, and the table of its checks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from titan.report.document import Block, Items, Paragraph, Table, Tinted
+from titan.results.acceptance.checks import Check, name_places
+from titan.results.acceptance.standing import FAIL, PASS, SKIPPED, UNDECIDED
+from titan.spec.measures import MEASURES
+from titan.spec.record import RunRecord
+
+COLOURS = {PASS: "#cdebd3", FAIL: "#f6b9b4", UNDECIDED: "#fbe3a6", SKIPPED: "#eceef1"}
+
+
+def checks_of(record: RunRecord) -> list[Check]:
+    return [Check.model_validate(one) for one in record.summary["checks"]]
+
+
+def verdict(record: RunRecord, checks: Sequence[Check]) -> list[Block]:
+    """The banner, and why each check that did not pass did not."""
+    word, counts = record.summary["verdict"], Counter(check.verdict for check in checks)
+    at_fault = sorted({rank for check in checks for rank in check.ranks})
+    hosts = [one["host"] for one in record.summary["ranks"]]
+    ends = {FAIL: "failed", UNDECIDED: "undecided", PASS: "passed", SKIPPED: "skipped"}
+    tally = ", ".join(f"{counts[key]} {end}" for key, end in ends.items() if counts[key])
+    text = f"{word.upper()}{f': {name_places(at_fault, hosts)}' if at_fault else ''}. Checks: {tally}."
+    reasons = [f"{c.title} ({each}): {c.message}" for each in (FAIL, UNDECIDED) for c in checks if c.verdict == each]
+    return [Paragraph(text, COLOURS[word]), *([Items(reasons)] if reasons else [])]
+
+
+def table(checks: Sequence[Check], remedy: str) -> Table:
+    """`remedy` is for a figure with nothing to judge it against."""
+    rows = []
+    for check in checks:
+        found = limits = ""
+        if check.value is not None:
+            measure = MEASURES[check.name]
+            found = measure.show(check.value * measure.scale)
+            bound = "at most" if measure.lower_is_better else "at least"
+            each = [f"{measure.show(limit * measure.scale)} ({against})" for against, limit in check.limits.items()]
+            limits = f"{bound} {', '.join(each)}" if each else f"none; {remedy}"
+        elif check.verdict == PASS:
+            limits = check.message
+        title = f"{check.title} ({check.setting})" if check.setting else check.title
+        rows.append([title, Tinted(check.verdict, COLOURS[check.verdict]), found or "-", limits or "-"])
+    return Table(["Check", "Verdict", "Worst", "Limit, or finding"], rows)
+
+
+def not_run(checks: Sequence[Check]) -> list[str]:
+    by_cause = defaultdict(list)
+    for check in checks:
+        by_cause[check.message].append(check.name)
+    return [f"Skipped, as {cause}: {', '.join(names)}" for cause, names in by_cause.items()]

@@ -1,0 +1,187 @@
+"""A qualification's record as a report for a vendor, and as its short form for the terminal."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+from titan.report import checks
+from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, number
+from titan.report.heat_maps import heat_maps
+from titan.report.plots import Plot, Series
+from titan.results.acceptance.health import readings
+from titan.results.acceptance.standing import SKIPPED
+from titan.spec.record import RunRecord
+
+TITLE = "Cluster qualification"
+_MOST_CURVES = 8
+_OF_HOSTS = {
+    "device_name": "Device",
+    "cpu": "Processor",
+    "driver": "Driver",
+    "cuda": "CUDA",
+    "nccl": "NCCL",
+    "torch": "PyTorch",
+    "python": "Python",
+    "kernel": "Kernel",
+}
+_METHOD = (
+    "Ranks, links and groups are timed in nine rounds, and a figure is the median of its rounds. One fails if it "
+    "misses a limit in at least eight of them, in two launches. Collectives are given as bus bandwidth. A skipped "
+    "check is no pass."
+)
+
+
+def as_json(record: RunRecord) -> dict[str, Any]:
+    return {key: record.summary[key] for key in ("verdict", "ranks_at_fault", "hosts_at_fault", "checks")}
+
+
+def summary_blocks(record: RunRecord) -> list[Block]:
+    """The verdict comes last, where a terminal leaves it in view."""
+    return [*_checks(record), *checks.verdict(record, checks.checks_of(record))]
+
+
+def as_blocks(record: RunRecord) -> list[Block]:
+    found = checks.checks_of(record)
+    sources = [f"{check.title}: {check.source}" for check in found if check.source]
+    sections: dict[str, list[Block]] = {
+        "Date, hosts and versions": [_facts(record), _hosts(record)],
+        "Checks": [*_checks(record), Paragraph(_METHOD)],
+        "Heat map": heat_maps(record),
+        "Scaling": _scaling(record),
+        "Burn-in": _burn_in(record),
+        "Cards": _cards(record),
+        "Sources of the marks": [Items(sources)] if sources else [],
+        "Launches": _launches(record),
+    }
+    blocks = checks.verdict(record, found)
+    for title, content in sections.items():
+        blocks += [Heading(title), *content] if content else []
+    return blocks
+
+
+def _checks(record: RunRecord) -> list[Block]:
+    found = checks.checks_of(record)
+    absent = [check for check in found if check.verdict == SKIPPED and check.value is None]
+    table = checks.table([check for check in found if check not in absent], "give --baseline or --marks")
+    return [table, Items(checks.not_run(absent))] if absent else [table]
+
+
+def _facts(record: RunRecord) -> Table:
+    environment, applied = record.environment, record.applied
+    commit = (
+        f" (commit {environment['git_commit'][:12]}{', changed' * environment['git_dirty']})"
+        if environment.get("git_commit")
+        else ""
+    )
+    baseline = applied["baseline"] and f"{applied['baseline']['path']}, of {applied['baseline']['started_at'][:10]}"
+    times = [time[:19].replace("T", " ") if time else "not ended" for time in (record.started_at, record.finished_at)]
+    rows = {
+        "Date": f"{times[0]} to {times[1]} UTC",
+        "Size": f"{environment['world_size']:,} rank(s) on {environment['nodes']:,} node(s)",
+        "Training job": applied["job"] if {"layout", "training"}.intersection(applied["stages"]) else "none",
+        "Baseline": baseline or "none",
+        "Marks": applied["marks_file"] or "titan's defaults",
+        "titan": f"{environment['titan']}{commit}",
+        "Variables": Code(shlex.join(f"{key}={value}" for key, value in environment["variables"].items()) or "none"),
+        "Command": Code(shlex.join(record.command)),
+    }
+    return Table(["Qualification", record.id], list(rows.items()))
+
+
+def _hosts(record: RunRecord) -> Table:
+    nodes = defaultdict(list)
+    for rank in record.summary["ranks"]:
+        nodes[rank["node"]].append(rank)
+    # Without the machine's own stages, only the first node has been described.
+    known = {node: (record.environment if node == 0 else {}) | ranks[0] for node, ranks in nodes.items()}
+    keys = [key for key in _OF_HOSTS if any(facts.get(key) for facts in known.values())]
+    keys = [key for key in keys if key != "cpu" or record.applied["device"] != "cpu"]
+    rows = [
+        [str(node), known[node]["host"], f"{ranks[0]['rank']} to {ranks[-1]['rank']}"]
+        + [known[node].get(key) or "-" for key in keys]
+        for node, ranks in nodes.items()
+    ]
+    return Table(["Node", "Host", "Ranks", *(_OF_HOSTS[key] for key in keys)], rows)
+
+
+def _scaling(record: RunRecord) -> list[Block]:
+    if not (points := record.summary["training"]):
+        return []
+    counts = [point["ranks"] for point in points]
+    # The checks' own figures: each launch's median window.
+    rates = [median(_values(record, "throughput", count)[0]) for count in counts]
+    rows = [
+        [
+            f"{point['ranks']:,}",
+            f"{rate:,.0f}",
+            f"{rate / rates[0]:.0%}",
+            number(point["mfu"], ".1%"),
+            number(point["joules_per_token"], ".3g"),
+        ]
+        for point, rate in zip(points, rates, strict=True)
+    ]
+    width = 5 if any(point["joules_per_token"] for point in points) else 4
+    header = ["Ranks", "Tokens/s/device", "Efficiency", "MFU", "Joules a token"]
+    lines = [Series("measured", counts, rates, "joined"), Series("without loss", counts, [rates[0]] * len(counts))]
+    plot = Plot("scaling", "Training with the same work for each rank", "ranks", "tokens/s/device", lines)
+    return [Table(header[:width], [row[:width] for row in rows]), *[plot] * (len(points) > 1)]
+
+
+def _values(record: RunRecord, measure: str, size: int = 1) -> list[list[float]]:
+    return [one["values"] for one in record.summary["series"] if (one["measure"], len(one["ranks"])) == (measure, size)]
+
+
+def _burn_in(record: RunRecord) -> list[Block]:
+    if not (rates := _values(record, "sustained_matmul")):
+        return []
+    cards, seconds = record.summary["cards"], record.summary["burn_in_s"]
+    curves = {
+        ("burn-in", "Matmul rate", "TFLOP/s"): [[value / 1e12 for value in one] for one in rates],
+        ("clocks", "Clock", "MHz"): [readings(card, "sm_clock_mhz") for card in cards],
+        ("temperature", "Temperature", "C"): [readings(card, "temperature_c") for card in cards],
+        ("power", "Power", "W"): [readings(card, "power_w") for card in cards],
+    }
+    step = seconds / len(rates[0])
+    return [
+        Plot(name, f"{title} with all ranks under load", "seconds", unit, _curves(by_rank, step))
+        for (name, title, unit), by_rank in curves.items()
+        if any(by_rank)
+    ]
+
+
+def _curves(by_rank: Sequence[Sequence[float]], step: float) -> list[Series]:
+    named = {f"rank {rank}": values for rank, values in enumerate(by_rank) if values}
+    if len(named) > _MOST_CURVES:
+        columns = list(zip(*named.values(), strict=False))
+        named = {
+            name: [pick(one) for one in columns]
+            for name, pick in (("highest", max), ("median", median), ("lowest", min))
+        }
+    return [Series(name, [step * (n + 1) for n in range(len(values))], values) for name, values in named.items()]
+
+
+def _cards(record: RunRecord) -> list[Block]:
+    """What a vendor finds a card by."""
+    titles = {"pci_bus_id": "PCI address", "serial": "Serial", "uuid": "UUID", "power_limit_w": "Power limit, W"}
+    rows = [
+        [str(one["rank"]), one["host"], *(str(one.get(key) or "-") for key in titles)]
+        for one in record.summary["ranks"]
+        if one.get("uuid")
+    ]
+    return [Table(["Rank", "Host", *titles.values()], rows)] if rows else []
+
+
+def _launches(record: RunRecord) -> list[Block]:
+    rows = [
+        [
+            Code(one["folder"].rpartition("/")[2]),
+            f"{one['seconds']:,.0f}",
+            ", ".join(f"{host} ({share:.0%})" for host, share in one["busy_hosts"].items()) or "-",
+            Code(shlex.join(one["command"])),
+        ]
+        for one in record.summary["launches"]
+    ]
+    about = f"Their records and logs are in launches/{record.id}, beside this report."
+    return [Paragraph(about), Table(["Launch", "Seconds", "Cores busy otherwise", "Command"], rows)] if rows else []

@@ -1,0 +1,55 @@
+"""The qualification of a known good cluster, as the standard for another."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from titan.results.acceptance.standing import FAIL, PASS
+from titan.runtime.agreement import some
+from titan.spec.errors import InputError
+from titan.spec.measures import Series
+from titan.spec.record import RunRecord, read_record
+
+log = logging.getLogger(__name__)
+
+QUALIFICATION_NAME = "qualification.json"
+
+
+def load_baseline(
+    source: Path, device_name: str, threads: int | None, work: Mapping[str, Any] | None
+) -> tuple[RunRecord, list[Series]]:
+    """`threads` are a CPU rank's, and `work` is that of the training, if there is any."""
+    path = source / QUALIFICATION_NAME if source.is_dir() else source
+    if not path.is_file() or (record := read_record(path)).kind != "qualification":
+        raise InputError(
+            f"--baseline {source} holds no qualification; give the --out folder of an earlier `titan qualify`"
+        )
+    try:
+        series = [Series.model_validate(one) for one in record.summary["series"]]
+        verdict, theirs = record.summary["verdict"], dict(record.applied["work"] or {})
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({type(error).__name__}); qualify that cluster again") from None
+    if verdict == FAIL or record.status != "ok" or not series:
+        state = "failed" if verdict == FAIL else "did not finish" if record.status != "ok" else "measured no rate"
+        raise InputError(f"--baseline {source} {state}, so it is no standard; give a qualification that passed")
+    if (name := record.environment.get("device_name")) != device_name:
+        raise InputError(f"--baseline {source} is of {name}, and this node has {device_name}; use --marks instead")
+    if threads is not None and (had := record.environment.get("threads")) != threads:
+        raise InputError(
+            f"--baseline {source} had {had} thread(s) a rank, and this has {threads}; give its --nproc, or set "
+            f"OMP_NUM_THREADS={had}"
+        )
+    changed = [
+        f"{key} is {theirs[key]!r} there and {one!r} here"
+        for key, one in (work or {}).items()
+        if theirs.get(key, one) != one
+    ]
+    if changed:
+        raise InputError(
+            f"--baseline {source} trained another job: {some(changed, 4, '; ')}. Give its --config and overrides, or "
+            "leave training out with --only"
+        )
+    if verdict != PASS:
+        log.warning(f"--baseline {source} is undecided, so its figures may be too low a standard")
+    return record, series

@@ -1,0 +1,56 @@
+"""The verdict on one launch of `titan machine`, and the metrics by which such records are compared over time."""
+
+from titan.results.acceptance.checks import Check, check_measures, overall
+from titan.results.acceptance.health import check_cards, check_corruption, series_of
+from titan.results.acceptance.standing import FAIL, Standard, Standing, judge_launch, levels, settle
+from titan.spec.marks import load_marks
+from titan.spec.measures import MEASURES, MIB, Series
+from titan.spec.record import RunRecord
+
+KINDS = ("machine", "burn_in", "qualification")
+_CEILINGS = ("ceiling_matmul_flops_per_s", "ceiling_memory_bytes_per_s")
+_RATES = {*_CEILINGS, *(one.metric for one in MEASURES.values() if one.metric and not one.lower_is_better)}
+
+
+def judge_record(record: RunRecord, standard: Standard) -> list[Standing]:
+    return judge_launch(series_of(record), standard, record.summary["ranks"], record.summary["busy_hosts"])
+
+
+def add_verdict(record: RunRecord) -> None:
+    """Against the ranks' peers alone."""
+    standard = Standard(load_marks(None, "", record.applied["device"] == "cuda"))
+    hosts = [one["host"] for one in record.summary["ranks"]]
+    standings = settle([judge_record(record, standard)], confirm=False)
+    checks: list[Check] = [*check_measures(standings, standard.marks, hosts), check_corruption([record], hosts)]
+    if record.kind == "burn_in" and record.applied["device"] == "cuda":
+        checks += check_cards([record], hosts)
+    usual = levels([one.series for one in standings])
+    slow = [one.series for one in standings if one.verdict == FAIL and one.series.measure in ("matmul", "memory")]
+    record.summary |= {
+        "verdict": overall(checks),
+        "checks": [check.model_dump() for check in checks],
+        "slow_ranks": [
+            {"rank": one.ranks[0], "host": hosts[one.ranks[0]], "measure": MEASURES[one.measure].metric}
+            | {"ratio": one.level / usual[one.setting].usual}
+            for one in slow
+        ],
+    }
+
+
+def metrics_of(record: RunRecord) -> dict[str, float]:
+    """Each measure's worst subject, since a job goes at its pace. Of training jobs, the largest."""
+    ranks, metrics = record.summary["ranks"], {}
+    for name in _CEILINGS if record.kind == "machine" else ():
+        if known := [one[name.removeprefix("ceiling_")] for one in ranks if name.removeprefix("ceiling_") in one]:
+            metrics[name] = min(known)
+    series = [Series.model_validate(one) for one in record.summary.get("series", [])]
+    for (measure, _, message_bytes), level in sorted(levels(series).items(), key=lambda item: item[0][1]):
+        if measure in MEASURES and (metric := MEASURES[measure].metric):
+            # Rates at different sizes must not be taken for one metric.
+            metrics[metric + (f"@{message_bytes / MIB:g}MiB" if message_bytes else "")] = level.worst
+    return metrics
+
+
+def is_rate(metric: str) -> bool:
+    """Whether it is one of `metrics_of`, and more is better."""
+    return metric.partition("@")[0] in _RATES

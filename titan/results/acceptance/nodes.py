@@ -1,0 +1,38 @@
+"""Whether all nodes have come, and are alike."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from titan.results.acceptance.checks import Check
+from titan.results.acceptance.standing import FAIL, PASS
+from titan.runtime.agreement import some
+
+_TITLE = "Nodes"
+
+
+def check_nodes(nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> Check:
+    """From what each has said of itself. None is a node that has not come."""
+    present = {node: facts for node, facts in enumerate(nodes) if facts}
+    faults = {node: f"node {node} did not come" for node in range(len(nodes)) if node not in present}
+    for key in [key for key in present[0] if key not in ("host", "process")]:
+        usual, count = Counter(facts.get(key) for facts in present.values()).most_common(1)[0]
+        if key == "ranks" and 2 * count <= len(present):  # a node loses GPUs, and gains none
+            usual = max(facts[key] for facts in present.values())
+        for node, facts in present.items():
+            if facts.get(key) != usual:
+                faults.setdefault(node, f"{key}: node {node} ({facts['host']}) has {facts.get(key)}, not {usual}")
+    if faults:
+        return failed_nodes(faults, nodes, nproc)
+    return Check(name="nodes", title=_TITLE, verdict=PASS, message="all have the same devices and software")
+
+
+def failed_nodes(faults: Mapping[int, str], nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> Check:
+    return Check(
+        name="nodes",
+        title=_TITLE,
+        verdict=FAIL,
+        ranks=[node * nproc + local for node in sorted(faults) for local in range(nproc)],
+        hosts=[facts["host"] for node in sorted(faults) if (facts := nodes[node])],
+        message=some(list(faults.values()), 8, "; "),
+    )

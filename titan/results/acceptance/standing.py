@@ -1,0 +1,159 @@
+"""Whether one rank, link or group reaches its limit: in the rounds of one launch, and then over launches.
+
+Only counts of rounds decide, so no outlier can. `docs/qualify.md` states the rules.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
+from typing import Any
+
+from titan.spec.marks import Marks
+from titan.spec.measures import MEASURES, Series
+
+PASS, FAIL, UNDECIDED, SKIPPED = "pass", "fail", "undecided", "skipped"
+PEERS, BASELINE, MARK = "its peers", "the baseline", "the mark"
+MOST_LAUNCHES = 3
+_FAILING, _PASSING = 0.85, 1 / 3  # the shares of missed rounds from which it fails, and up to which it passes
+
+Setting = tuple[str, int, int | None]
+
+
+@dataclass(frozen=True)
+class Level:
+    """Of the subjects of one setting."""
+
+    worst: float
+    usual: float  # of the better half
+
+
+@dataclass(frozen=True)
+class Standard:
+    marks: Marks
+    baseline: Mapping[Setting, Level] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Standing:
+    series: Series
+    verdict: str  # SKIPPED: there was nothing to judge it against
+    limits: Mapping[str, float] = field(default_factory=dict)  # by what it was judged against
+    missed: str = ""  # which of those decided, unless it passed
+    excuse: str = ""  # why that is no proof
+
+
+def better_half(peers: Sequence[Series]) -> list[Series]:
+    """The reference, since a bad rank among four spoils half of the links. A mean also sees one that only stalls."""
+    ordered = sorted(peers, key=lambda one: fmean(map(math.log, one.values)), reverse=True)
+    return ordered[: max(1, len(ordered) // 2)]
+
+
+def by_setting(series: Sequence[Series]) -> dict[Setting, list[Series]]:
+    found = defaultdict(list)
+    for one in series:
+        found[one.setting].append(one)
+    return found
+
+
+def levels(series: Sequence[Series]) -> dict[Setting, Level]:
+    return {
+        setting: Level(
+            (max if MEASURES[setting[0]].lower_is_better else min)(one.level for one in peers),
+            median(one.level for one in better_half(peers)),
+        )
+        for setting, peers in by_setting(series).items()
+    }
+
+
+def judge_launch(
+    series: Sequence[Series], standard: Standard, ranks: Sequence[Mapping[str, Any]], busy: Collection[str]
+) -> list[Standing]:
+    """`ranks` describe the ranks, and `busy` are the hosts on which other programs were at work."""
+    footings = defaultdict(set)
+    for rank in ranks:
+        footings[rank["host"]].add(str((rank.get("cores"), rank.get("nice"))))
+    standings = []
+    for peers in by_setting(series).values():
+        limits = _limits(peers, standard, len(ranks))
+        found = [_judge(one, limits, one.values) for one in peers]
+        good_places = [{ranks[rank]["host"] for rank in one.series.ranks} for one in found if one.verdict == PASS]
+        for standing in found:
+            if standing.verdict == FAIL:
+                one = standing.series
+                hosts = {ranks[rank]["host"] for rank in one.ranks}
+                # A rank that is bound to worse cores than its neighbours is slow for good.
+                by_chance = all(len(footings[host]) == 1 for host in hosts)
+                if by_chance and _judge(one, limits, one.undisturbed).verdict != FAIL:
+                    standing = replace(standing, verdict=UNDECIDED, excuse="it waited for a core")
+                elif not hosts.isdisjoint(busy) and not (standing.missed == PEERS and hosts in good_places):
+                    standing = replace(standing, verdict=UNDECIDED, excuse="other programs kept its host busy")
+            standings.append(standing)
+        if len({frozenset(one.ranks) for one in peers}) == 1 and list(limits) == [PEERS]:
+            # Two directions of one link can show it to be bad, but not to be good.
+            standings[-len(peers) :] = [
+                Standing(one.series, SKIPPED) if one.verdict == PASS else one for one in standings[-len(peers) :]
+            ]
+    return standings
+
+
+def _limits(peers: Sequence[Series], standard: Standard, world_size: int) -> dict[str, list[float]]:
+    """For each round."""
+    first, tolerance = peers[0], standard.marks.tolerance
+    measure, rounds = MEASURES[first.measure], min(len(one.values) for one in peers)
+    known = standard.baseline.get(first.setting) if measure.takes_baseline else None
+    limits = {}
+    if measure.peers and len(peers) > 1:
+        # Links may differ by design. What a good cluster shows of that is allowed for.
+        share = (1 - getattr(tolerance, measure.peers)) * (known.worst / known.usual if known else 1)
+        best = better_half(peers)
+        limits[PEERS] = [share * median(one.values[number] for one in best) for number in range(rounds)]
+    if known:
+        limits[BASELINE] = [known.worst * (1 - tolerance.baseline) ** (-1 if measure.lower_is_better else 1)] * rounds
+    if mark := standard.marks.checks.get(first.measure):
+        is_part_of_job = first.measure in ("throughput", "scaling", "energy") and len(first.ranks) < world_size
+        if mark.ranks in (None, len(first.ranks)) and not is_part_of_job:
+            limits[MARK] = [mark.bound * measure.scale] * rounds
+    return limits
+
+
+def _judge(series: Series, limits: Mapping[str, Sequence[float]], values: Sequence[float]) -> Standing:
+    if not limits:
+        return Standing(series, SKIPPED)
+    sign = -1 if MEASURES[series.measure].lower_is_better else 1
+    misses = {
+        against: fmean(sign * value < sign * limit for value, limit in zip(values, each, strict=False))
+        for against, each in limits.items()
+    }
+    failed = [against for against, share in misses.items() if share >= _FAILING]
+    missed = failed[0] if failed else max(misses, key=lambda against: misses[against])
+    verdict = FAIL if failed else PASS if misses[missed] <= _PASSING else UNDECIDED
+    usual = {against: median(each) for against, each in limits.items()}
+    return Standing(series, verdict, usual, "" if verdict == PASS else missed)
+
+
+def settle(
+    launches: Sequence[Sequence[Standing]], confirm: bool = True, culprits: Collection[int] = ()
+) -> list[Standing]:
+    """Each subject over all launches. A process has luck of its own, so with `confirm` it takes two to fail.
+
+    One is enough for the ranks that other launches have shown to be `culprits`.
+    """
+    subjects = defaultdict(list)
+    for standing in (standing for launch in launches for standing in launch):
+        subjects[standing.series.subject].append(standing)
+    settled = []
+    for seen in subjects.values():
+        counts = Counter(PASS if one.verdict == SKIPPED else one.verdict for one in seen)
+        needed = 2 if confirm and set(seen[0].series.ranks).isdisjoint(culprits) else 1
+        if counts[FAIL] >= needed and not counts[PASS]:
+            settled.append(next(one for one in reversed(seen) if one.verdict == FAIL))
+        elif counts[PASS] > counts[FAIL]:
+            settled.append(next(one for one in reversed(seen) if one.verdict in (PASS, SKIPPED)))
+        else:
+            last = next(one for one in reversed(seen) if one.verdict in (FAIL, UNDECIDED))
+            varied = "it differed between launches" if len(seen) > 1 else "no second launch confirmed it"
+            excuse = last.excuse or (varied if last.verdict == FAIL else "it differed between rounds")
+            settled.append(replace(last, verdict=UNDECIDED, excuse=excuse))
+    return settled

@@ -1,0 +1,30 @@
+"""Slurm: the batch script that titan ships, and a task's place under `srun`. No torch."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from titan.runtime.launch import Nodes
+from titan.spec.errors import InputError
+
+SCRIPT = Path(__file__).with_name("nodes.slurm")
+
+
+def slurm_nodes() -> Nodes | None:
+    """This task's place, if `srun` has started several."""
+    count, tasks = (int(os.environ.get(f"SLURM_STEP_NUM_{what}", 1)) for what in ("NODES", "TASKS"))
+    if tasks != count:
+        raise InputError(
+            f"srun started {tasks} tasks on {count} node(s), and titan starts the ranks; add --ntasks-per-node=1"
+        )
+    if count == 1:
+        return None
+    try:
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        first = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+    except (OSError, subprocess.SubprocessError) as error:
+        raise InputError(
+            f"scontrol did not name the first node ({error}); submit the script of `titan slurm`"
+        ) from None
+    port = os.environ.get("MASTER_PORT") or 20000 + int(os.environ["SLURM_JOB_ID"]) % 10000
+    return Nodes(count, int(os.environ["SLURM_NODEID"]), f"{first}:{port}")

@@ -1,0 +1,114 @@
+"""A TOML file of marks: what a cluster must reach, and how far it may lie behind its peers and its baseline."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from titan.spec.errors import InputError
+from titan.spec.hardware import find_device
+from titan.spec.hints import unknown_keys
+from titan.spec.load import flatten
+from titan.spec.measures import COLLECTIVE_MEASURES, MEASURES
+from titan.spec.toml import find_toml, presets_folder, read_toml
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Count = Annotated[int, Field(gt=0, strict=True)]
+Share = Annotated[float, Field(gt=0, lt=1, strict=True)]
+
+
+class Tolerance(BaseModel):
+    """The share by which a value may lie behind."""
+
+    model_config = ConfigDict(frozen=True)
+
+    ranks: Share
+    links: Share
+    baseline: Share
+
+
+class Mark(BaseModel):
+    """Its bound is in the measure's unit."""
+
+    at_least: Positive | None = None
+    at_most: Positive | None = None
+    ranks: Count | None = None
+    message_mib: Count | None = None
+    source: str = ""
+
+    @property
+    def bound(self) -> float:
+        return self.at_least or self.at_most or 0.0
+
+
+class Marks(BaseModel):
+    device: str = ""
+    tolerance: Tolerance
+    checks: dict[str, Mark]
+    given: list[str] = []  # the checks that the file names, which must not go unjudged
+
+
+def _defaults(gpu: bool) -> dict[str, Any]:
+    """`docs/qualify.md` gives the reasons."""
+    ranks, links, baseline, drift = (0.1, 0.2, 0.05, 90) if gpu else (0.2, 0.4, 0.3, 70)
+    return {
+        "tolerance": {"ranks": ranks, "links": links, "baseline": baseline},
+        "checks": {"drift": {"at_least": drift}, "stragglers": {"at_least": 70}},
+    }
+
+
+def _keys() -> list[str]:
+    keys = ["device", *(f"tolerance.{name}" for name in Tolerance.model_fields)]
+    for name, measure in MEASURES.items():
+        own = ["at_most" if measure.lower_is_better else "at_least", "source"]
+        keys += [f"{name}.{key}" for key in own + ["ranks", "message_mib"] * (name in COLLECTIVE_MEASURES)]
+    return keys
+
+
+def load_marks(name: str | None, device_name: str, gpu: bool) -> Marks:
+    """The file or preset `name` over the defaults."""
+    defaults = _defaults(gpu)
+    if name is None:
+        return Marks.model_validate(defaults)
+    path = find_toml(name, presets_folder() / "marks")
+    given = flatten(tree := read_toml(path))
+    remedy = f"a mark is a table with at_least or at_most, named after one of: {', '.join(MEASURES)}"
+    if problems := unknown_keys(given, _keys(), f" in {path}", remedy):
+        raise InputError(problems[0])
+    if not given.keys() - {"device"}:
+        raise InputError(f"{path} sets no mark and no tolerance; {remedy}")
+    checks = {key: table for key, table in tree.items() if key not in ("device", "tolerance")}
+    for check, table in checks.items():
+        if check not in MEASURES:  # an empty table has no key to be unknown
+            raise InputError(f"unknown table [{check}] in {path}; {remedy}")
+        needed = ["at_most" if MEASURES[check].lower_is_better else "at_least"]
+        if missing := [
+            key for key in needed + ["ranks", "message_mib"] * (check in COLLECTIVE_MEASURES) if key not in table
+        ]:
+            raise InputError(f"[{check}] in {path} lacks {' and '.join(missing)}; add what the mark holds for")
+    try:
+        marks = Marks.model_validate(
+            {
+                "device": tree.get("device", ""),
+                "tolerance": defaults["tolerance"] | tree.get("tolerance", {}),
+                "checks": defaults["checks"] | checks,
+                "given": list(checks),
+            }
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"])).removeprefix("checks.")
+        raise InputError(f"{key}={problem['input']!r} in {path} {problem['msg'].removeprefix('Input ')}") from None
+    for check, mark in marks.checks.items():
+        if MEASURES[check].unit == "%" and mark.bound <= 1:
+            raise InputError(f"{check}.at_least={mark.bound:g} in {path} is in percent; write 90 for nine tenths")
+    if marks.device and not _is_device(marks.device, device_name):
+        raise InputError(
+            f"{path} holds marks for {marks.device}, and this node has {device_name}; give other marks, or a --baseline"
+        )
+    return marks
+
+
+def _is_device(asked: str, reported: str) -> bool:
+    """An H100 PCIe is no H100."""
+    known = find_device(asked)
+    return known == find_device(reported) if known else asked.lower() in reported.lower()
