@@ -19,7 +19,7 @@ from titan.spec.model import flavor_shape
 
 GIB, CPU = 2**30, torch.device("cpu")
 SHAPE = flavor_shape(tiny_config().model)
-RANK = RankWindow({STEADY: 1.0}, 0.0, 0.001, 2.0, 1.0, 32, Memory(GIB, 80 * GIB))
+RANK = RankWindow({STEADY: 1.0}, 0.0, None, 2.0, 1.0, 32, Memory(GIB, 80 * GIB))
 
 
 def window(*ranks):
@@ -101,25 +101,18 @@ def test_float8_mfu_is_given_against_both_peaks_each_labelled():
     assert "(causal 37.6%) of the float8 peak" in text
 
 
-@pytest.mark.parametrize(
-    ("slow", "windows", "expected"),
-    [
-        ({"probe_s": 0.002}, 10, {"rank": 2, "ratio": 2.0, "cause": "compute"}),
-        ({"data_s": 0.5}, 10, {"rank": 2, "ratio": 2.0, "cause": "data"}),
-        ({"probe_s": 0.002}, 5, None),
-        ({"probe_s": 0.00105}, 10, None),
-    ],
-)
-def test_a_straggler_is_named_when_it_is_slow_for_long(slow, windows, expected):
-    total = tally(4)
-    for number in range(10):
-        total.add(window(RANK, RANK, replace(RANK, **slow) if number < windows else RANK, RANK), 0)
-    assert total.summary()["straggler"] == expected
-
-
 def test_a_device_without_a_datasheet_gets_a_measured_ceiling_that_says_so():
     assert find_peak(CPU, torch.float32, None, lambda peak: [peak]).source == "measured"
     assert find_peak(CPU, torch.float32, 2.0, lambda peak: [peak]) == Peak(2e12, "user")
+
+
+def test_the_console_says_when_the_ceiling_was_disturbed():
+    for disturbed in (False, True):
+        total = Tally(SHAPE, Layout(1, 1, 1, 1, 1, 1, 8, 32), Peak(1e9, "measured", None, disturbed), float8=False)
+        total.add(window(RANK), 256)
+        assert (
+            total.summary()["peak_disturbed"] == ("disturbed" in "".join(summary_lines(total.summary()))) == disturbed
+        )
 
 
 def test_the_environment_holds_tuning_variables_and_no_secret(monkeypatch):

@@ -11,7 +11,10 @@ import pynvml
 import pytest
 import torch
 
+from tests.checkpoint.jobs import train
+from titan.metrics.energy import Energy
 from titan.metrics.telemetry import NoTelemetry, Telemetry, open_telemetry
+from titan.train import loop
 
 FIGURES = {"sm_clock_mhz": 1755, "temperature_c": 61, "power_w": 500.0, "clock_events": 0x44}
 ERRORS = {"ecc_corrected": 7, "ecc_uncorrected": 2}
@@ -70,3 +73,29 @@ def test_each_reason_for_having_no_telemetry_is_given(install, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(NoTelemetry, match="ROCm"):
         open_telemetry(torch.device("cuda", 0))
+
+
+def test_a_run_records_the_energy_of_its_steady_steps_alone(install, monkeypatch, tmp_path, capsys):
+    install()
+    card, readings = Telemetry("GPU-whole"), []
+    monkeypatch.setattr(card, "energy_j", lambda: readings.append(Telemetry.energy_j(card)) or readings[-1])
+    monkeypatch.setattr(loop, "open_telemetry", lambda _device: card)
+    summary = train(tmp_path, {"training.steps": 5})["summary"]
+    # Steps 3 to 5 are steady, with a save after the first of them and after the last.
+    first, save, saved, last, *after = readings
+    joules = save - first + last - saved + after[1] - after[0]
+    assert summary["joules_per_token"] == pytest.approx(joules / (3 * 2 * 32))
+    assert joules >= 500 * 3 * summary["step_time_s"] - 0.01  # it draws 500 W
+    assert summary["energy_missing"] is None and "J a token" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("uuid", "reason"), [("bare", "no energy counter"), ("lost", "is lost"), ("x", "not show")])
+def test_one_card_without_a_reading_leaves_the_job_without_energy(install, uuid, reason):
+    install()
+    energy = Energy(lambda: Telemetry(f"GPU-{uuid}"))
+    energy.start()
+    energy.stop()
+    found = energy.summary(100, lambda own: [(5.0, None), own])
+    assert found["joules_per_token"] is None
+    assert found["energy_missing"].startswith("rank 1: ") and reason in found["energy_missing"]
+    assert energy.summary(100, lambda _own: [(5.0, None), (7.0, None)])["joules_per_token"] == 0.12

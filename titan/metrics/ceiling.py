@@ -1,14 +1,20 @@
 """What MFU is a share of: the user's figure, the datasheet's, or a measured matmul rate."""
 
+import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from titan.metrics.cores import CoreSeconds, computing_threads
 from titan.spec.hardware import find_device
 from titan.torch_private import onednn_linear
+
+_DISTURBED_SHARE, _DISTURBED_S = 0.2, 0.01  # of a measurement, spent waiting for a core
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,7 @@ class Peak:
     flops_per_s: float
     source: str  # "user", "table" or "measured"
     float8_flops_per_s: float | None = None
+    disturbed: bool = False  # measured while other work took its cores, so it may be far too low
 
 
 def matmul_seconds(device: torch.device, dtype: torch.dtype, size: int, repeats: int, onednn: bool = False) -> float:
@@ -53,6 +60,23 @@ def matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
     return best
 
 
+def measured_peak(device: torch.device, dtype: torch.dtype) -> Peak:
+    if device.type != "cpu":
+        return Peak(matmul_flops_per_s(device, dtype), "measured")
+    threads, best = torch.get_num_threads(), 0.0
+    torch.mm(torch.ones(256, 256), torch.ones(256, 256))  # starts OpenMP's threads
+    # One thread finds quiet moments by itself. Several wait for each other, and can be a hundred times slower.
+    for _ in range(_TRIES if threads > 1 else 1):
+        with closing(
+            CoreSeconds({threading.get_native_id(), *(computing_threads() if threads > 1 else ())})
+        ) as no_core:
+            start = time.perf_counter()
+            best = max(best, matmul_flops_per_s(device, dtype))
+            if no_core.seconds() < max(_DISTURBED_SHARE * (time.perf_counter() - start), _DISTURBED_S):
+                return Peak(best, "measured")
+    return Peak(best, "measured", disturbed=True)
+
+
 def find_peak(
     device: torch.device, dtype: torch.dtype, user_tflops: float | None, gather: Callable[[Any], list[Any]]
 ) -> Peak:
@@ -65,5 +89,7 @@ def find_peak(
     elif known is not None:
         peak = Peak(known.bf16_tflops * 1e12, "table", known.fp8_tflops and known.fp8_tflops * 1e12)
     else:
-        peak = Peak(matmul_flops_per_s(device, dtype), "measured")
-    return max(gather(peak), key=lambda each: each.flops_per_s)
+        peak = measured_peak(device, dtype)
+    peaks = gather(peak)
+    best = max(peaks, key=lambda each: each.flops_per_s)
+    return replace(best, disturbed=all(each.disturbed for each in peaks))

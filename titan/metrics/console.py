@@ -61,6 +61,11 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         f"MFU {summary['mfu']:.1%} (causal {summary['mfu_causal']:.1%}) of {_PEAK_NAMES[summary['peak_source']]}, "
         f"{summary['peak_flops'] / 1e12:,.4g} TFLOP/s",
     ]
+    if summary.get("peak_disturbed"):
+        lines.append(
+            "that ceiling was disturbed by other work on the same cores, so the MFU may be too high; "
+            "measure on an idle host, or set metrics.peak_tflops"
+        )
     if "mfu_float8" in summary:
         lines.append(f"MFU {summary['mfu_float8']:.1%} (causal {summary['mfu_causal_float8']:.1%}) of the float8 peak")
     for kind, work in (("train", "training"), ("eval", "evaluation")):
@@ -71,8 +76,19 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         shares = ", ".join(f"{part} {seconds / sum(parts.values()):.1%}" for part, seconds in parts.items())
         floor = summary["matmul_floor_s"] / sum(parts.values())
         lines.append(f"profiled step: {shares}; at the measured ceiling the matmuls would take {floor:.1%}")
+    if joules := summary.get("joules_per_token"):
+        lines.append(f"energy: {joules:.3g} J a token, GPUs only")
+    if goodput := summary.get("goodput"):
+        lines.append(_goodput_line(goodput))
     if slow := summary["straggler"]:
         lines.append(
-            f"straggler: rank {slow['rank']} is {slow['ratio']:.2f} times slower than the others ({slow['cause']})"
+            f"straggler: rank {slow['rank']} is {slow['ratio']:.2f} times slower than the others ({slow['cause']}), "
+            f"on {slow['host']}"
         )
     return lines
+
+
+def _goodput_line(goodput: dict[str, Any]) -> str:
+    causes = sorted(goodput["lost_s"].items(), key=lambda item: -item[1])
+    lost = ", ".join(f"{cause} {seconds:,.1f} s" for cause, seconds in causes if seconds >= 0.05)
+    return f"goodput {goodput['fraction']:.1%} of {goodput['total_s']:,.1f} s" + (f"; lost to {lost}" if lost else "")

@@ -3,16 +3,19 @@ every batch only if it is to time each.
 """
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from titan.metrics.energy import Energy
 from titan.metrics.memory import Memory
+from titan.metrics.own_time import DATA, EXCUSED, OwnTime
 
 STEADY, WARMUP, PROFILED = "steady", "warmup", "profiled"
 T = TypeVar("T")
@@ -24,7 +27,7 @@ class RankWindow:
 
     seconds: dict[str, float]  # by kind of step or side work
     data_s: float
-    probe_s: float | None
+    own_time: np.ndarray | None  # the stretches of all steady steps so far
     loss_total: float
     tokens: float
     attention_span: float
@@ -66,9 +69,17 @@ class Meter:
         gather: Callable[[Any], list[Any]],
         clock: Callable[[], float] = time.perf_counter,
         times_batches: bool = False,
+        own_time: OwnTime | None = None,
+        energy: Energy | None = None,
     ) -> None:
+        self._own_time, self._energy = own_time, energy
+        # This rank's, by kind, over all windows and up to the last wait for the device.
+        self.total_s: dict[str, float] = defaultdict(float)
+        self.total_steps: Counter[str] = Counter()
+        self._untimed_steps = 0
         self._synchronize, self._gather, self._clock = synchronize, gather, clock
-        self._kind, self._since = WARMUP, clock()
+        self.began = clock()
+        self._kind, self._since = WARMUP, self.began
         self._times_batches, self._batch_began, self._has_evaluated = times_batches, self._since, False
         self._reset()
 
@@ -84,6 +95,13 @@ class Meter:
         self._synchronize()
         now = self._clock()
         self._seconds[self._kind] += now - self._since
+        self.total_s[self._kind] += now - self._since
+        self.total_steps[self._kind] += self._untimed_steps
+        self._untimed_steps = 0
+        if self._energy is not None and kind != self._kind and STEADY in (kind, self._kind):
+            with self.excused():
+                (self._energy.start if kind == STEADY else self._energy.stop)()
+            now = self._clock()
         self._kind, self._since = kind, now
 
     def begin_step(self, kind: str) -> None:
@@ -95,7 +113,17 @@ class Meter:
     def end_step(self, loss_total: Tensor, tokens: Tensor, grad_norm: Tensor, attention_span: float) -> None:
         self._statistics.append(torch.stack([loss_total.double(), tokens.double(), grad_norm.double()]))
         self._spans.append(attention_span)
+        self._untimed_steps += 1
+        if self._own_time is not None:
+            self._own_time.lap(counts=self._kind == STEADY)
         self._end_batch("train", counts=self._kind == STEADY)
+
+    def excused(self) -> AbstractContextManager[None]:
+        """Time that is not this rank's own: a wait for the others, or work that they do not have."""
+        return self._spending(EXCUSED)
+
+    def _spending(self, kind: int) -> AbstractContextManager[None]:
+        return nullcontext() if self._own_time is None else self._own_time.spending(kind)
 
     def evaluating(self, results: Iterator[T]) -> Iterator[T]:
         """Passes on the results of evaluation batches. A launch's first is warm-up."""
@@ -115,7 +143,7 @@ class Meter:
     @contextmanager
     def loading_data(self) -> Iterator[None]:
         start = self._clock()
-        with torch.profiler.record_function("titan::data"):
+        with torch.profiler.record_function("titan::data"), self._spending(DATA):
             yield
         self._data_s += self._clock() - start
 
@@ -123,10 +151,15 @@ class Meter:
     def aside(self, kind: str) -> Iterator[None]:
         """Work on all ranks that is no training step, such as a save."""
         before = self._kind
-        self._switch(kind)
-        yield
-        self._gather(None)  # or the quick ranks would wait for the slow ones inside the next step
-        self._switch(before)
+        with self.excused():
+            self._switch(kind)
+            yield
+            self._gather(None)  # or the quick ranks would wait for the slow ones inside the next step
+            self._switch(before)
+
+    def stop(self) -> None:
+        """After the last window."""
+        self._switch("other")
 
     def steps_since_not_finite(self) -> int | None:
         """How many steps ago this window's first NaN or infinity was, 0 being the latest step. Waits for the device."""
@@ -135,12 +168,13 @@ class Meter:
         finite = torch.stack(self._statistics).isfinite().all(1).tolist()
         return None if all(finite) else len(finite) - 1 - finite.index(False)
 
-    def close_window(self, step: int, lr: float, memory: Memory, probe_s: float | None = None) -> Window:
+    def close_window(self, step: int, lr: float, memory: Memory) -> Window:
         self._switch(self._kind)
         losses, tokens, grad_norms = torch.stack(self._statistics).T.tolist()
         span = sum(self._spans) / len(self._spans)
         seconds, latencies = dict(self._seconds), dict(self._latencies_s)
-        own = RankWindow(seconds, self._data_s, probe_s, sum(losses), sum(tokens), span, memory, latencies)
+        stretches = None if self._own_time is None else self._own_time.stretches()
+        own = RankWindow(seconds, self._data_s, stretches, sum(losses), sum(tokens), span, memory, latencies)
         window = Window(step, dict(self._steps), grad_norms[-1], lr, self._gather(own))
         self._reset()
         return window

@@ -1,27 +1,37 @@
 """From the meter's windows to the rows of `metrics.jsonl` and the record's summary."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from titan.metrics.ceiling import Peak
 from titan.metrics.meter import STEADY, WARMUP, Window
-from titan.metrics.straggler import Stragglers
+from titan.metrics.straggler import Finding, Seat, find_straggler
 from titan.spec.hardware import utilization
 from titan.spec.layout import Layout
 from titan.spec.shapes import Counts, DecoderShape
 
 
 class Tally:
-    def __init__(self, counts: Counts | DecoderShape, layout: Layout, peak: Peak, float8: bool) -> None:
+    def __init__(
+        self,
+        counts: Counts | DecoderShape,
+        layout: Layout,
+        peak: Peak,
+        float8: bool,
+        seats: Sequence[Seat] = (),
+        on_cpu: bool = True,
+    ) -> None:
+        self._seats, self._on_cpu = seats, on_cpu
         self._counts, self._layout, self._peak, self._float8 = counts, layout, peak, float8
         self._tokens_per_device = layout.tokens_per_step / layout.world_size
         self._steps: Counter[str] = Counter()
         self._seconds: dict[str, float] = defaultdict(float)
         self._wall_s = 0.0
         self._span_total = 0.0
-        self._stragglers = Stragglers()
+        self._own_times: list[np.ndarray] = []
         self._latencies_s: dict[str, list[float]] = {"train": [], "eval": []}
         self._last: dict[str, Any] = {}
         self._worst_memory: dict[str, Any] = {"peak_memory_bytes": 0}
@@ -35,7 +45,7 @@ class Tally:
         self._wall_s += window.seconds()
         for kind in {kind for rank in ranks for kind in rank.seconds}:
             self._seconds[kind] += window.seconds(kind)
-        self._stragglers.add(window)
+        self._own_times = [rank.own_time for rank in ranks if rank.own_time is not None]
         for kind, latencies in self._latencies_s.items():
             latencies += window.latencies_s(kind)
 
@@ -84,10 +94,17 @@ class Tally:
                 figures |= {f"{kind}_latency_{name}": value for name, value in found.items()}
         return figures
 
+    def finding(self) -> Finding:
+        if not (self._own_times and self._steps[STEADY]):
+            return Finding(None, None, {})
+        step_s = self._seconds[STEADY] / self._steps[STEADY]
+        return find_straggler(np.stack(self._own_times), self._seats, step_s, self._on_cpu)
+
     def summary(self) -> dict[str, Any]:
         """Speed is that of the steady steps alone, and None if there was none."""
         steps, steady = self._steps.total(), self._steps[STEADY]
         span = self._span_total / steps if steps else self._layout.seq_len
+        finding = self.finding()
         return {
             "parameters": self._counts.parameters,
             "steps": steps,
@@ -103,7 +120,9 @@ class Tally:
             "flops_per_token_causal": self._counts.flops_per_token(span, causal=True),
             "peak_flops": self._peak.flops_per_s,
             "peak_source": self._peak.source,
+            "peak_disturbed": self._peak.disturbed,
             **({"peak_flops_float8": self._peak.float8_flops_per_s} if self._float8 else {}),
             **(self._worst_memory if steps else {"peak_memory_bytes": None}),
-            "straggler": self._stragglers.worst(),
+            "straggler": finding.straggler,
+            "own_time_s": finding.own_s,
         }

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from titan.torch_private.waits import as_a_wait
+
 if TYPE_CHECKING:
     from titan.parallel.shards import Shard
 
@@ -48,7 +50,8 @@ def _round(
         for target, piece in zip(wanted, _exchange(sent, [w.numel() for w in wanted], group), strict=True):
             target.copy_(piece.view_as(target))
         del wanted, target, piece
-        whole = function(whole)
+        with as_a_wait():  # or the owners of the largest parameters would pass for stragglers
+            whole = function(whole)
         answers = [whole[box] for box in boxes]
     else:
         _exchange(sent, [0] * len(places), group)

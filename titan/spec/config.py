@@ -275,6 +275,7 @@ class Comm(Section):
 class Debug(Section):
     seed: Annotated[int, Number, Field(ge=0, lt=2**63)] = 0
     deterministic: bool = False
+    corruption_check_freq: CountOrZero = 0
 
 
 class JobConfig(Section):

@@ -46,5 +46,10 @@ def _needs(config: JobConfig) -> list[tuple[tuple[str, ...], str, bool]]:
         ),
         (pipeline, "parallelism.pipeline_parallel_degree", degrees.pipeline_parallel_degree > 1),
         (("parallelism.disable_loss_",), "parallelism.tensor_parallel_degree", degrees.tensor_parallel_degree > 1),
+        (
+            ("debug.corruption_check_freq",),
+            "as many training.steps or checkpoint.enable",
+            config.debug.corruption_check_freq <= config.training.steps or config.checkpoint.enable,
+        ),
         (("training.default_accumulation",), "training.global_batch_size=-1", config.training.global_batch_size < 0),
     ]

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 from titan.metrics.console import ConsoleSink, summary_lines
 from titan.metrics.environment import describe_environment
 from titan.metrics.extras import Extra
+from titan.metrics.goodput import Goodput
+from titan.metrics.meter import Meter
 from titan.metrics.sinks import JsonLinesSink, Sink, TensorBoardSink, WandbSink
 from titan.metrics.summary import Tally
 from titan.parallel.async_tp import AsyncTP
@@ -30,7 +33,9 @@ log = logging.getLogger(__name__)
 class Journal:
     """Every rank keeps the whole record, so that whichever fails first can write it."""
 
-    def __init__(self, config: JobConfig, world: World, command: list[str]) -> None:
+    def __init__(self, config: JobConfig, world: World, command: list[str], began: float | None = None) -> None:
+        self.goodput = Goodput(time.perf_counter() if began is None else began)
+        self._meter: Meter | None = None
         self._writes = world.rank == 0 or world.simulated
         self._sinks: list[Sink] = []
         self._tally: Tally | None = None
@@ -79,6 +84,11 @@ class Journal:
             self._sinks.append(TensorBoardSink(curves, record.config, trainer.step + 1))
         if config.metrics.enable_wandb:
             self._sinks.append(WandbSink(self.folder, record.config, record.id, series))
+
+    def follow(self, meter: Meter) -> None:
+        """Its clock has just started, and so start-up has ended."""
+        self._meter = meter
+        self.goodput.end_startup(meter.began)
 
     def write(self, row: dict[str, Any]) -> None:
         if self._async_tp is not None and not self.record.windows:  # the first step has compiled the blocks
@@ -137,6 +147,9 @@ class Journal:
     def _finish(self, status: Status, error: str | None, write: bool) -> None:
         if self._tally is not None:
             self.record.summary |= self._tally.summary()
+            if (meter := self._meter) is not None:
+                waits_s = self._tally.finding().waits_s
+                self.record.summary["goodput"] = self.goodput.summary(meter.total_s, meter.total_steps, waits_s)
         if self.record.simulated and "peak_memory_rank" in self.record.summary:
             self.record.summary["peak_memory_rank"] = self.record.config["comm"]["simulated_rank"]
         self.record.finish(status, error)

@@ -6,21 +6,31 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict
 from functools import partial
+from typing import NoReturn
 
 import torch
 
-from titan.metrics.ceiling import Peak, matmul_flops_per_s, matmul_seconds, synchronize
+from titan.metrics import cores
+from titan.metrics.ceiling import Peak, matmul_flops_per_s, synchronize
+from titan.metrics.corruption import check_bits
+from titan.metrics.energy import Energy, without_energy
 from titan.metrics.memory import take_peak
 from titan.metrics.meter import PROFILED, STEADY, WARMUP, Meter
+from titan.metrics.own_time import own_time_on
 from titan.metrics.profiler import Profiler
 from titan.metrics.summary import Tally
+from titan.metrics.telemetry import open_telemetry
+from titan.runtime.agreement import some
 from titan.runtime.signals import on_stop_signal
 from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import TitanError
+from titan.torch_private.waits import watching_waits
 from titan.train.journal import Journal
 from titan.train.resume.saving import Saver
+from titan.train.seats import gather_seats
 from titan.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -39,7 +49,8 @@ class Loop:
         self.trainer, self.journal, self.watchdog, self.profiler = trainer, journal, watchdog, profiler
         self.config, self.world, self.saver = trainer.config, trainer.world, saver
         float8 = "float8" in self.config.model.converters and not self.config.quantize.linear.float8.emulate
-        self.tally = Tally(trainer.counts, trainer.layout, peak, float8)
+        on_cpu = self.world.device.type == "cpu"
+        self.tally = Tally(trainer.counts, trainer.layout, peak, float8, gather_seats(trainer), on_cpu)
         self.first_step = trainer.step + 1
         # The first step compiles, and the second is the first to allocate with the optimizer's memory in use.
         asked = self.config.metrics.warmup_steps
@@ -53,9 +64,8 @@ class Loop:
             take_peak(self.world.device)
         received, stop = [0], 0
         profiling = self.profiler.during(range(self.first_step, self.config.training.steps + 1))
-        with on_stop_signal(received.append), _scheduled_collection(self.config.training.gc_freq), profiling:
-            wait = partial(synchronize, self.world.device)
-            self.meter = Meter(wait, self.world.gather, times_batches=self.config.metrics.enable_latency)
+        collection = _scheduled_collection(self.config.training.gc_freq)
+        with on_stop_signal(received.append), collection, profiling, self._metering():
             while self.trainer.step < self.config.training.steps and not stop:
                 lr = self._step(self.trainer.step + 1)
                 if stop := self.world.largest(max(received)):
@@ -67,6 +77,25 @@ class Loop:
         self._add_breakdown()
         self.journal.note_losses(self.world, self.profiler.traces, self.profiler.snapshots)
         return stop if self.trainer.step < self.config.training.steps else 0
+
+    @contextmanager
+    def _metering(self) -> Iterator[None]:
+        world, summary = self.world, self.journal.record.summary
+        summary |= without_energy("a dry run measures none" if world.simulated else "the run did not finish")
+        summary |= {"core_waits_counted": all(world.gather(cores.counted())), "corruption_checks": 0}
+        energy = None if world.simulated else Energy(partial(open_telemetry, world.device))
+        with closing(own_time_on(world.device)) as own_time:
+            wait = partial(synchronize, world.device)
+            self.meter = Meter(
+                wait, world.gather, times_batches=self.config.metrics.enable_latency, own_time=own_time, energy=energy
+            )
+            self.journal.follow(self.meter)
+            with nullcontext() if world.host_group is None else watching_waits(self.meter.excused, world.device):
+                yield
+            self.meter.stop()
+        if energy is not None:
+            tokens = self.meter.total_steps[STEADY] * self.trainer.layout.tokens_per_step
+            summary |= energy.summary(tokens, world.gather)
 
     def _step(self, step: int) -> float:
         starting, profiled = step - self.first_step < self.warmup_steps, self.profiler.due(step)
@@ -95,8 +124,23 @@ class Loop:
             self._log(step, lr, extra)
         if self.saver is not None:
             self.saver.poll()
-            if self.saver.due(step, last):
-                self._save(self.saver, last)
+        saver = self.saver if self.saver is not None and self.saver.due(step, last) else None
+        if (freq := self.config.debug.corruption_check_freq) and (step % freq == 0 or saver is not None):
+            self._check_bits(step)
+        if saver is not None:
+            self._save(saver, last)
+
+    def _check_bits(self, step: int) -> None:
+        with self._aside("corruption_check"):
+            mismatches = check_bits(self.world, self.trainer.dtype, (self.config.debug.seed + step) % 2**63)
+        summary = self.journal.record.summary
+        summary["corruption_checks"] += 1
+        if mismatches:
+            summary["corruption"] = {"step": step, "mismatches": [asdict(one) for one in mismatches]}
+            self._give_up(
+                f"silent corruption at step {step}: {some(list(map(str, mismatches)), 8, '; ')}. Nothing of this step "
+                "is saved. Take that hardware out of the job, test it with `titan qualify`, and run again"
+            )
 
     def _save(self, saver: Saver, last: bool) -> None:
         self._require_finite(self._first_broken_step())
@@ -107,14 +151,10 @@ class Loop:
             self.journal.record.summary["last_save_s"] = time.perf_counter() - began
 
     def _log(self, step: int, lr: float, extra: dict[str, float]) -> None:
-        probe_s = None
-        if self.world.host_group is not None:
-            with self.meter.aside("probe"):
-                size = 4096 if self.world.device.type == "cuda" else 256
-                probe_s = matmul_seconds(self.world.device, self.trainer.dtype, size, repeats=2)
         broken = self._first_broken_step()
-        window = self.meter.close_window(step, lr, take_peak(self.world.device), probe_s)
-        self.journal.write(self.tally.add(window, self.trainer.tokens_seen) | extra)
+        window = self.meter.close_window(step, lr, take_peak(self.world.device))
+        with self.meter.excused():  # only rank 0 writes
+            self.journal.write(self.tally.add(window, self.trainer.tokens_seen) | extra)
         self._require_finite(broken)
 
     def _first_broken_step(self) -> int | None:
@@ -125,14 +165,18 @@ class Loop:
 
     def _require_finite(self, broken: int | None) -> None:
         if broken is not None:
-            if self.saver is not None:  # the save under way is from before, and the one to go back to
-                with self._aside("checkpoint"):
-                    self.saver.wait()
-            self.world.largest(0)  # lets rank 0 write the row first
-            raise TitanError(
+            self._give_up(
                 f"the loss or the gradient became NaN or infinite at step {broken}; lower optimizer.lr, raise "
                 "lr_scheduler.warmup_steps, or check the configuration with `titan verify`"
             )
+
+    def _give_up(self, message: str) -> NoReturn:
+        """Every rank calls it."""
+        if self.saver is not None:  # the save under way is from before, and the one to go back to
+            with self._aside("checkpoint"):
+                self.saver.wait()
+        self.world.largest(0)  # lets rank 0 write the row first
+        raise TitanError(message)
 
     def _validate(self) -> dict[str, float]:
         sums = torch.zeros(2, dtype=torch.float64, device=self.world.device)

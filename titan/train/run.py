@@ -12,6 +12,7 @@ import torch
 
 from titan.kernels.allocator import release_memory, use_allocator, use_cuda_allocator
 from titan.metrics.ceiling import find_peak
+from titan.metrics.goodput import launch_began
 from titan.metrics.memory import forget_peak, is_out_of_memory
 from titan.metrics.profiler import Profiler
 from titan.runtime.aftermath import finish_after_exit
@@ -28,6 +29,7 @@ from titan.train.agreement import agree_on_start, job_facts
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
 from titan.train.loop import Loop
+from titan.train.resume.redone import steps_to_redo
 from titan.train.resume.saving import Saver
 from titan.train.resume.start import find_start, store_of
 from titan.train.resume.state import restore
@@ -43,13 +45,14 @@ def run_rank(
     instead: Callable[[JobConfig, World, Journal], None] | None = None,
 ) -> int:
     """Trains, or does `instead`. Returns the exit code; among several ranks, a failure ends the process."""
+    began = launch_began()
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(config.comm.trace_buf_size))
     timeout_s = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds) + _BACKSTOP_S
     device = "cpu" if config.comm.mode == "fake_tensors" else config.job.device
     applied = {"cuda_allocator": use_cuda_allocator()} if device_type(device) == "cuda" else {}
     world = join_world(device, timeout_s, simulated_size, config.comm.simulated_rank, job_facts(config))
     forget_peak(world.device)
-    journal = Journal(config, world, command)
+    journal = Journal(config, world, command, began)
     journal.record.applied |= applied
     watchdog = Watchdog(world, journal.fail)
     watchdog.allow(config.comm.init_timeout_seconds, "comm.init_timeout_seconds")
@@ -96,7 +99,8 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
         with ExitStack() as undisturbed, ExitStack() as cleanup:
             if config.checkpoint.enable and world.rank == 0:
                 cleanup.enter_context(store_of(config).claim())
-            start = find_start(config, world.size, world, first_node=world.rank == 0)
+            with journal.goodput.restoring():  # finding a checkpoint includes checking its contents
+                start = find_start(config, world.size, world, first_node=world.rank == 0)
             agree_on_start(start, world)
             trainer = build_trainer(start.config, world, start.shape)
             cleanup.enter_context(trainer.loader)
@@ -106,7 +110,11 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
                 release_memory()
                 use_allocator(journal.record.applied["cpu_allocator"])
                 forget_peak(world.device)
-            restore(trainer, start)
+            with journal.goodput.restoring():
+                restore(trainer, start)
+            journal.goodput.restored = bool(start.resumed or start.initial)
+            if start.resumed:
+                journal.goodput.steps_to_redo = world.largest(steps_to_redo(start) if world.rank == 0 else 0)
             journal.record.applied["resumed_from"] = str(start.resumed.folder) if start.resumed else None
             saver = Saver(trainer, start, journal.record.id) if config.checkpoint.enable else None
             if saver is not None and world.size == 1:  # among several ranks, a failure cannot wait for the others

@@ -1,0 +1,179 @@
+"""A rank's own time and the judgement on it. tests/train/test_stragglers.py has the real ranks."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from titan.metrics import ceiling, cores
+from titan.metrics.own_time import COMPUTE, DATA, DOUBT, EXCUSED, STALLS, STEPS, StreamTime, ThreadTime
+from titan.metrics.straggler import Seat, find_straggler
+
+
+def job(ranks, steps=20):
+    """Every step computes for a second."""
+    stretches = np.zeros((ranks, steps, DOUBT + 1))
+    stretches[..., [STEPS, COMPUTE]] = 1
+    return stretches
+
+
+def named(stretches, works=None, on_cpu=True, step_s=2.0):
+    seats = [Seat(f"node{rank // 2}", works[rank] if works else (1,)) for rank in range(len(stretches))]
+    return find_straggler(stretches, seats, step_s, on_cpu).straggler
+
+
+@given(st.integers(2, 9), st.integers(5, 40), st.sampled_from([COMPUTE, STALLS, DATA]), st.floats(0.7, 9), st.data())
+def test_a_slow_rank_is_named_with_its_host_ratio_and_cause(ranks, steps, column, extra, data):
+    stretches, rank = job(ranks, steps), data.draw(st.integers(0, ranks - 1))
+    stretches[rank, :, column] += extra
+    cause = {COMPUTE: "compute", STALLS: "stalls", DATA: "data"}[column]
+    assert named(stretches) == {
+        "rank": rank,
+        "ratio": pytest.approx(1 + extra),
+        "cause": cause,
+        "host": f"node{rank // 2}",
+    }
+
+
+@pytest.mark.parametrize(
+    ("steps", "extra", "options"),
+    [
+        (slice(3, 4), {STALLS: 100}, {}),  # one hiccup
+        (slice(0, 12), {STALLS: 1}, {}),  # a spell
+        (slice(None), {STALLS: 0.2}, {}),
+        (slice(None), {COMPUTE: 0.5}, {}),  # a core with a busy neighbour
+        (slice(None), {COMPUTE: 0.2}, {"on_cpu": False}),
+        (slice(None), {STALLS: 1, DOUBT: 0.9}, {}),  # its helpers had no core
+        (slice(None), {STALLS: 1}, {"step_s": 40}),  # a slow network hides it
+    ],
+)
+def test_what_is_brief_small_or_due_to_contention_names_nobody(steps, extra, options):
+    stretches = job(4)
+    for column, seconds in extra.items():
+        stretches[2, steps, column] += seconds
+    assert named(stretches, **options) is None
+
+
+def test_a_gpu_has_the_narrower_limit_and_four_steps_are_too_few():
+    stretches = job(2)
+    stretches[1, :, COMPUTE] = 1.3
+    assert named(stretches, on_cpu=False)["rank"] == 1
+    assert named(stretches[:, :4], on_cpu=False) is None
+
+
+@given(
+    st.lists(st.tuples(*[st.integers(1, 20)] * 3), min_size=2, max_size=6),
+    st.tuples(*[st.floats(0.01, 1)] * 3),
+    st.booleans(),
+)
+def test_no_pipeline_stage_is_named_for_its_share_of_the_work(works, weights, on_cpu):
+    stretches = job(len(works))
+    stretches[..., COMPUTE] = (np.array(works) @ weights)[:, None]
+    assert named(stretches, works, on_cpu) is None
+
+
+def test_a_slow_stage_is_named_with_or_without_an_equal():
+    stretches, works = job(4), [(1, 1), (1, 1), (1, 3), (1, 3)]
+    stretches[2:, :, COMPUTE] = 3
+    stretches[1, :, COMPUTE] = 2
+    assert named(stretches, works)["rank"] == 1
+    stretches[1, :, [COMPUTE, STALLS]] = 1
+    assert named(stretches[1:3], works[1:3])["ratio"] == 2
+    stretches[2, :, COMPUTE] = 6
+    assert named(stretches[::2], works[::2], on_cpu=False)["ratio"] == 2
+
+
+class Stream:
+    """Works off its queue only when it is told to, as a GPU far behind its host."""
+
+    def __init__(self):
+        self.queued_s, self.reached_s, self.events = 0.0, 0.0, 0
+
+    def event(self):
+        self.events += 1
+        return Event()
+
+
+class Event:
+    """What StreamTime may use of `torch.cuda.Event`. Nothing here waits."""
+
+    def record(self, stream):
+        self.stream, self.at_s = stream, stream.queued_s
+
+    def query(self):
+        return self.at_s <= self.stream.reached_s
+
+    def elapsed_time(self, end_event):
+        assert self.query() and end_event.query()
+        return 1000 * (end_event.at_s - self.at_s)
+
+
+@given(st.integers(0, 3), st.integers(1, 200))
+def test_a_streams_own_time_is_read_without_waiting_and_in_bounded_memory(steps_behind, steps):
+    assert {"record", "query", "elapsed_time"} <= set(dir(torch.cuda.Event))
+    stream = Stream()
+    with closing(StreamTime(stream, stream.event)) as own:
+        for step in range(1 + steps):
+            with own.spending(DATA):
+                stream.queued_s += 1
+            stream.queued_s += 2
+            with own.spending(EXCUSED), own.spending(EXCUSED):
+                stream.queued_s += 5
+            stream.queued_s += 2
+            stream.reached_s = stream.queued_s - 10 * steps_behind
+            own.lap(counts=step > 0)
+        stream.reached_s = stream.queued_s
+        stretches = own.stretches()
+    assert stretches[:, :DOUBT].sum(0).tolist() == [steps, 4 * steps, 0, steps]
+    assert len(set(stretches[:-1, STEPS])) <= 1 and min(steps, 20) <= len(stretches) <= 40
+    assert stream.events <= 5 * (steps_behind + 1) + 1
+
+
+@contextmanager
+def sharing_one_core():
+    cpus, spin = os.sched_getaffinity(0), "print(flush=True)\nwhile True: pass"
+    os.sched_setaffinity(0, {min(cpus)})
+    try:
+        with subprocess.Popen([sys.executable, "-S", "-c", spin], stdout=subprocess.PIPE) as rival:
+            try:
+                rival.stdout.readline()
+                yield
+            finally:
+                rival.kill()
+    finally:
+        os.sched_setaffinity(0, cpus)
+
+
+def spin(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+def test_a_threads_own_time_has_its_work_and_its_sleep_but_not_its_waits():
+    with sharing_one_core(), closing(ThreadTime()) as own:
+        start = time.perf_counter()
+        spin(0.1)
+        time.sleep(0.05)
+        with own.spending(EXCUSED):
+            time.sleep(0.1)
+        own.lap(counts=True)
+        passed, (lap,) = time.perf_counter() - start, own.stretches()
+    assert lap[COMPUTE] >= 0.1 and lap[STALLS] >= 0.04 and lap[DATA] == 0
+    # The rival had the core for about as long as this thread.
+    assert lap[COMPUTE] + lap[STALLS] <= passed - 0.1 - 0.05 * cores.counted()
+
+
+def test_a_ceiling_measured_on_a_shared_core_says_that_it_was_disturbed(monkeypatch):
+    monkeypatch.setattr(ceiling, "matmul_flops_per_s", lambda *_: spin(0.05) or 1e9)
+    cpu, quiet = torch.device("cpu"), ceiling.Peak(2e9, "measured")
+    with sharing_one_core():
+        assert ceiling.find_peak(cpu, torch.float32, None, lambda peak: [peak]).disturbed == cores.counted()
+        assert ceiling.find_peak(cpu, torch.float32, None, lambda peak: [peak, quiet]) == quiet

@@ -1,0 +1,46 @@
+"""The energy that the GPUs drew during the steady steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+from titan.metrics.telemetry import NoTelemetry, Telemetry
+
+
+class Energy:
+    """One card's. A reading takes the driver a while, so there is one only where steady steps begin or end."""
+
+    def __init__(self, open_card: Callable[[], Telemetry]) -> None:
+        self._joules, self._problem = 0.0, None
+        try:
+            self._card = open_card()
+        except NoTelemetry as error:
+            self._problem = str(error)
+
+    def start(self) -> None:
+        self._joules -= self._read()
+
+    def stop(self) -> None:
+        self._joules += self._read()
+
+    def _read(self) -> float:
+        if self._problem is None:
+            try:
+                if (joules := self._card.energy_j()) is not None:
+                    return joules
+                self._problem = "the card has no energy counter"
+            except NoTelemetry as error:
+                self._problem = str(error)
+        return 0.0
+
+    def summary(self, tokens: int, gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
+        """Every rank calls it, with the tokens of all ranks' steady steps."""
+        problem = self._problem or (None if self._joules > 0 else "its counter did not move; run more steady steps")
+        ranks = gather((self._joules, problem))
+        if failed := [(rank, problem) for rank, (_, problem) in enumerate(ranks) if problem]:
+            rank, problem = failed[0]
+            return without_energy(problem if len(failed) == len(ranks) else f"rank {rank}: {problem}")
+        return {"joules_per_token": sum(joules for joules, _ in ranks) / tokens, "energy_missing": None}
+
+
+def without_energy(reason: str) -> dict[str, Any]:
+    return {"joules_per_token": None, "energy_missing": reason}

@@ -1,0 +1,74 @@
+"""A launch's whole time, split into the steps that moved the job on and the causes that cost the rest."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from titan.metrics.meter import PROFILED, STEADY, WARMUP
+
+CAUSES = (
+    *("startup", "restore", WARMUP, "data", "straggler", "checkpoint", "validation", PROFILED),
+    *("corruption_check", "redone", "other"),
+)
+_launches = count()
+
+
+def launch_began() -> float:
+    """On `time.perf_counter`. A process's first launch began with the process, since imports take seconds."""
+    stat, now = Path("/proc/self/stat"), time.perf_counter()
+    if next(_launches) or not stat.exists():
+        return now
+    started_s = int(stat.read_text().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+    return now - max(time.clock_gettime(time.CLOCK_BOOTTIME) - started_s, 0)
+
+
+class Goodput:
+    """One rank's account. The ranks move together, so any one's is the job's."""
+
+    def __init__(self, began: float) -> None:
+        self._began = began
+        self._before_s: dict[str, float] = defaultdict(float)
+        self.restored = False  # if not, looking for something to restore was part of start-up
+        self.steps_to_redo = 0  # how far beyond the checkpoint an earlier launch got
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._before_s["restore"] += time.perf_counter() - start
+
+    def end_startup(self, moment: float) -> None:
+        self._before_s["restore"] *= self.restored
+        self._before_s["startup"] = moment - self._began - self._before_s["restore"]
+
+    def summary(
+        self, seconds: Mapping[str, float], steps: Mapping[str, int], waits_s: Mapping[str, float]
+    ) -> dict[str, Any]:
+        """Up to now."""
+        return account(
+            time.perf_counter() - self._began, {**self._before_s, **seconds}, steps, waits_s, self.steps_to_redo
+        )
+
+
+def account(
+    total_s: float, seconds: Mapping[str, float], steps: Mapping[str, int], waits_s: Mapping[str, float], redo: int
+) -> dict[str, Any]:
+    """`seconds` and `steps` are by kind, and `waits_s` is what the steady steps lost, by cause."""
+    lost = dict.fromkeys(CAUSES, 0.0) | dict(seconds)
+    productive = lost.pop(STEADY, 0.0)
+    for cause, waited in waits_s.items():
+        lost[cause] = min(waited, productive)
+        productive -= lost[cause]
+    step_s = productive / max(steps.get(STEADY, 0), 1)
+    for kind in (WARMUP, PROFILED):  # these steps train too, so only their excess is lost
+        useful = min(lost[kind], step_s * steps.get(kind, 0))
+        lost[kind], productive = lost[kind] - useful, productive + useful
+    lost["redone"] = productive * min(redo / max(sum(steps.values()), 1), 1)
+    productive -= lost["redone"]
+    lost["other"] += max(total_s - productive - sum(lost.values()), 0)
+    return {"fraction": productive / total_s, "total_s": total_s, "productive_s": productive, "lost_s": lost}

@@ -1,0 +1,31 @@
+"""How many steps a resumed launch repeats, from the logs that the same run's earlier launches left."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from titan.spec.errors import InputError
+from titan.spec.record import read_record, run_folder
+from titan.train.resume.start import Start
+
+
+def steps_to_redo(start: Start) -> int:
+    """A lower bound: steps after a launch's last log window leave no trace."""
+    if start.resumed is None:
+        return 0
+    saved, folder = start.resumed.manifest, start.resumed.folder.parent
+    reached = saved.step
+    for log in run_folder(start.config.job.dump_folder, saved.series).parent.glob("*/metrics.jsonl"):
+        with suppress(InputError, OSError):  # another launch's damaged files are no reason to stop this one
+            if log.parent.name >= saved.series and (step := _last_step(log)) > reached:
+                source = read_record(log.parent).applied.get("resumed_from")
+                if log.parent.name == saved.series or (source and Path(source).parent.resolve() == folder.resolve()):
+                    reached = step
+    return reached - saved.step
+
+
+def _last_step(log: Path) -> int:
+    for line in reversed(log.read_bytes().splitlines()):
+        with suppress(ValueError, KeyError, TypeError):  # a kill may have cut the last line
+            return int(json.loads(line)["step"])
+    return 0
