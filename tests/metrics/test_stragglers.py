@@ -13,13 +13,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from titan.metrics import ceiling, cores
-from titan.metrics.own_time import COMPUTE, DATA, DOUBT, EXCUSED, STALLS, STEPS, StreamTime, ThreadTime
+from titan.metrics.own_time import (
+    COLUMNS,
+    COMPUTE,
+    DATA,
+    DOUBT,
+    EXCUSED,
+    HOST,
+    HOST_BOUND,
+    STALLS,
+    STEPS,
+    StreamTime,
+    ThreadTime,
+)
 from titan.metrics.straggler import Seat, find_straggler
 
 
 def job(ranks, steps=20):
     """Every step computes for a second."""
-    stretches = np.zeros((ranks, steps, DOUBT + 1))
+    stretches = np.zeros((ranks, steps, len(COLUMNS)))
     stretches[..., [STEPS, COMPUTE]] = 1
     return stretches
 
@@ -88,6 +100,27 @@ def test_a_slow_stage_is_named_with_or_without_an_equal():
     assert named(stretches[1:3], works[1:3])["ratio"] == 2
     stretches[2, :, COMPUTE] = 6
     assert named(stretches[::2], works[::2], on_cpu=False)["ratio"] == 2
+
+
+def test_a_gpu_that_keeps_up_with_its_host_is_named_only_if_that_host_is_slow():
+    stretches = job(2)
+    stretches[..., HOST] = 2.9
+    stretches[1, :, COMPUTE], stretches[1, :, HOST], stretches[1, :, HOST_BOUND] = 3, 3, 1
+    assert named(stretches, on_cpu=False) is None
+    stretches[0, :, HOST] = 1.5
+    assert named(stretches, on_cpu=False)["rank"] == 1
+
+
+@pytest.mark.parametrize("keeps_up", [False, True])
+def test_a_stream_notes_whether_it_kept_up_with_its_host(keeps_up):
+    stream = Stream()
+    stream.reached_s = float("inf") if keeps_up else -1
+    with closing(StreamTime(stream, stream.event)) as own:
+        time.sleep(0.01)
+        own.lap(counts=True)
+        stream.reached_s = float("inf")
+        (lap,) = own.stretches()
+    assert lap[HOST_BOUND] == keeps_up and lap[HOST] >= 0.01
 
 
 class Stream:

@@ -34,7 +34,9 @@ class Energy:
 
     def summary(self, tokens: int, gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
         """Every rank calls it, with the tokens of all ranks' steady steps."""
-        problem = self._problem or (None if self._joules > 0 else "its counter did not move; run more steady steps")
+        problem = self._problem or (
+            None if self._joules > 0 else "the energy counter did not move; run more steady steps"
+        )
         ranks = gather((self._joules, problem))
         if failed := [(rank, problem) for rank, (_, problem) in enumerate(ranks) if problem]:
             rank, problem = failed[0]

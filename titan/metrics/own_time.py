@@ -16,7 +16,8 @@ import torch
 from titan.metrics.cores import CoreSeconds, Doubt, computing_threads
 
 # The columns of `stretches`: a count, then seconds. DOUBT is how much of them a lack of cores could still explain.
-STEPS, COMPUTE, STALLS, DATA, DOUBT = range(5)
+# A GPU adds its host's seconds outside waits, and the count of steps in which it mostly kept up with that host.
+COLUMNS = STEPS, COMPUTE, STALLS, DATA, DOUBT, HOST, HOST_BOUND = range(7)
 EXCUSED = -1  # time that is not the rank's own
 _MOST_STRETCHES = 40
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
@@ -55,13 +56,13 @@ class OwnTime(ABC):
 
     def stretches(self) -> np.ndarray:
         """A row for each run of counted laps, the same runs on every rank. Call it when the device is idle."""
-        return np.array(self._stretches).reshape(-1, DOUBT + 1)
+        return np.array(self._stretches).reshape(-1, len(COLUMNS))
 
     def close(self) -> None:
         self._doubt.close()
 
-    def _keep(self, lap: list[float], doubt_s: float) -> None:
-        row = np.array([1, *lap[COMPUTE:DOUBT], doubt_s])
+    def _keep(self, lap: list[float], doubt_s: float, host_s: float = 0, host_bound: bool = False) -> None:
+        row = np.array([1, *lap[COMPUTE:DOUBT], doubt_s, host_s, host_bound])
         if self._stretches and self._stretches[-1][STEPS] < self._stretch_steps:
             self._stretches[-1] += row
             return
@@ -125,31 +126,36 @@ class StreamTime(OwnTime):
         self._stream, self._new_event = stream, new_event
         self._spare: list[Any] = []
         self._marks: list[tuple[int, Any]] = []
-        self._queued: deque[tuple[list[tuple[int, Any]], bool, float]] = deque()
+        self._queued: deque[tuple[list[tuple[int, Any]], bool, tuple[float, float, bool]]] = deque()
+        self._marked_at, self._host_s, self._kept_up = 0.0, 0.0, 0  # the last is spans in which it did, less the rest
         self._mark()
 
     def _computing_threads(self) -> set[int]:
         return computing_threads() | {threading.get_native_id()}
 
     def _mark(self) -> None:
+        before, self._marked_at = self._marked_at, time.perf_counter()
+        if self._marks and self._kind != EXCUSED:
+            self._host_s += self._marked_at - before
+            self._kept_up += 1 if self._marks[-1][1].query() else -1
         event = self._spare.pop() if self._spare else self._new_event()
         event.record(self._stream)
         self._marks.append((self._kind, event))
 
     def _end_lap(self, counts: bool, doubt_s: float) -> None:
-        self._queued.append((self._marks, counts, doubt_s))
-        self._marks = self._marks[-1:]
+        self._queued.append((self._marks, counts, (doubt_s, self._host_s, self._kept_up > 0)))
+        self._marks, self._host_s, self._kept_up = self._marks[-1:], 0.0, 0
         self._read_finished()
 
     def _read_finished(self) -> None:
         while self._queued and self._queued[0][0][-1][1].query():
-            marks, counts, doubt_s = self._queued.popleft()
+            marks, counts, of_host = self._queued.popleft()
             if counts:
                 lap = [0.0] * DOUBT
                 for (_, start), (kind, end) in itertools.pairwise(marks):
                     if kind != EXCUSED:
                         lap[kind] += start.elapsed_time(end) / 1000
-                self._keep(lap, doubt_s)
+                self._keep(lap, *of_host)
             self._spare += [event for _, event in marks[:-1]]  # the last one opens the next lap
 
     def stretches(self) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from titan.metrics.own_time import COMPUTE, DATA, DOUBT, STALLS, STEPS
+from titan.metrics.own_time import COMPUTE, DATA, DOUBT, HOST, HOST_BOUND, STALLS, STEPS
 
 SLOWER = 1.25
 SLOWER_CORE = 1.6  # for computing on a CPU, where a core's speed depends on what its neighbours do
@@ -40,13 +40,16 @@ def find_straggler(stretches: np.ndarray, seats: Sequence[Seat], step_s: float, 
     if len(seats) < 2 or steps < PARTS:
         return Finding(None, own_s, waits_s)
     parts = np.stack([part.sum(1) for part in np.array_split(stretches, PARTS, axis=1)], axis=1)
-    own, usual = parts[..., _OWN], _usual(parts, seats, on_cpu)
+    own, usual = parts[..., _OWN], _usual(parts[..., _OWN], seats, on_cpu)
     excess, counts = own - usual, parts[..., STEPS]
     allowed = usual.sum(2) * (SLOWER - 1)
     if on_cpu:  # computing longer counts only beyond the wider limit
         allowed += np.clip(excess[..., 0], 0, usual[..., 0] * (SLOWER_CORE - SLOWER))
     allowed = np.maximum(allowed, counts * max(LEAST_SHARE * step_s, LEAST_EXCESS_S))
-    slow = (excess.sum(2) - parts[..., DOUBT] > allowed).sum(1) >= SLOW_PARTS
+    late = excess.sum(2) - parts[..., DOUBT] > allowed
+    # Where hosts set the pace, the GPUs of those a little ahead do all their idling within waits, and seem far faster.
+    slow_host = parts[..., HOST] - parts[..., DOUBT] > SLOWER_CORE * _usual(parts[..., [HOST]], seats, False)[..., 0]
+    slow = (late & (slow_host | (parts[..., HOST_BOUND] <= counts / 2))).sum(1) >= SLOW_PARTS
     ratios = own.sum((1, 2)) / usual.sum((1, 2)).clip(min=1e-9)
     if not (slow := slow & (ratios > SLOWER)).any():
         return Finding(None, own_s, waits_s)
@@ -58,9 +61,9 @@ def find_straggler(stretches: np.ndarray, seats: Sequence[Seat], step_s: float, 
     return Finding(named, own_s, waits_s)
 
 
-def _usual(parts: np.ndarray, seats: Sequence[Seat], on_cpu: bool) -> np.ndarray:
-    """[rank, part, cause]: what the other ranks would take for each rank's work."""
-    own, equals = parts[..., _OWN], defaultdict(list)
+def _usual(own: np.ndarray, seats: Sequence[Seat], on_cpu: bool) -> np.ndarray:
+    """What the other ranks would take for each rank's work. Both are [rank, part, cause], with computing first."""
+    equals = defaultdict(list)
     for rank, seat in enumerate(seats):
         equals[seat.work].append(rank)
     usual = np.empty_like(own)
