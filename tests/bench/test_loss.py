@@ -69,10 +69,20 @@ def test_one_released_record_a_side_shows_a_changed_curve(tmp_path, capsys):
         (trained(np.r_[FALLING[:70], FALLING[70:] + 1]), "worse"),
         (trained(np.r_[FALLING[:40], FALLING[40:] * 1.02]), "same"),
         (trained(np.r_[FALLING[:40], FALLING[40:] * 1.02], lr=2e-3), "worse"),
+        (trained(np.r_[FALLING[:40], FALLING[40:] * 1.02], lr=None), "same"),
         (trained(FALLING * 1.001), "worse"),
         (trained(FALLING * 1.001, applied__dtype="bfloat16"), "same"),
     ],
-    ids=["rises", "falls faster", "diverges late", "amplified rounding", "another rate", "shifted", "bfloat16"],
+    ids=[
+        "rises",
+        "falls faster",
+        "diverges late",
+        "amplified rounding",
+        "another rate",
+        "no rate",
+        "shifted",
+        "bfloat16",
+    ],
 )
 def test_a_changed_curve_is_worse_and_rounding_is_not(judged, b, verdict):
     code, found = judged(trained(), b, "--fail-on", "worse")

@@ -75,7 +75,7 @@ class _Curve:
     rounding: float
     edges: tuple[int, ...]  # the step before the first, then each window's last
     losses: tuple[float, ...]
-    rates: tuple[float, ...]
+    rates: tuple[float, ...]  # none in a record that was trimmed for publishing
 
 
 def loss_gap(a: Sequence[RunRecord], b: Sequence[RunRecord], any_model: bool = False) -> Gap:
@@ -129,7 +129,7 @@ def _curve(record: RunRecord, side: str, any_model: bool) -> _Curve:
         rounding=ROUNDING[precision],
         edges=tuple(np.array([start - 1, *steps], dtype=int).tolist()),
         losses=tuple(np.array(losses, dtype=float).tolist()),
-        rates=tuple(np.array([rate if is_number(rate) else 0 for rate in rates], dtype=float).tolist()),
+        rates=tuple(np.array(rates, dtype=float).tolist()) if all(map(is_number, rates)) else (),
     )
 
 
@@ -138,10 +138,13 @@ def _gap(x: _Curve, y: _Curve) -> Gap:
     if len(edges) < 2 or edges[-1] - edges[0] < 2 < min(x.edges[-1], y.edges[-1]) - edges[0]:
         raise CannotJudge("their log windows end at different steps; give both one metrics.log_freq")
     done = edges - edges[0]
-    sums_x, sums_y, travel = _sums(x, x.losses, edges), _sums(y, y.losses, edges), _sums(x, x.rates, edges)
-    rates_x, rates_y = (np.interp(edges, one.edges[1:], one.rates) for one in (x, y))
-    # Under another learning rate, amplified rounding is no excuse.
-    strict = ((done <= EARLY_STEPS) & (travel <= EARLY_TRAVEL)) | (done <= 1) | ~np.isclose(rates_x, rates_y, atol=0)
+    sums_x, sums_y = _sums(x, x.losses, edges), _sums(y, y.losses, edges)
+    with_rates, strict = [one for one in (x, y) if one.rates], done <= EARLY_STEPS
+    if with_rates:
+        strict &= (_sums(with_rates[0], with_rates[0].rates, edges) <= EARLY_TRAVEL) | (done <= 1)
+        rates = [np.interp(edges, one.edges[1:], one.rates) for one in with_rates]
+        # Under another learning rate, amplified rounding is no excuse.
+        strict |= ~np.isclose(rates[0], rates[-1], atol=0)
     gaps, begin = [], 0
     for end in range(1, len(edges)):
         if strict[end] or done[end] >= _STRETCH * done[begin] or end == len(edges) - 1:

@@ -22,10 +22,10 @@ def anchored(config: JobConfig, resumes: bool) -> JobConfig:
     for key in ("model.tokenizer_path", "model.hf_assets_path", *["checkpoint.initial_load_path"] * (not resumes)):
         if (name := setting_of(config, key)) and name != "builtin" and not is_hub_name(name):
             settings[key] = str(Path(name).expanduser().absolute())
-    for section in ("training", "validation")[: 1 + config.validation.enable]:
+    for section, by_name in (("training", not config.training.mixture), ("validation", config.validation.enable)):
         if path := setting_of(config, f"{section}.dataset_path"):
             settings[f"{section}.dataset_path"] = _data_path(path)
-        elif not (section == "training" and config.training.mixture):
+        elif by_name:
             settings[f"{section}.dataset"] = _dataset(setting_of(config, f"{section}.dataset"))
     parts = [[part.strip() for part in entry.split(":", 1)] for entry in config.training.mixture]
     settings["training.mixture"] = tuple(
