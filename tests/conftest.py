@@ -18,6 +18,7 @@ if hasattr(os, "SCHED_BATCH"):
 LONG_FILES = (
     "parallel/test_parity.py",
     "train/test_end_to_end.py",
+    "qualify/test_command.py",
     "parallel/test_traffic.py",
     "custom/test_layouts.py",
     "checkpoint/test_interruptions.py",

@@ -2,26 +2,28 @@ import json
 
 import pytest
 
+from tests.qualify.clusters import matmuls, ranks_of
 from titan.cli.main import main
 from titan.micro.collectives import bus_bytes_per_s
-from titan.micro.machine import slow_ranks
 from titan.report.document import to_text
 from titan.report.machine import as_blocks
-from titan.spec.record import read_record
-
-
-def ranks(*matmul_rates):
-    return [
-        {"rank": rank, "host": f"node{rank // 2}", "matmul_flops_per_s": rate, "memory_bytes_per_s": 1}
-        for rank, rate in enumerate(matmul_rates)
-    ]
+from titan.results.acceptance.machine import add_verdict
+from titan.spec.record import RunRecord, read_record
 
 
 @pytest.mark.parametrize(
     ("rates", "slow"), [((100,), []), ((100, 95, 104, 99), []), ((100, 101, 60, 99), [2]), ((70, 100), [0])]
 )
 def test_a_rank_is_slow_against_the_others(rates, slow):
-    assert [one["rank"] for one in slow_ranks(ranks(*rates))] == slow
+    summary = {"ranks": ranks_of(len(rates), 1), "series": [one.model_dump() for one in matmuls(*rates)]}
+    record = RunRecord(
+        kind="machine", applied={"device": "cpu"}, summary=summary | {"mismatches": [], "busy_hosts": {}}
+    )
+    add_verdict(record)
+    assert [(one["rank"], one["measure"]) for one in record.summary["slow_ranks"]] == [
+        (r, "matmul_flops_per_s") for r in slow
+    ]
+    assert (f"FAIL: rank {slow[0]} on node{slow[0]}." if slow else "PASS.") in to_text(as_blocks(record))
 
 
 def test_bus_bandwidth_counts_what_a_ring_sends():
@@ -33,8 +35,9 @@ def test_bus_bandwidth_counts_what_a_ring_sends():
 @pytest.mark.slow
 def test_two_ranks_measure_the_machine(tmp_path, capfd):
     out = tmp_path / "machine.json"
-    assert main(["machine", "--nproc", "2", "--device", "cpu", "--max-mib", "1", "--json", "--out", str(out)]) == 0
+    code = main(["machine", "--nproc", "2", "--device", "cpu", "--max-mib", "1", "--json", "--out", str(out)])
     record = read_record(out)
+    assert code == (record.summary["verdict"] == "fail")
     assert json.loads(capfd.readouterr().out) == record.model_dump()
     assert [one["rank"] for one in record.summary["ranks"]] == [0, 1]
     assert all(one["matmul_flops_per_s"] > 0 and one["memory_bytes_per_s"] > 0 for one in record.summary["ranks"])
@@ -43,6 +46,3 @@ def test_two_ranks_measure_the_machine(tmp_path, capfd):
         (name, 2**n) for name in ("all_reduce", "all_gather", "reduce_scatter") for n in (14, 17, 20)
     }
     assert rows["all_reduce", 2**20]["bus_bytes_per_s"] * rows["all_reduce", 2**20]["seconds"] == pytest.approx(2**20)
-
-    record.summary["slow_ranks"] = slow_ranks(ranks(100, 100, 60))
-    assert "Rank 2 on node1 is slow: its matmul rate is 60%" in to_text(as_blocks(record))

@@ -36,7 +36,7 @@ def test_the_slurm_script_gives_each_node_its_rank_and_keeps_arguments_whole(tmp
         MASTER_PORT="",
         **{f"SLURM_{key}": value for key, value in slurm.items()},
     )
-    shared = "-m|titan|train|--config|llama_70b|--nproc|8|--nnodes|2|--rdzv-endpoint|node-a:22345"
+    shared = "-m|titan|train|--nproc|8|--nnodes|2|--rdzv-endpoint|node-a:22345|--config|llama_70b"
     assert done.stdout.splitlines() == [f"{shared}|--job.description=two $(words)|--node-rank|{n}|" for n in (0, 1)]
     assert "--kill-on-bad-exit=1" in done.stderr.splitlines()
 

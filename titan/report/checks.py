@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from titan.report.document import Block, Items, Paragraph, Table, Tinted
 from titan.results.acceptance.checks import Check, name_places
 from titan.results.acceptance.standing import FAIL, PASS, SKIPPED, UNDECIDED
+from titan.runtime.agreement import some
 from titan.spec.measures import MEASURES
 from titan.spec.record import RunRecord
 
 COLOURS = {PASS: "#cdebd3", FAIL: "#f6b9b4", UNDECIDED: "#fbe3a6", SKIPPED: "#eceef1"}
+_MEASURED = "only measured"
 
 
 def checks_of(record: RunRecord) -> list[Check]:
@@ -18,12 +20,15 @@ def checks_of(record: RunRecord) -> list[Check]:
 
 def verdict(record: RunRecord, checks: Sequence[Check]) -> list[Block]:
     """The banner, and why each check that did not pass did not."""
-    word, counts = record.summary["verdict"], Counter(check.verdict for check in checks)
-    at_fault = sorted({rank for check in checks for rank in check.ranks})
-    hosts = [one["host"] for one in record.summary["ranks"]]
-    ends = {FAIL: "failed", UNDECIDED: "undecided", PASS: "passed", SKIPPED: "skipped"}
+    word, hosts = record.summary["verdict"], [one["host"] for one in record.summary["ranks"]]
+    links = [link for check in checks for link in check.links]
+    ranks = {rank for check in checks for rank in check.ranks if not any(rank in link for link in check.links)}
+    faults = [name_places(sorted(ranks), hosts)] if ranks else []
+    faults += [f"the link between {' and '.join(name_places([end], hosts) for end in link)}" for link in links]
+    ends = {FAIL: "failed", UNDECIDED: "undecided", PASS: "passed", _MEASURED: _MEASURED, SKIPPED: "not run"}
+    counts = Counter(_MEASURED if one.verdict == SKIPPED and one.value is not None else one.verdict for one in checks)
     tally = ", ".join(f"{counts[key]} {end}" for key, end in ends.items() if counts[key])
-    text = f"{word.upper()}{f': {name_places(at_fault, hosts)}' if at_fault else ''}. Checks: {tally}."
+    text = f"{word.upper()}{': ' * bool(faults)}{some(faults, 3, '; ')}. Checks: {tally}."
     reasons = [f"{c.title} ({each}): {c.message}" for each in (FAIL, UNDECIDED) for c in checks if c.verdict == each]
     return [Paragraph(text, COLOURS[word]), *([Items(reasons)] if reasons else [])]
 
@@ -50,4 +55,4 @@ def not_run(checks: Sequence[Check]) -> list[str]:
     by_cause = defaultdict(list)
     for check in checks:
         by_cause[check.message].append(check.name)
-    return [f"Skipped, as {cause}: {', '.join(names)}" for cause, names in by_cause.items()]
+    return [f"Not run, as {cause}: {', '.join(names)}" for cause, names in by_cause.items()]

@@ -79,7 +79,8 @@ def _facts(record: RunRecord) -> Table:
     times = [time[:19].replace("T", " ") if time else "not ended" for time in (record.started_at, record.finished_at)]
     rows = {
         "Date": f"{times[0]} to {times[1]} UTC",
-        "Size": f"{environment['world_size']:,} rank(s) on {environment['nodes']:,} node(s)",
+        "Nodes": f"{environment['nodes']:,}",
+        "Ranks": f"{environment['world_size']:,}",
         "Training job": applied["job"] if {"layout", "training"}.intersection(applied["stages"]) else "none",
         "Baseline": baseline or "none",
         "Marks": applied["marks_file"] or "titan's defaults",
@@ -124,7 +125,7 @@ def _scaling(record: RunRecord) -> list[Block]:
     ]
     width = 5 if any(point["joules_per_token"] for point in points) else 4
     header = ["Ranks", "Tokens/s/device", "Efficiency", "MFU", "Joules a token"]
-    lines = [Series("measured", counts, rates, "joined"), Series("without loss", counts, [rates[0]] * len(counts))]
+    lines = [Series("measured", counts, rates, "joined"), Series("perfect scaling", counts, [rates[0]] * len(counts))]
     plot = Plot("scaling", "Training with the same work for each rank", "ranks", "tokens/s/device", lines)
     return [Table(header[:width], [row[:width] for row in rows]), *[plot] * (len(points) > 1)]
 

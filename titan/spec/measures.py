@@ -51,12 +51,12 @@ MACHINE_MEASURES = {
 TRAINING_MEASURES = {
     "throughput": Measure("Training throughput", "tokens/s/device", metric="tokens_per_s_per_device"),
     "scaling": Measure("Scaling efficiency", "%", 0.01, "scaling_efficiency"),
-    "stragglers": Measure("Speed in training beside the others", "%", 0.01, takes_baseline=False),
+    "stragglers": Measure("Stragglers (speed beside the others)", "%", 0.01, takes_baseline=False),
     "energy": Measure("Energy", "J/token", metric="joules_per_token", lower_is_better=True),
 }
 BURN_IN_MEASURES = {
     "sustained_matmul": Measure("Matmul in the burn-in", "TFLOP/s", 1e12, "sustained_matmul_flops_per_s", "ranks"),
-    "drift": Measure("Speed at the burn-in's end, of that at its start", "%", 0.01, takes_baseline=False),
+    "drift": Measure("Drift (last third of the burn-in, of the first)", "%", 0.01, takes_baseline=False),
     "clocks": Measure("Clock under load", "MHz", peers="links"),
     "temperature": Measure("Highest temperature", "C", takes_baseline=False, lower_is_better=True),
 }

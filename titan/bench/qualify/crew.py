@@ -84,8 +84,7 @@ class Crew:
     def dismiss(self, exit_code: int) -> None:
         """The store ends with this process, so the others get a moment to read it."""
         self.board.set("end", str(exit_code))
-        self.board.set("left-0", "0")
-        self._collect("left", self.count, _PARTING_S)
+        self._wait([f"left-{n}" for n in range(1, self.count) if self.board.has(f"node-{n}")], _PARTING_S)
 
     def follow(self) -> int:
         """Returns the first node's exit code."""
@@ -129,7 +128,10 @@ class Crew:
         )
 
     def _collect(self, prefix: str, count: int, timeout_s: float) -> list[Any]:
-        keys, end = [f"{prefix}-{node}" for node in range(count)], time.monotonic() + timeout_s
-        while not self.board.has(*keys) and time.monotonic() < end:
-            time.sleep(_POLL_S)
+        self._wait(keys := [f"{prefix}-{node}" for node in range(count)], timeout_s)
         return [json.loads(self.board.get(key)) if self.board.has(key) else None for key in keys]
+
+    def _wait(self, keys: Sequence[str], timeout_s: float) -> None:
+        end = time.monotonic() + timeout_s
+        while keys and not self.board.has(*keys) and time.monotonic() < end:
+            time.sleep(_POLL_S)

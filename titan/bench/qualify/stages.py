@@ -102,8 +102,7 @@ class Stages:
             self._repeat(f"training-{count}", partial(self._train, job), MOST_LAUNCHES)
             left_out += [] if count in self.trainings else [count]
         if record := self.trainings.get(len(self.ranks)):
-            losses = f"the loss went from {record.windows[0]['loss']:.3f} to {record.summary['final_loss']:.3f}"
-            message = f"ran on {', '.join(map(str, self.trainings))} rank(s); on the most, {losses}"
+            message = f"{record.summary['steps']} steps ran at each rank count: {', '.join(map(str, self.trainings))}"
             self._note("training", PASS, message + "".join(f"; too large for {count}" for count in left_out))
 
     def _repeat(self, name: str, measure: Callable[[], list[Standing] | None], most: int) -> None:
@@ -170,7 +169,7 @@ class Stages:
             if too_large and count < len(self.ranks):
                 return None
             if too_large or outcome.is_refused or "became NaN" in cause:  # the job's settings may be the cause
-                self._note(stage, UNDECIDED, f"could not run on {count} rank(s): {cause}")
+                self._note(stage, UNDECIDED, f"could not run: {cause}")
                 return None
             ranks = sorted({int(rank) for rank in _CULPRIT.findall(" ".join([cause, *said])) if int(rank) < count})
             self._note(stage, FAIL if is_last else UNDECIDED, f"crashed{' once' * (not is_last)}: {cause}", ranks)

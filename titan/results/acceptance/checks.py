@@ -84,6 +84,8 @@ def _check(name: str, own: Sequence[Standing], marks: Marks, hosts: Sequence[str
         check.message = f"its mark holds for {marks.checks[name].ranks} ranks, and this ran on {len(series.ranks)}"
     elif verdict == SKIPPED:
         check.message = UNJUDGED
+    elif name == "stragglers" and series.level == 1:  # which is no measurement
+        check.value, check.message = None, "no rank held the others back"
     return check
 
 

@@ -1,14 +1,14 @@
 """Whether one rank, link or group reaches its limit: in the rounds of one launch, and then over launches.
 
-Only counts of rounds decide, so no outlier can. `docs/qualify.md` states the rules.
+`docs/qualify.md` states the rules.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean, median
-from typing import Any
+from statistics import fmean, median, stdev
+from typing import Any, NamedTuple
 
 from titan.spec.marks import Marks
 from titan.spec.measures import MEASURES, Series
@@ -17,6 +17,7 @@ PASS, FAIL, UNDECIDED, SKIPPED = "pass", "fail", "undecided", "skipped"
 PEERS, BASELINE, MARK = "its peers", "the baseline", "the mark"
 MOST_LAUNCHES = 3
 _FAILING, _PASSING = 0.85, 1 / 3  # the shares of missed rounds from which it fails, and up to which it passes
+_ERRORS = 4.5  # standard errors behind its peers, which one sound subject in a thousand shows over nine rounds
 
 Setting = tuple[str, int, int | None]
 
@@ -44,10 +45,21 @@ class Standing:
     excuse: str = ""  # why that is no proof
 
 
-def better_half(peers: Sequence[Series]) -> list[Series]:
-    """The reference, since a bad rank among four spoils half of the links. A mean also sees one that only stalls."""
-    ordered = sorted(peers, key=lambda one: fmean(map(math.log, one.values)), reverse=True)
-    return ordered[: max(1, len(ordered) // 2)]
+class _Limit(NamedTuple):
+    by_round: list[float]
+    peers: list[float] | None = None  # the rates that it follows from
+
+
+def better_half(peers: Sequence[Series], without_round: int | None = None) -> list[Series]:
+    """The reference, since a bad rank among four spoils half of the links. A mean also sees one that only stalls.
+
+    For one round they are chosen by the others, or luck in that round would raise the reference.
+    """
+
+    def merit(one: Series) -> float:
+        return fmean(math.log(value) for number, value in enumerate(one.values) if number != without_round)
+
+    return sorted(peers, key=merit, reverse=True)[: max(1, len(peers) // 2)]
 
 
 def by_setting(series: Sequence[Series]) -> dict[Setting, list[Series]]:
@@ -98,39 +110,47 @@ def judge_launch(
     return standings
 
 
-def _limits(peers: Sequence[Series], standard: Standard, world_size: int) -> dict[str, list[float]]:
-    """For each round."""
+def _limits(peers: Sequence[Series], standard: Standard, world_size: int) -> dict[str, _Limit]:
     first, tolerance = peers[0], standard.marks.tolerance
     measure, rounds = MEASURES[first.measure], min(len(one.values) for one in peers)
     known = standard.baseline.get(first.setting) if measure.takes_baseline else None
     limits = {}
-    if measure.peers and len(peers) > 1:
+    if measure.peers and len(peers) > 1 and rounds > 1:
         # Links may differ by design. What a good cluster shows of that is allowed for.
         share = (1 - getattr(tolerance, measure.peers)) * (known.worst / known.usual if known else 1)
-        best = better_half(peers)
-        limits[PEERS] = [share * median(one.values[number] for one in best) for number in range(rounds)]
+        usual = [median(one.values[number] for one in better_half(peers, number)) for number in range(rounds)]
+        limits[PEERS] = _Limit([share * rate for rate in usual], usual)
     if known:
-        limits[BASELINE] = [known.worst * (1 - tolerance.baseline) ** (-1 if measure.lower_is_better else 1)] * rounds
+        share = 1 - tolerance.baseline
+        limits[BASELINE] = _Limit([known.worst / share if measure.lower_is_better else known.worst * share] * rounds)
     if mark := standard.marks.checks.get(first.measure):
         is_part_of_job = first.measure in ("throughput", "scaling", "energy") and len(first.ranks) < world_size
         if mark.ranks in (None, len(first.ranks)) and not is_part_of_job:
-            limits[MARK] = [mark.bound * measure.scale] * rounds
+            limits[MARK] = _Limit([mark.bound * measure.scale] * rounds)
     return limits
 
 
-def _judge(series: Series, limits: Mapping[str, Sequence[float]], values: Sequence[float]) -> Standing:
+def _judge(series: Series, limits: Mapping[str, _Limit], values: Sequence[float]) -> Standing:
     if not limits:
         return Standing(series, SKIPPED)
     sign = -1 if MEASURES[series.measure].lower_is_better else 1
     misses = {
-        against: fmean(sign * value < sign * limit for value, limit in zip(values, each, strict=False))
+        against: fmean(sign * value < sign * limit for value, limit in zip(values, each.by_round, strict=False))
         for against, each in limits.items()
     }
-    failed = [against for against, share in misses.items() if share >= _FAILING]
+    failed = [against for against, share in misses.items() if share >= _FAILING and _is_clear(values, limits[against])]
     missed = failed[0] if failed else max(misses, key=lambda against: misses[against])
     verdict = FAIL if failed else PASS if misses[missed] <= _PASSING else UNDECIDED
-    usual = {against: median(each) for against, each in limits.items()}
+    usual = {against: median(each.by_round) for against, each in limits.items()}
     return Standing(series, verdict, usual, "" if verdict == PASS else missed)
+
+
+def _is_clear(values: Sequence[float], limit: _Limit) -> bool:
+    """Noise that is wider than the tolerance would now and then miss it in every round."""
+    if limit.peers is None:
+        return True
+    gaps = [math.log(usual / value) for value, usual in zip(values, limit.peers, strict=False)]
+    return fmean(gaps) > _ERRORS * stdev(gaps) / math.sqrt(len(gaps))
 
 
 def settle(

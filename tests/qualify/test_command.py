@@ -1,0 +1,184 @@
+"""`titan qualify` as users start it. Rates are noise here, so no test asks for a pass."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.duel import reserve_port
+from tests.processes import started
+from tests.qualify.broken import faulty_matmul
+from tests.tiny import TINY, flags
+from titan.bench.qualify.jobs import config_of, growing_jobs, whole_job, work_of
+from titan.cli.main import main
+from titan.runtime.slurm import slurm_nodes
+from titan.spec.errors import InputError
+from titan.spec.layout import resolve_layout
+from titan.spec.record import read_record
+
+GOOD = Path(__file__).with_name("fixtures") / "qualification.json"
+# Nothing is too slow for these, so no launch is repeated.
+LENIENT = "[tolerance]\nranks = 0.999\nlinks = 0.999\n[drift]\nat_least = 1.1\n[stragglers]\nat_least = 1.1\n"
+
+
+def checks_in(out):
+    return {check["name"]: check for check in read_record(out / "qualification.json").summary["checks"]}
+
+
+@pytest.mark.slow
+def test_two_nodes_without_a_shared_folder_name_a_flipped_bit(tmp_path, monkeypatch):
+    (tmp_path / "marks.toml").write_text(LENIENT + "[throughput]\nat_least = 1\n[host_to_device]\nat_least = 1\n")
+    for name, value in faulty_matmul(tmp_path, 1, "burn_in", call=9, bit=12345).items():
+        monkeypatch.setenv(name, value)
+    with reserve_port() as port:
+        meet = ["--nproc=1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{port.getsockname()[1]}"]
+        command = [sys.executable, "-m", "titan", "qualify", "--burn-in=1s", "--json", *meet, *flags(TINY)]
+        with (
+            started(*command, f"--out={tmp_path / 'b'}", "--node-rank=1", stdout=subprocess.PIPE) as other,
+            started(
+                *command, f"--out={tmp_path / 'a'}", f"--marks={tmp_path / 'marks.toml'}", stdout=subprocess.PIPE
+            ) as first,
+        ):
+            result = json.loads(first.communicate()[0])
+            assert (other.communicate()[0], first.returncode, other.returncode) == (b"", 1, 1)
+    assert (result["verdict"], result["ranks_at_fault"]) == ("fail", [1])
+    verdicts = {check["name"]: check["verdict"] for check in result["checks"]}
+    assert {name for name, verdict in verdicts.items() if verdict == "pass"} == {
+        *("nodes", "matmul", "memory", "layout", "training", "throughput", "stragglers", "sustained_matmul", "drift")
+    }
+    assert (verdicts["corruption"], verdicts["host_to_device"], verdicts["ecc"]) == ("fail", "undecided", "skipped")
+    checks = checks_in(tmp_path / "a")
+    assert checks["links_between_nodes"]["value"] > 0 and checks["scaling"]["value"] > 0
+    assert "FAIL: rank 1 on" in (tmp_path / "a" / "report.html").read_text()
+    assert list(tmp_path.glob("b/launches/*/*/node-1.log")) and not (tmp_path / "b" / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_rank_that_dies_twice_fails_and_the_earlier_report_is_kept(tmp_path, monkeypatch, capsys):
+    (out := tmp_path / "out").mkdir()
+    shutil.copy(GOOD, out)
+    for name, value in faulty_matmul(tmp_path, 1, "burn_in", call=2, fate="kill").items():
+        monkeypatch.setenv(name, value)
+    assert main(["qualify", f"--out={out}", "--only=burn-in", "--nproc=2", "--job.device=cpu"]) == 1
+    check = checks_in(out)["burn_in"]
+    assert (check["verdict"], check["ranks"]) == ("fail", [1]) and "SIGKILL" in check["message"]
+    assert "FAIL: rank 1 on" in capsys.readouterr().out
+    assert (out / "launches" / read_record(GOOD).id / GOOD.name).read_bytes() == GOOD.read_bytes()
+
+
+@pytest.mark.slow
+def test_a_node_that_does_not_come_is_named(tmp_path):
+    with reserve_port() as port:
+        meet = ["--nproc=2", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{port.getsockname()[1]}"]
+        assert main(["qualify", f"--out={tmp_path}", *meet, "--job.device=cpu", "--comm.init_timeout_seconds=1"]) == 1
+    checks = checks_in(tmp_path)
+    assert (checks.pop("nodes")["ranks"], {one["verdict"] for one in checks.values()}) == (
+        [2, 3],
+        {"undecided", "skipped"},
+    )
+
+
+def baseline(tmp_path, change):
+    from titan.metrics.environment import _cpu_name
+
+    record = read_record(GOOD)
+    record.environment["device_name"] = _cpu_name()
+    change(record)
+    record.write(tmp_path / "good" / GOOD.name)
+    return f"--baseline={tmp_path / 'good'}"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--burn-in=10 days"], "should be a time"),
+        (["--burn-in=1m", "--only=machine"], "--only leaves out"),
+        (["--only=speed"], "is no stage"),
+        (["--marks=h100"], "holds marks for H100"),
+        (["--marks=nothing"], "or one of: h100"),
+        (["--nnodes=2"], "needs --rdzv-endpoint"),
+        (["--nnodes=2", "--rdzv-endpoint=node0"], "is not HOST:PORT"),
+        (["--parallelism.tensor_parallel_degree=4"], "needs a multiple of 4 ranks"),
+        (["--job.dump_folder=elsewhere"], "choose the place with --out"),
+        (["--baseline=nothing"], "holds no qualification"),
+        (lambda record: record.summary.update(verdict="fail"), "failed, so it is no standard"),
+        (lambda record: record.summary.pop("series"), "is damaged"),
+        (lambda record: record.environment.update(device_name="H100"), "is of H100"),
+        (lambda record: record.environment.update(threads=64), "had 64 thread"),
+        (
+            lambda record: record.applied["work"].update({"training.seq_len": 7}),
+            "training.seq_len is 7 there and 256 here",
+        ),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(tmp_path, capsys, monkeypatch, words, message):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    words = [baseline(tmp_path, words)] if callable(words) else words
+    assert main(["qualify", f"--out={tmp_path / 'out'}", "--nproc=2", "--job.device=cpu", *words]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_report_of_the_users_own_is_not_replaced(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    assert main(["qualify", f"--out={tmp_path}", "--job.device=cpu"]) == 2
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "nproc", "nodes", "counts"),
+    [
+        (None, {}, 8, 1, [1, 2, 4, 8]),
+        (None, {}, 6, 3, [1, 2, 4, 6, 12, 18]),
+        ("llama_8b", {"parallelism.tensor_parallel_degree": 4}, 8, 4, [4, 8, 16, 32]),
+        ("debug_model", {"parallelism.data_parallel_replicate_degree": 4, "parallelism.data_parallel_shard_degree": 2}, 2, 4, [1, 2, 4, 8]),
+    ],
+)  # fmt: skip
+def test_jobs_grow_with_the_same_work_for_each_rank(config, overrides, nproc, nodes, counts):
+    jobs = growing_jobs(whole_job(config, overrides, nproc, nodes, gpu=True))
+    layouts = [resolve_layout(config_of(job), job.nproc * job.nodes) for job in jobs]
+    assert [layout.world_size for layout in layouts] == counts
+    assert len({(one.tokens_per_step / one.world_size, one.local_batch_size, one.tp) for one in layouts}) == 1
+    assert work_of(jobs[-1]).keys() > {"model.flavor", "training.seq_len"}
+
+
+def stand_ins(folder, **bodies):
+    for name, body in bodies.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
+def test_the_printed_slurm_script_needs_no_checkout(tmp_path, capsys, monkeypatch):
+    srun = 'while [ "$1" != bash ]; do shift; done; SLURM_NODEID=1 "$@"'
+    path = stand_ins(tmp_path, scontrol="echo node-a", srun=srun, **{"my $python}": 'printf "%s|" "$@"'})
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "my $python}"))
+    assert main(["slurm"]) == 0
+    (script := tmp_path / "titan.slurm").write_text(capsys.readouterr().out)
+    slurm = {"PATH": path, "SLURM_JOB_NODELIST": "node-[a-b]", "SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
+    done = subprocess.run(
+        ["bash", script, "qualify", "--out", "a b"], env=slurm, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (
+        done.stdout == "-m|titan|qualify|--nproc|auto|--nnodes|2|--rdzv-endpoint|node-a:20007|--out|a b|--node-rank|1|"
+    )
+
+
+def test_a_task_of_srun_finds_its_place(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", stand_ins(tmp_path, scontrol="printf 'a\\nb\\n'"))
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    for key, value in {
+        "STEP_NUM_NODES": 2,
+        "STEP_NUM_TASKS": 2,
+        "STEP_NODELIST": "[a-b]",
+        "NODEID": 1,
+        "JOB_ID": 7,
+    }.items():
+        monkeypatch.setenv(f"SLURM_{key}", str(value))
+    assert vars(slurm_nodes()) == {"count": 2, "rank": 1, "endpoint": "a:20007"}
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
+    with pytest.raises(InputError, match="add --ntasks-per-node=1"):
+        slurm_nodes()
