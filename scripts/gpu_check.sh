@@ -4,12 +4,13 @@
 #     core     (default) one GPU: the GPU tests, the 1B preset, and the 8B preset as one of 8 simulated ranks
 #     versus   one GPU: the 1B preset beside torchtitan 0.2.2 and transformers, which the environment must hold
 #     float8   one GPU: the 3B model in float8 and in bfloat16
+#     qualify  all GPUs of the node: `titan qualify` as it comes
 #     multi    2 to 8 GPUs: the layouts against one process, async TP, float8, a save and a resume, and on 8 the 8B job
 #   --rehearse runs the same lines on the CPU with narrowed shapes, and lists what that leaves unchecked.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-usage="scripts/gpu_check.sh FOLDER [core|versus|float8|multi] [--rehearse]"
+usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi] [--rehearse]"
 rehearse=false words=()
 for word in "$@"; do
     case $word in
@@ -20,7 +21,7 @@ for word in "$@"; do
 done
 [[ ${#words[@]} == [12] ]] || refuse "give a folder for the records, and at most one part: $usage"
 folder=${words[0]} part=${words[1]:-core}
-[[ $part =~ ^(core|versus|float8|multi)$ ]] || refuse "unknown part $part; use core, versus, float8 or multi"
+[[ $part =~ ^(core|versus|float8|qualify|multi)$ ]] || refuse "unknown part $part; use core, versus, float8, qualify or multi"
 use_environment dev
 
 # What sets a rehearsal apart. A job's overrides end with `on_device`, so that it has the last word.
@@ -104,6 +105,12 @@ float8)
     not_on_cpu "float8 matmuls, which are emulated, and inductor, for which aot_eager stands in"
     check float8 "$python" -m titan bench float8_3b --out "$out/float8" --repeats "$repeats" "${bfloat16[@]}" \
         "${backend[@]}" "${on_device[@]}"
+    ;;
+qualify)
+    not_on_cpu "NCCL, copies between host and device, and the cards' telemetry"
+    job=(--nproc auto "${backend[@]}" "${on_device[@]}")
+    if $rehearse; then job+=(--config llama_1b --training.global_batch_size 8); fi
+    check qualify "$python" -m titan qualify --out "$out/qualify" "${job[@]}"
     ;;
 multi)
     not_on_cpu "NCCL, and most layouts: a few run on gloo here, and ./run_tests.sh runs all"

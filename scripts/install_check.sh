@@ -20,6 +20,9 @@ for origin in wheel/*.whl "git+file://$root"; do
     venv/bin/titan train "${own[@]}" --nproc 2 --training.steps 3
     venv/bin/titan train "${own[@]}" --nproc 1 --training.steps 5 2>&1 | grep "resuming from"
     venv/bin/titan bench cpu_quick --out sweep --dry-run >/dev/null
+    venv/bin/titan slurm | bash -n
+    (venv/bin/titan qualify --out qualified --marks h100 --job.device cpu || true) 2>&1 | grep "holds marks for H100"
+    venv/bin/titan qualify --out qualified --only layout
     venv/bin/pip uninstall --quiet --yes titan-bench
 done
 echo "both installations train"

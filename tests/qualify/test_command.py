@@ -82,6 +82,21 @@ def test_a_node_that_does_not_come_is_named(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_a_node_that_fails_on_its_own_input_tells_the_first(tmp_path, capsys):
+    with reserve_port() as port:
+        words = [
+            "qualify",
+            f"--out={tmp_path}",
+            "--nproc=1",
+            "--nnodes=2",
+            f"--rdzv-endpoint=127.0.0.1:{port.getsockname()[1]}",
+        ]
+        with started(sys.executable, "-m", "titan", *words, "--node-rank=1", "--config=absent.toml") as other:
+            assert (main([*words, "--job.device=cpu"]), other.wait()) == (1, 2)
+    assert "no file or preset named 'absent.toml'" in capsys.readouterr().out.partition("FAIL: rank 1")[2]
+
+
 def baseline(tmp_path, change):
     from titan.metrics.environment import _cpu_name
 

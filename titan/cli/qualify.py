@@ -1,16 +1,19 @@
 """Say whether a cluster is good. Exit code: 0 for pass, 1 for fail, 3 for undecided."""
 
 import argparse
+import logging
 import os
 import signal
 import socket
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from titan.cli.arguments import duration, job_parser, parse_job, print_json
+from titan.cli.arguments import duration, job_parser, parse_job, print_json, split_overrides
 from titan.cli.ranks import add_node_options, count_local_ranks, nodes_of, said_once
 from titan.runtime import torchrun
 from titan.runtime.cores import usable_cores
@@ -19,14 +22,18 @@ from titan.runtime.signals import exit_on_termination, on_stop_signal
 from titan.runtime.slurm import slurm_nodes
 from titan.spec.config import JobConfig
 from titan.spec.disks import check_writable
-from titan.spec.errors import InputError
+from titan.spec.errors import InputError, TitanError
 from titan.spec.overrides import parse_overrides
 from titan.spec.record import RunRecord
 
 if TYPE_CHECKING:
     from titan.bench.job import BenchJob
+    from titan.bench.qualify.crew import Crew
     from titan.results.acceptance.standing import Standard
 
+log = logging.getLogger(__name__)
+
+_TELLING_S = 60
 _STAGES = ("machine", "layout", "training", "burn-in")
 _BURN_IN_S = {"cpu": 15, "cuda": 180}
 
@@ -37,7 +44,7 @@ def _stages(text: str) -> list[str]:
     return [name.strip().replace("-", "_") for name in text.split(",")]
 
 
-def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, JobConfig]:
+def _parser() -> argparse.ArgumentParser:
     parser = job_parser("qualify", __doc__, default=None, about="llama_1b on GPUs, debug_model on a CPU")
     parser.usage = "titan qualify --out DIR [options] [--section.key value ...]"
     add = parser.add_argument
@@ -48,20 +55,13 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, JobConfig]:
     add("--burn-in", type=duration, metavar="TIME", help="as in 90s, 10m or 2h (3m on GPUs, 15s on a CPU)")
     add("--only", type=_stages, default=",".join(_STAGES), metavar="STAGES", help="some of %(default)s")
     add("--json", action="store_true", help="print JSON")
-    args, config = parse_job(parser, list(argv))
-    if args.burn_in and "burn_in" not in args.only:
-        raise InputError("--burn-in sets the length of a stage that --only leaves out; drop one of them")
-    return args, config
+    return parser
 
 
 def _place(args: argparse.Namespace) -> tuple[Nodes | None, int | str]:
     """The nodes and this one's ranks: as torchrun has set them, the options, or srun."""
-    from titan.runtime.meeting import split_endpoint
-
     if not torchrun.is_worker(args.nproc or args.nnodes > 1):
-        if (nodes := nodes_of(args) or slurm_nodes()) is not None:
-            split_endpoint(nodes.endpoint)
-        return nodes, args.nproc or "auto"
+        return nodes_of(args) or slurm_nodes(), args.nproc or "auto"
     place, endpoint = torchrun.place(), f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
     if place.local_size is None:  # a scheduler's one process a node
         return Nodes(place.size, place.rank, endpoint), "auto"
@@ -70,61 +70,92 @@ def _place(args: argparse.Namespace) -> tuple[Nodes | None, int | str]:
 
 
 def run(argv: Sequence[str]) -> int:
+    args = _parser().parse_known_args(split_overrides(argv)[0])[0]
     with said_once():
-        args, config = _parse(argv)
-        check_writable(args.out, "--out")
-        nodes, asked = _place(args)
+        nodes, nproc = _place(args)
     if torchrun.place().local_rank:  # under torchrun, a node's first rank launches for all of them
         return 0
     is_hosted = torchrun.is_worker() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     for name in (*torchrun.VARIABLES, "TORCHELASTIC_USE_AGENT_STORE"):
         os.environ.pop(name, None)
 
+    from titan.bench.qualify.crew import Crew
+    from titan.runtime.meeting import meet, next_endpoint, split_endpoint
+
+    if nodes:
+        split_endpoint(nodes.endpoint)
+    node, count, stores = nodes.rank if nodes else 0, nodes.count if nodes else 1, []
+
+    def join(facts: dict[str, Any], timeout_s: float) -> Crew:
+        store, board = meet(nodes, timeout_s, is_hosted)
+        stores.append(store)
+        crew = Crew(board, node, count, args.out.absolute(), lambda: next_endpoint(nodes.endpoint if nodes else ""))
+        crew.introduce({"host": socket.gethostname(), "process": uuid.uuid4().hex, **facts})
+        return crew
+
+    with exit_on_termination(), on_stop_signal(lambda number: sys.exit(128 + number), [signal.SIGUSR1]):
+        try:
+            args, config = parse_job(_parser(), argv)
+            check_writable(args.out, "--out")
+            record, facts = _describe(config, nproc, count)
+        except InputError as error:
+            if node:  # or the first node would wait for this one, and never learn why
+                log.warning(f"{error}. Telling node 0")
+                with suppress(TitanError):
+                    join({"problem": str(error)}, _TELLING_S).follow()
+            raise
+        timeout_s = config.comm.init_timeout_seconds
+        if node:
+            return join(facts, timeout_s).follow()
+        record.command = ["titan", "qualify", *argv]
+        return _lead(args, record, partial(join, facts, timeout_s), timeout_s)
+
+
+def _describe(config: JobConfig, asked: int | str, nodes: int) -> tuple[RunRecord, dict[str, Any]]:
+    """The record as it starts, and what all nodes must have in common."""
     import torch
 
-    from titan.bench.qualify.crew import Crew
+    from titan.metrics.environment import describe_environment
+    from titan.runtime.handshake import software
+    from titan.runtime.world import check_gpu_count, device_type
+
+    nproc = count_local_ranks(asked, device := device_type(config.job.device))
+    if device == "cuda":
+        check_gpu_count(nproc)
+    chosen = os.environ.get("OMP_NUM_THREADS", "")  # fixed for all launches, or a small job's ranks would get more
+    threads = max(1, int(chosen) if chosen.isdecimal() else len(usable_cores()) // nproc)
+    environment = describe_environment(torch.device(device))
+    environment |= {"world_size": nproc * nodes, "nodes": nodes, "threads": threads}
+    record = RunRecord(kind="qualification", environment=environment, applied={"device": device})
+    return record, {**software(), "device": environment["device_name"], "ranks": nproc}
+
+
+def _lead(args: argparse.Namespace, record: RunRecord, join: "Callable[[], Crew]", timeout_s: float) -> int:
     from titan.bench.qualify.jobs import whole_job
     from titan.bench.qualify.lead import REPORT_NAME, claim, launches_folder, lead
     from titan.bench.qualify.stages import Stages
-    from titan.metrics.environment import describe_environment
     from titan.report.document import to_text
     from titan.report.qualification import as_json, summary_blocks
     from titan.results.acceptance.checks import EXIT_CODES
-    from titan.runtime.handshake import software
-    from titan.runtime.meeting import meet, next_endpoint
-    from titan.runtime.world import device_type
 
-    device = device_type(config.job.device)
-    nproc, node, count = count_local_ranks(asked, device), nodes.rank if nodes else 0, nodes.count if nodes else 1
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, len(usable_cores()) // nproc))
-    record = RunRecord(kind="qualification", command=["titan", "qualify", *argv])
-    record.environment = describe_environment(torch.device(device))
-    record.environment |= {"world_size": nproc * count, "nodes": count, "threads": int(threads.partition(",")[0])}
-    if node == 0:  # the others only follow it, so their own files and options do not count
-        job = whole_job(args.config, parse_overrides(args.overrides), nproc, count, device == "cuda")
-        standard = _prepare(args, job, device, record)
-    timeout_s = config.comm.init_timeout_seconds
-    _store, board = meet(nodes, timeout_s, is_hosted)
-    crew = Crew(board, node, count, args.out.absolute(), lambda: next_endpoint(nodes.endpoint if nodes else ""))
-    facts: dict[str, Any] = {"host": socket.gethostname(), "process": uuid.uuid4().hex, **software()}
-    usable = min(nproc, torch.cuda.device_count()) if device == "cuda" else nproc
-    crew.introduce(facts | {"device": record.environment["device_name"], "ranks": usable})
-    code = EXIT_CODES["undecided"]
-    with exit_on_termination(), on_stop_signal(lambda number: sys.exit(128 + number), [signal.SIGUSR1]):
-        if node:
-            return crew.follow()
-        try:
-            with claim(args.out):
-                stages = Stages(crew, launches_folder(record), job, device, threads, standard, ranks=[])
-                lead(stages, record, args.only, args.burn_in or _BURN_IN_S[device], timeout_s)
-            if args.json:
-                print_json(as_json(record) | {"report": str(args.out / REPORT_NAME)})
-            else:
-                print(f"\n{to_text(summary_blocks(record))}\nreport: {args.out / REPORT_NAME}")
-            sys.stdout.flush()  # a scheduler may end this process when the first node leaves
-            code = EXIT_CODES[record.summary["verdict"]]
-        finally:
-            crew.dismiss(code)
+    if args.burn_in and "burn_in" not in args.only:
+        raise InputError("--burn-in sets the length of a stage that --only leaves out; drop one of them")
+    device, nodes, threads = record.applied["device"], record.environment["nodes"], record.environment["threads"]
+    nproc = record.environment["world_size"] // nodes
+    job = whole_job(args.config, parse_overrides(args.overrides), nproc, nodes, device == "cuda")
+    standard, crew, code = _prepare(args, job, device, record), join(), EXIT_CODES["undecided"]
+    try:
+        with claim(args.out):
+            stages = Stages(crew, launches_folder(record), job, device, str(threads), standard, ranks=[])
+            lead(stages, record, args.only, args.burn_in or _BURN_IN_S[device], timeout_s)
+        if args.json:
+            print_json(as_json(record) | {"report": str(args.out / REPORT_NAME)})
+        else:
+            print(f"\n{to_text(summary_blocks(record))}\nreport: {args.out / REPORT_NAME}")
+        sys.stdout.flush()  # a scheduler may end this process when the first node leaves
+        code = EXIT_CODES[record.summary["verdict"]]
+    finally:
+        crew.dismiss(code)
     return code
 
 
@@ -134,15 +165,12 @@ def _prepare(args: argparse.Namespace, job: "BenchJob", device: str, record: Run
     from titan.data.precheck import check_inputs
     from titan.results.acceptance.baseline import load_baseline
     from titan.results.acceptance.standing import Standard, levels
-    from titan.runtime.world import check_gpu_count
     from titan.spec.load import changed
     from titan.spec.marks import load_marks
     from titan.train.preflight import check_machine
     from titan.workloads.custom.importing import find_builder
 
     gpu, name = device == "cuda", record.environment["device_name"]
-    if gpu:
-        check_gpu_count(job.nproc)
     if {"layout", "training"}.intersection(args.only):
         job.check()
         check_inputs(config := config_of(job))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from titan.metrics.ceiling import synchronize
-from titan.metrics.corruption import Mismatch, find_mismatches, make_works
+from titan.metrics.corruption import Mismatch, Work, find_mismatches, make_works
 from titan.metrics.telemetry import NoTelemetry, Telemetry, open_telemetry
 from titan.micro.probes import matmul_size
 from titan.micro.rounds import on_slot
@@ -61,34 +61,36 @@ def burn_in(
     size, watch = matmul_size(world), _Watch(world.device)
     matmul, *others = works = make_works(world, dtype, 0, size)
     slices = max(1, round(seconds / INTERVALS / _SLICE_S))
-    queued = 16 if world.device.type == "cuda" else 1
     rates, waits, start = [], [], time.perf_counter()
     for interval in range(INTERVALS):
-        busy_s = waited_s = 0.0
-        repeats = matmul.repeats
+        timed = []
         for number in range(interval * slices, (interval + 1) * slices):
             world.largest(0)
             with on_slot(world, number + torchrun.place().local_rank):
-                end, began, before_s = (
-                    start + seconds * (number + 1) / slices / INTERVALS,
-                    time.perf_counter(),
-                    core_wait_s(),
-                )
-                while True:
-                    for _ in range(queued):
-                        matmul.repeat()
-                    if is_last := time.perf_counter() >= end:
-                        watch.read()  # while the card is still at work
-                    synchronize(world.device)
-                    if is_last:
-                        break
-                busy_s, waited_s = busy_s + time.perf_counter() - began, waited_s + core_wait_s() - before_s
+                timed.append(_repeat_until(start + seconds * (number + 1) / slices / INTERVALS, matmul, world.device))
+            _queue(matmul, world.device)
+            watch.read()  # while the card is at work, and outside the timing
             for work in others:
                 work.repeat()
             synchronize(world.device)
-        rates.append(2 * size**3 * (matmul.repeats - repeats) / busy_s)
+        calls, busy_s, waited_s = map(sum, zip(*timed, strict=True))
+        rates.append(2 * size**3 * calls / busy_s)
         waits.append(min(waited_s / busy_s, 1.0))
         watch.end_interval()
     own = Series(measure="sustained_matmul", ranks=[world.rank], values=rates, core_waits=waits)
     cards = world.gather({"problem": watch.problem, "intervals": watch.intervals})
     return world.gather(own), find_mismatches(world, works), cards
+
+
+def _queue(work: Work, device: torch.device) -> None:
+    for _ in range(16 if device.type == "cuda" else 1):
+        work.repeat()
+
+
+def _repeat_until(end: float, work: Work, device: torch.device) -> tuple[float, float, float]:
+    """The repeats, their seconds, and the seconds of those without a core."""
+    repeats, began, waited_s = work.repeats, time.perf_counter(), core_wait_s()
+    while work.repeats == repeats or time.perf_counter() < end:
+        _queue(work, device)
+        synchronize(device)
+    return work.repeats - repeats, time.perf_counter() - began, core_wait_s() - waited_s

@@ -79,6 +79,8 @@ def lead(stages: Stages, record: RunRecord, only: Collection[str], burn_in_s: fl
         write_document(as_blocks(record), TITLE, stages.crew.out / REPORT_NAME)
 
     try:
+        if stages.crew.count > 1:
+            log.info(f"Waiting up to {timeout_s:g} s for all {stages.crew.count} nodes")
         nodes = stages.crew.roll_call(timeout_s)
         hosts = [facts["host"] if facts else f"node {node}" for node, facts in enumerate(nodes)]
         stages.ranks = [{"rank": r, "host": hosts[r // nproc], "node": r // nproc} for r in range(nproc * len(nodes))]

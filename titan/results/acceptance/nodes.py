@@ -15,6 +15,10 @@ def check_nodes(nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> Check:
     """From what each has said of itself. None is a node that has not come."""
     present = {node: facts for node, facts in enumerate(nodes) if facts}
     faults = {node: f"node {node} did not come" for node in range(len(nodes)) if node not in present}
+    faults |= {
+        node: f"node {node} ({one['host']}): {one['problem']}" for node, one in present.items() if "problem" in one
+    }
+    present = {node: facts for node, facts in present.items() if node not in faults}
     for key in [key for key in present[0] if key not in ("host", "process")]:
         usual, count = Counter(facts.get(key) for facts in present.values()).most_common(1)[0]
         if key == "ranks" and 2 * count <= len(present):  # a node loses GPUs, and gains none
