@@ -43,6 +43,17 @@ def quietly(*args: Any) -> Any:
         return run_trials(*args)
 
 
+def report(trial: Trial, summary: dict[str, Any]) -> str:
+    """Prints the trial's line, and returns its outcome."""
+    named, own = summary["straggler"], " ".join(f"{1e3 * seconds:.1f}" for seconds in summary["own_time_s"])
+    right = bool(trial.fault) and named is not None and named["rank"] == trial.rank
+    outcome = "found" if right else "WRONG" if named else "MISSED" if trial.fault else "quiet"
+    fault = f"{trial.fault} on rank {trial.rank}" if trial.fault else "healthy"
+    said = f"; named rank {named['rank']}, {named['ratio']:.2f} times ({named['cause']})" if named else ""
+    print(f"{outcome:6} {trial.layout:11} {fault:19} own ms {own}{said}", flush=True)
+    return outcome
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nproc", type=int, default=2, choices=(2, 4, 8))
@@ -54,20 +65,15 @@ def main() -> int:
     parser.add_argument("--faults", nargs="+", choices=list(CAUSES), default=list(CAUSES))
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    counts: Counter[str] = Counter()
     with contextlib.ExitStack() as stack:
         for _ in range(options.busy):
             stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        records = run_cases(quietly, options.nproc, draw_trials(options), folder, JOB)[0]
-    counts: Counter[str] = Counter()
-    for trial, record in records.items():
-        named, own = record["summary"]["straggler"], record["summary"]["own_time_s"]
-        right = bool(trial.fault) and named is not None and named["rank"] == trial.rank
-        outcome = "found" if right else "WRONG" if named else "MISSED" if trial.fault else "quiet"
-        counts[outcome] += 1
-        fault = f"{trial.fault} on rank {trial.rank}" if trial.fault else "healthy"
-        said = f"; named rank {named['rank']}, {named['ratio']:.2f} times ({named['cause']})" if named else ""
-        print(f"{outcome:6} {trial.layout:11} {fault:19} own ms {' '.join(f'{1e3 * s:.1f}' for s in own)}{said}")
+        trials = draw_trials(options)
+        for start in range(0, len(trials), 8):
+            records = run_cases(quietly, options.nproc, trials[start : start + 8], folder, JOB)[0]
+            counts.update(report(trial, record["summary"]) for trial, record in records.items())
     print(
         f"named {counts['found']} of {options.slowed} slowed ranks; left {counts['quiet']} of {options.healthy} "
         f"healthy jobs alone; named a healthy rank {counts['WRONG']} times"
