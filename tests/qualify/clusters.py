@@ -6,7 +6,7 @@ from titan.micro.pairs import pairs_between, pairs_within
 from titan.results.acceptance.checks import check_measures
 from titan.results.acceptance.standing import Standard, judge_launch, levels, settle
 from titan.spec.marks import load_marks
-from titan.spec.measures import Series
+from titan.spec.measures import Samples
 
 
 def ranks_of(nodes, nproc):
@@ -15,7 +15,7 @@ def ranks_of(nodes, nproc):
 
 def rounds(measure, ranks, level, chance=None, noise=0.0, **more):
     chance = chance or random.Random(0)
-    return Series(
+    return Samples(
         measure=measure, ranks=ranks, values=[level * chance.lognormvariate(0, noise) for _ in range(9)], **more
     )
 

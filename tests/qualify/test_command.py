@@ -36,7 +36,16 @@ def test_two_nodes_without_a_shared_folder_name_a_flipped_bit(tmp_path, monkeypa
         monkeypatch.setenv(name, value)
     with reserve_port() as port:
         meet = ["--nproc=1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{port.getsockname()[1]}"]
-        command = [sys.executable, "-m", "titan", "qualify", "--burn-in=1s", "--json", *meet, *flags(TINY)]
+        command = [
+            sys.executable,
+            "-m",
+            "titan",
+            "qualify",
+            "--burn-in=1s",
+            "--json",
+            *meet,
+            *flags(TINY | {"training.steps": 7}),
+        ]
         with (
             started(*command, f"--out={tmp_path / 'b'}", "--node-rank=1", stdout=subprocess.PIPE) as other,
             started(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.qualify.clusters import judged, links, matmuls, ranks_of, rounds
 from titan.micro.pairs import host_by_host, matchings, pairs_between
-from titan.results.acceptance.checks import Check, overall
+from titan.results.acceptance.checks import ClusterCheck, overall
 from titan.results.acceptance.nodes import check_nodes
 from titan.runtime.cores import busy_hosts
 
@@ -125,7 +125,7 @@ def test_what_has_nothing_to_be_judged_against_is_no_pass():
 
 @pytest.mark.parametrize(("verdicts", "whole"), [("pass skipped", "pass"), ("pass undecided", "undecided"), ("undecided fail", "fail")])  # fmt: skip
 def test_the_worst_check_is_the_verdict(verdicts, whole):
-    assert overall(Check(name="", title="", verdict=one) for one in verdicts.split()) == whole
+    assert overall(ClusterCheck(name="", title="", verdict=one) for one in verdicts.split()) == whole
 
 
 @given(st.integers(3, 12), st.integers(3, 4), st.sampled_from(["link", "rank", "node"]), st.integers(0, 10**6))

@@ -16,7 +16,7 @@ from titan.micro.rounds import on_slot
 from titan.runtime import torchrun
 from titan.runtime.cores import core_wait_s
 from titan.runtime.world import World
-from titan.spec.measures import Series
+from titan.spec.measures import Samples
 
 INTERVALS = 30
 _SLICE_S = 1.0  # the cards are read, and the ranks meet, this often
@@ -56,7 +56,7 @@ def _union(masks: list[int]) -> int:
 
 def burn_in(
     world: World, dtype: torch.dtype, seconds: float
-) -> tuple[list[Series], list[Mismatch], list[dict[str, Any]]]:
+) -> tuple[list[Samples], list[Mismatch], list[dict[str, Any]]]:
     """Each rank's matmul rate in each interval, the wrong results, and each card's readings."""
     size, watch = matmul_size(world), _Watch(world.device)
     matmul, *others = works = make_works(world, dtype, 0, size)
@@ -77,7 +77,7 @@ def burn_in(
         rates.append(2 * size**3 * calls / busy_s)
         waits.append(min(waited_s / busy_s, 1.0))
         watch.end_interval()
-    own = Series(measure="sustained_matmul", ranks=[world.rank], values=rates, core_waits=waits)
+    own = Samples(measure="sustained_matmul", ranks=[world.rank], values=rates, core_waits=waits)
     cards = world.gather({"problem": watch.problem, "intervals": watch.intervals})
     return world.gather(own), find_mismatches(world, works), cards
 

@@ -22,7 +22,7 @@ from titan.runtime.cores import usable_cores
 from titan.runtime.numa import bind_beside, gpu_folder
 from titan.runtime.world import World
 from titan.spec.errors import ConfigError
-from titan.spec.measures import COLLECTIVES, MIB, Series
+from titan.spec.measures import COLLECTIVES, MIB, Samples
 
 _OF_A_HOST = ("device_name", "cpu", "driver", "cuda", "nccl", "torch", "python")
 
@@ -49,7 +49,7 @@ def describe_ranks(world: World) -> list[dict[str, Any]]:
     return world.gather(own | {"cores": [cores[0], cores[-1], len(cores)], "nice": os.nice(0)})
 
 
-def probe_ranks(world: World, ranks: Sequence[dict[str, Any]], dtype: torch.dtype) -> list[Series]:
+def probe_ranks(world: World, ranks: Sequence[dict[str, Any]], dtype: torch.dtype) -> list[Samples]:
     gpu, size = world.device.type == "cuda", matmul_size(world)
     turns = host_by_host([(rank,) for rank in range(world.size)], [one["host"] for one in ranks])
     generator = torch.Generator(world.device)  # zeros would run faster than real data
@@ -65,7 +65,7 @@ def probe_ranks(world: World, ranks: Sequence[dict[str, Any]], dtype: torch.dtyp
     return series
 
 
-def probe_links(world: World, ranks: Sequence[dict[str, Any]], message_bytes: int) -> list[Series]:
+def probe_links(world: World, ranks: Sequence[dict[str, Any]], message_bytes: int) -> list[Samples]:
     """Each direction on its own."""
     message = torch.zeros(message_bytes // 4, device=world.device)
 
@@ -83,7 +83,7 @@ def probe_links(world: World, ranks: Sequence[dict[str, Any]], message_bytes: in
 
 def probe_collectives(
     world: World, ranks: Sequence[dict[str, Any]], message_bytes: int, other_sizes: Mapping[str, int]
-) -> list[Series]:
+) -> list[Samples]:
     """`other_sizes` are by measure. Between nodes, a group is the ranks of one number: those of one network rail."""
     nodes = _nodes(ranks)
     scopes = {"within_nodes": nodes, "between_nodes": list(zip(*nodes, strict=True))}

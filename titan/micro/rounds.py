@@ -11,7 +11,7 @@ from titan.metrics.ceiling import synchronize
 from titan.micro.pairs import Group
 from titan.runtime.cores import core_wait_s, on_cores
 from titan.runtime.world import World
-from titan.spec.measures import Series
+from titan.spec.measures import Samples
 
 ROUNDS = 9
 _ALONE_S, _TOGETHER_S, _MOST_CALLS = 0.08, 0.025, 1000
@@ -29,7 +29,7 @@ def time_rounds(
     operation: Callable[[Group], object],
     amount: float,
     message_bytes: int | None = None,
-) -> list[Series]:
+) -> list[Samples]:
     """Each group's rate, as its slowest member saw it. The members call `operation`, which is worth `amount`."""
     own = [next((group for group in turn if world.rank in group), None) for turn in turns]
 
@@ -54,7 +54,7 @@ def time_rounds(
         slowest = [max(by_rank[rank][number][group] for rank in group) for number in range(ROUNDS)]
         values, waits = [amount / seconds for seconds, _ in slowest], [wait for _, wait in slowest]
         series.append(
-            Series(
+            Samples(
                 measure=measure,
                 ranks=list(group),
                 values=values,

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from titan.report.document import Block, Items, Paragraph, Table, Tinted
-from titan.results.acceptance.checks import Check, name_places
+from titan.results.acceptance.checks import ClusterCheck, name_places
 from titan.results.acceptance.standing import FAIL, PASS, SKIPPED, UNDECIDED
 from titan.runtime.agreement import some
 from titan.spec.measures import MEASURES
@@ -14,11 +14,11 @@ COLOURS = {PASS: "#cdebd3", FAIL: "#f6b9b4", UNDECIDED: "#fbe3a6", SKIPPED: "#ec
 _MEASURED = "only measured"
 
 
-def checks_of(record: RunRecord) -> list[Check]:
-    return [Check.model_validate(one) for one in record.summary["checks"]]
+def checks_of(record: RunRecord) -> list[ClusterCheck]:
+    return [ClusterCheck.model_validate(one) for one in record.summary["checks"]]
 
 
-def verdict(record: RunRecord, checks: Sequence[Check]) -> list[Block]:
+def verdict(record: RunRecord, checks: Sequence[ClusterCheck]) -> list[Block]:
     """The banner, and why each check that did not pass did not."""
     word, hosts = record.summary["verdict"], [one["host"] for one in record.summary["ranks"]]
     links = [link for check in checks for link in check.links]
@@ -33,7 +33,7 @@ def verdict(record: RunRecord, checks: Sequence[Check]) -> list[Block]:
     return [Paragraph(text, COLOURS[word]), *([Items(reasons)] if reasons else [])]
 
 
-def table(checks: Sequence[Check], remedy: str) -> Table:
+def table(checks: Sequence[ClusterCheck], remedy: str) -> Table:
     """`remedy` is for a figure with nothing to judge it against."""
     rows = []
     for check in checks:
@@ -51,7 +51,7 @@ def table(checks: Sequence[Check], remedy: str) -> Table:
     return Table(["Check", "Verdict", "Worst", "Limit, or finding"], rows)
 
 
-def not_run(checks: Sequence[Check]) -> list[str]:
+def not_run(checks: Sequence[ClusterCheck]) -> list[str]:
     by_cause = defaultdict(list)
     for check in checks:
         by_cause[check.message].append(check.name)

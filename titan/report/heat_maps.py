@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from titan.report.document import Block, Heading, Paragraph, Table, Tinted
 from titan.results.acceptance.standing import levels
-from titan.spec.measures import MEASURES, Series
+from titan.spec.measures import MEASURES, Samples
 from titan.spec.record import RunRecord
 
 _MOST = 32  # rows and columns; past that ranks are shown by node, and then only the worst nodes
@@ -15,7 +15,7 @@ Cell = tuple[float, str]  # the share of the usual rate, and the figure
 
 def heat_maps(record: RunRecord) -> list[Block]:
     ranks = record.summary["ranks"]
-    series = [Series.model_validate(one) for one in record.summary.get("series", [])]
+    series = [Samples.model_validate(one) for one in record.summary.get("series", [])]
     series = [one for one in series if MEASURES[one.measure].peers]
     usual, by_node = levels(series), len(ranks) > _MOST
     unit = "node" if by_node else "rank"

@@ -63,7 +63,7 @@ BURN_IN_MEASURES = {
 MEASURES = MACHINE_MEASURES | TRAINING_MEASURES | BURN_IN_MEASURES
 
 
-class Series(BaseModel):
+class Samples(BaseModel):
     """One subject's value in each round of a launch. A subject is a rank, a link from one to another, or a group."""
 
     measure: str

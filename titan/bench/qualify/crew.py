@@ -44,7 +44,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Endings:
     failures: dict[int, str]  # by node
     is_refused: bool  # as bad input, which is no fault of the cluster
     silent: list[int]  # the nodes that did not say how it ended
@@ -69,12 +69,12 @@ class Crew:
         """What each node has said of itself, and None for one that has not come."""
         return self._collect("node", self.count, timeout_s)
 
-    def launch(self, order: Order) -> Outcome:
+    def launch(self, order: Order) -> Endings:
         order = replace(order, endpoint=self.new_endpoint() if order.nodes > 1 else "")
         self.board.set(f"order-{self.orders}", json.dumps(asdict(order)))
         self._carry_out(order)
         endings = self._collect(f"ending-{self.orders - 1}", order.nodes, _ANSWER_S)
-        return Outcome(
+        return Endings(
             {node: one["failure"] for node, one in enumerate(endings) if one and one["failure"]},
             any(one and one["code"] == 2 for one in endings),
             [node for node, one in enumerate(endings) if one is None],

@@ -13,9 +13,10 @@ from titan.report.document import write_document
 from titan.report.qualification import TITLE, as_blocks
 from titan.results.acceptance import health
 from titan.results.acceptance.baseline import QUALIFICATION_NAME
-from titan.results.acceptance.checks import Check, check_measures, overall
+from titan.results.acceptance.checks import ClusterCheck, check_measures, overall
 from titan.results.acceptance.nodes import check_nodes, failed_nodes
 from titan.results.acceptance.standing import FAIL, PASS, SKIPPED, UNDECIDED
+from titan.results.acceptance.training import STRAGGLER_STEPS
 from titan.spec.disks import writing
 from titan.spec.errors import InputError
 from titan.spec.measures import BURN_IN_MEASURES, MACHINE_MEASURES, MEASURES, TRAINING_MEASURES
@@ -109,7 +110,9 @@ def _summary(stages: Stages, only: Collection[str], pending: Collection[str]) ->
         if name in ("machine", "burn_in") and stage not in pending and (name not in made or made[name].verdict == PASS):
             continue  # their own checks say it all
         if name == stage and stage in pending and (name not in made or made[name].verdict == PASS):
-            checks.append(Check(name=name, title=_TITLES[name], verdict=UNDECIDED, message="it has not run to its end"))
+            checks.append(
+                ClusterCheck(name=name, title=_TITLES[name], verdict=UNDECIDED, message="it has not run to its end")
+            )
         elif name in made:
             checks.append(made[name])
         else:
@@ -117,7 +120,7 @@ def _summary(stages: Stages, only: Collection[str], pending: Collection[str]) ->
             is_owed = stage in only and name in stages.standard.marks.given
             message = f"it has a mark, but {cause}" if is_owed else cause if stage in only else "--only leaves it out"
             checks.append(
-                Check(name=name, title=_TITLES[name], verdict=UNDECIDED if is_owed else SKIPPED, message=message)
+                ClusterCheck(name=name, title=_TITLES[name], verdict=UNDECIDED if is_owed else SKIPPED, message=message)
             )
     burn_ins = [record.summary for record in stages.hardware if record.kind == "burn_in"]
     figures = ("tokens_per_s_per_device", "mfu", "joules_per_token", "goodput")
@@ -149,4 +152,6 @@ def _why_not(name: str, stages: Stages, stage_verdict: str | None) -> str:
         return "there is only one rank"
     if stage_verdict != PASS:
         return "its stage did not run to its end"
+    if name == "stragglers":
+        return f"it takes {STRAGGLER_STEPS} steps after the warm-up"
     return "the job runs on no fewer ranks" if name == "scaling" else "the cards do not report it"

@@ -13,7 +13,7 @@ from typing import Any
 from titan.bench.job import BenchJob
 from titan.bench.qualify.crew import RESULT_NAME, Crew, Order
 from titan.bench.qualify.jobs import growing_jobs
-from titan.results.acceptance.checks import Check, hosts_of
+from titan.results.acceptance.checks import ClusterCheck, hosts_of
 from titan.results.acceptance.health import check_cards, check_corruption
 from titan.results.acceptance.machine import judge_record
 from titan.results.acceptance.standing import (
@@ -63,7 +63,7 @@ class Stages:
     standard: Standard
     ranks: list[dict[str, Any]]
     standings: dict[str, list[Standing]] = field(default_factory=dict)
-    checks: dict[str, Check] = field(default_factory=dict)
+    checks: dict[str, ClusterCheck] = field(default_factory=dict)
     hardware: list[RunRecord] = field(default_factory=list)
     trainings: dict[int, RunRecord] = field(default_factory=dict)  # the latest, by rank count
     launches: list[dict[str, Any]] = field(default_factory=list)
@@ -180,4 +180,6 @@ class Stages:
         order = (PASS, UNDECIDED, FAIL)
         if stage not in self.checks or order.index(verdict) > order.index(self.checks[stage].verdict):
             blamed = {"ranks": ranks, "hosts": hosts_of(ranks, self.hosts)} if verdict == FAIL else {"suspects": ranks}
-            self.checks[stage] = Check(name=stage, title=TITLES[stage], verdict=verdict, message=message, **blamed)
+            self.checks[stage] = ClusterCheck(
+                name=stage, title=TITLES[stage], verdict=verdict, message=message, **blamed
+            )

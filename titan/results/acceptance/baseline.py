@@ -8,7 +8,7 @@ from typing import Any
 from titan.results.acceptance.standing import FAIL, PASS
 from titan.runtime.agreement import some
 from titan.spec.errors import InputError
-from titan.spec.measures import Series
+from titan.spec.measures import Samples
 from titan.spec.record import RunRecord, read_record
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ QUALIFICATION_NAME = "qualification.json"
 
 def load_baseline(
     source: Path, device_name: str, threads: int | None, work: Mapping[str, Any] | None
-) -> tuple[RunRecord, list[Series]]:
+) -> tuple[RunRecord, list[Samples]]:
     """`threads` are a CPU rank's, and `work` is that of the training, if there is any."""
     path = source / QUALIFICATION_NAME if source.is_dir() else source
     if not path.is_file() or (record := read_record(path)).kind != "qualification":
@@ -26,7 +26,7 @@ def load_baseline(
             f"--baseline {source} holds no qualification; give the --out folder of an earlier `titan qualify`"
         )
     try:
-        series = [Series.model_validate(one) for one in record.summary["series"]]
+        series = [Samples.model_validate(one) for one in record.summary["series"]]
         verdict, theirs = record.summary["verdict"], dict(record.applied["work"] or {})
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({type(error).__name__}); qualify that cluster again") from None

@@ -8,13 +8,13 @@ from pydantic import BaseModel
 from titan.results.acceptance.standing import FAIL, MARK, PASS, PEERS, SKIPPED, UNDECIDED, Standing
 from titan.runtime.agreement import name_ranks, some
 from titan.spec.marks import Marks
-from titan.spec.measures import MEASURES, MIB, Series
+from titan.spec.measures import MEASURES, MIB, Samples
 
 EXIT_CODES = {PASS: 0, FAIL: 1, UNDECIDED: 3}
 UNJUDGED = "measured, with nothing to judge it against"
 
 
-class Check(BaseModel):
+class ClusterCheck(BaseModel):
     name: str
     title: str
     verdict: str
@@ -30,7 +30,7 @@ class Check(BaseModel):
     source: str = ""  # of the mark
 
 
-def overall(checks: Iterable[Check]) -> str:
+def overall(checks: Iterable[ClusterCheck]) -> str:
     verdicts = {check.verdict for check in checks}
     return FAIL if FAIL in verdicts else PASS if PASS in verdicts and UNDECIDED not in verdicts else UNDECIDED
 
@@ -43,7 +43,7 @@ def name_places(ranks: Sequence[int], hosts: Sequence[str]) -> str:
     return f"{name_ranks(list(ranks))} on {some(hosts_of(ranks, hosts), 4, ', ')}"
 
 
-def check_measures(standings: Sequence[Standing], marks: Marks, hosts: Sequence[str]) -> list[Check]:
+def check_measures(standings: Sequence[Standing], marks: Marks, hosts: Sequence[str]) -> list[ClusterCheck]:
     """In the order of MEASURES, which goes from parts to wholes: a slow part explains the slow groups that it is in."""
     checks, culprits = [], set[int]()
     for name in MEASURES:
@@ -53,13 +53,15 @@ def check_measures(standings: Sequence[Standing], marks: Marks, hosts: Sequence[
     return checks
 
 
-def _check(name: str, own: Sequence[Standing], marks: Marks, hosts: Sequence[str], culprits: Collection[int]) -> Check:
+def _check(
+    name: str, own: Sequence[Standing], marks: Marks, hosts: Sequence[str], culprits: Collection[int]
+) -> ClusterCheck:
     measure, sign = MEASURES[name], -1 if MEASURES[name].lower_is_better else 1
     verdict = next(each for each in (FAIL, UNDECIDED, PASS, SKIPPED) if any(one.verdict == each for one in own))
     alike = sorted((one for one in own if one.verdict == verdict), key=lambda one: sign * one.series.level)
     worst = max(alike, key=lambda one: len(one.series.ranks))  # of jobs, the largest
     series = worst.series
-    check = Check(
+    check = ClusterCheck(
         name=name,
         title=measure.title,
         verdict=verdict,
@@ -89,7 +91,7 @@ def _check(name: str, own: Sequence[Standing], marks: Marks, hosts: Sequence[str
     return check
 
 
-def _setting(series: Series) -> str:
+def _setting(series: Samples) -> str:
     is_group = len(series.ranks) > 1 and not series.measure.startswith("links_")
     size = [f"{series.message_bytes / MIB:,g} MiB"] if series.message_bytes else []
     return ", ".join([f"{len(series.ranks)} ranks"] * is_group + size)

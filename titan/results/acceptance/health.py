@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
-from titan.results.acceptance.checks import Check, hosts_of, name_places
+from titan.results.acceptance.checks import ClusterCheck, hosts_of, name_places
 from titan.results.acceptance.standing import FAIL, PASS, SKIPPED, UNDECIDED
 from titan.runtime.agreement import some
-from titan.spec.measures import Series
+from titan.spec.measures import Samples
 from titan.spec.record import RunRecord
 
 # NVML's clock event reasons. The others are idling, the power cap, and clocks that someone has set.
@@ -23,22 +23,22 @@ TITLES = {"corruption": "Silent corruption", "throttling": "Throttling", "ecc": 
 Card = dict[str, Any]
 
 
-def series_of(record: RunRecord) -> list[Series]:
+def series_of(record: RunRecord) -> list[Samples]:
     """A record's samples, and what follows from a burn-in's."""
-    series = [Series.model_validate(one) for one in record.summary.get("series", [])]
+    series = [Samples.model_validate(one) for one in record.summary.get("series", [])]
     if record.kind != "burn_in":
         return series
     if record.applied["device"] == "cpu":  # all ranks are at work at once, and may be more than the cores
-        series = [Series(measure=one.measure, ranks=one.ranks, values=one.undisturbed) for one in series]
+        series = [Samples(measure=one.measure, ranks=one.ranks, values=one.undisturbed) for one in series]
     for one in list(series):
         third = len(one.values) // 3
         start = median(one.values[:third])
-        series.append(Series(measure="drift", ranks=one.ranks, values=[v / start for v in one.values[-third:]]))
+        series.append(Samples(measure="drift", ranks=one.ranks, values=[v / start for v in one.values[-third:]]))
     for rank, card in enumerate(record.summary["cards"]):
         if not card["problem"] and all(clocks := readings(card, "sm_clock_mhz")) and clocks:
-            series.append(Series(measure="clocks", ranks=[rank], values=clocks))
+            series.append(Samples(measure="clocks", ranks=[rank], values=clocks))
         if hottest := max(readings(card, "temperature_c"), default=0):
-            series.append(Series(measure="temperature", ranks=[rank], values=[hottest]))
+            series.append(Samples(measure="temperature", ranks=[rank], values=[hottest]))
     return series
 
 
@@ -46,7 +46,7 @@ def readings(card: Card, key: str) -> list[Any]:
     return [interval[key] for interval in card["intervals"] if interval[key] is not None]
 
 
-def check_corruption(records: Sequence[RunRecord], hosts: Sequence[str]) -> Check:
+def check_corruption(records: Sequence[RunRecord], hosts: Sequence[str]) -> ClusterCheck:
     """One wrong bit is proof, so it needs no second launch."""
     found = [one for record in records for one in record.summary["mismatches"]]
     # A rank that has gone wrong on its own also explains a sum that has.
@@ -56,7 +56,7 @@ def check_corruption(records: Sequence[RunRecord], hosts: Sequence[str]) -> Chec
     return _check("corruption", FAIL if found else PASS, message, ranks, hosts)
 
 
-def check_cards(records: Sequence[RunRecord], hosts: Sequence[str]) -> list[Check]:
+def check_cards(records: Sequence[RunRecord], hosts: Sequence[str]) -> list[ClusterCheck]:
     cards = [(rank, card) for record in records for rank, card in enumerate(record.summary["cards"])]
     is_nvidia = bool(records[0].environment.get("cuda"))
     checks = []
@@ -96,8 +96,8 @@ def _memory_errors(card: Card) -> tuple[str, str]:
     return PASS, f"{corrected[-1]:,} corrected since the driver was loaded" if any(corrected) else ""
 
 
-def _check(name: str, verdict: str, message: str, ranks: list[int], hosts: Sequence[str]) -> Check:
-    check = Check(name=name, title=TITLES[name], verdict=verdict, message=message)
+def _check(name: str, verdict: str, message: str, ranks: list[int], hosts: Sequence[str]) -> ClusterCheck:
+    check = ClusterCheck(name=name, title=TITLES[name], verdict=verdict, message=message)
     if verdict == FAIL:
         check.ranks, check.hosts = ranks, hosts_of(ranks, hosts)
     elif verdict == UNDECIDED:

@@ -1,10 +1,10 @@
 """The verdict on one launch of `titan machine`, and the metrics by which such records are compared over time."""
 
-from titan.results.acceptance.checks import Check, check_measures, overall
+from titan.results.acceptance.checks import ClusterCheck, check_measures, overall
 from titan.results.acceptance.health import check_cards, check_corruption, series_of
 from titan.results.acceptance.standing import FAIL, Standard, Standing, judge_launch, levels, settle
 from titan.spec.marks import load_marks
-from titan.spec.measures import MEASURES, MIB, Series
+from titan.spec.measures import MEASURES, MIB, Samples
 from titan.spec.record import RunRecord
 
 KINDS = ("machine", "burn_in", "qualification")
@@ -21,7 +21,7 @@ def add_verdict(record: RunRecord) -> None:
     standard = Standard(load_marks(None, "", record.applied["device"] == "cuda"))
     hosts = [one["host"] for one in record.summary["ranks"]]
     standings = settle([judge_record(record, standard)], confirm=False)
-    checks: list[Check] = [*check_measures(standings, standard.marks, hosts), check_corruption([record], hosts)]
+    checks: list[ClusterCheck] = [*check_measures(standings, standard.marks, hosts), check_corruption([record], hosts)]
     if record.kind == "burn_in" and record.applied["device"] == "cuda":
         checks += check_cards([record], hosts)
     usual = levels([one.series for one in standings])
@@ -43,7 +43,7 @@ def metrics_of(record: RunRecord) -> dict[str, float]:
     for name in _CEILINGS if record.kind == "machine" else ():
         if known := [one[name.removeprefix("ceiling_")] for one in ranks if name.removeprefix("ceiling_") in one]:
             metrics[name] = min(known)
-    series = [Series.model_validate(one) for one in record.summary.get("series", [])]
+    series = [Samples.model_validate(one) for one in record.summary.get("series", [])]
     for (measure, _, message_bytes), level in sorted(levels(series).items(), key=lambda item: item[0][1]):
         if measure in MEASURES and (metric := MEASURES[measure].metric):
             # Rates at different sizes must not be taken for one metric.

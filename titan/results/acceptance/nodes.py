@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from titan.results.acceptance.checks import Check
+from titan.results.acceptance.checks import ClusterCheck
 from titan.results.acceptance.standing import FAIL, PASS
 from titan.runtime.agreement import some
 
 _TITLE = "Nodes"
 
 
-def check_nodes(nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> Check:
+def check_nodes(nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> ClusterCheck:
     """From what each has said of itself. None is a node that has not come."""
     present = {node: facts for node, facts in enumerate(nodes) if facts}
     faults = {node: f"node {node} did not come" for node in range(len(nodes)) if node not in present}
@@ -28,11 +28,11 @@ def check_nodes(nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> Check:
                 faults.setdefault(node, f"{key}: node {node} ({facts['host']}) has {facts.get(key)}, not {usual}")
     if faults:
         return failed_nodes(faults, nodes, nproc)
-    return Check(name="nodes", title=_TITLE, verdict=PASS, message="all have the same devices and software")
+    return ClusterCheck(name="nodes", title=_TITLE, verdict=PASS, message="all have the same devices and software")
 
 
-def failed_nodes(faults: Mapping[int, str], nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> Check:
-    return Check(
+def failed_nodes(faults: Mapping[int, str], nodes: Sequence[Mapping[str, Any] | None], nproc: int) -> ClusterCheck:
+    return ClusterCheck(
         name="nodes",
         title=_TITLE,
         verdict=FAIL,

@@ -11,7 +11,7 @@ from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
 
 from titan.spec.marks import Marks
-from titan.spec.measures import MEASURES, Series
+from titan.spec.measures import MEASURES, Samples
 
 PASS, FAIL, UNDECIDED, SKIPPED = "pass", "fail", "undecided", "skipped"
 PEERS, BASELINE, MARK = "its peers", "the baseline", "the mark"
@@ -38,7 +38,7 @@ class Standard:
 
 @dataclass(frozen=True)
 class Standing:
-    series: Series
+    series: Samples
     verdict: str  # SKIPPED: there was nothing to judge it against
     limits: Mapping[str, float] = field(default_factory=dict)  # by what it was judged against
     missed: str = ""  # which of those decided, unless it passed
@@ -50,26 +50,26 @@ class _Limit(NamedTuple):
     peers: list[float] | None = None  # the rates that it follows from
 
 
-def better_half(peers: Sequence[Series], without_round: int | None = None) -> list[Series]:
+def better_half(peers: Sequence[Samples], without_round: int | None = None) -> list[Samples]:
     """The reference, since a bad rank among four spoils half of the links. A mean also sees one that only stalls.
 
     For one round they are chosen by the others, or luck in that round would raise the reference.
     """
 
-    def merit(one: Series) -> float:
+    def merit(one: Samples) -> float:
         return fmean(math.log(value) for number, value in enumerate(one.values) if number != without_round)
 
     return sorted(peers, key=merit, reverse=True)[: max(1, len(peers) // 2)]
 
 
-def by_setting(series: Sequence[Series]) -> dict[Setting, list[Series]]:
+def by_setting(series: Sequence[Samples]) -> dict[Setting, list[Samples]]:
     found = defaultdict(list)
     for one in series:
         found[one.setting].append(one)
     return found
 
 
-def levels(series: Sequence[Series]) -> dict[Setting, Level]:
+def levels(series: Sequence[Samples]) -> dict[Setting, Level]:
     return {
         setting: Level(
             (max if MEASURES[setting[0]].lower_is_better else min)(one.level for one in peers),
@@ -80,7 +80,7 @@ def levels(series: Sequence[Series]) -> dict[Setting, Level]:
 
 
 def judge_launch(
-    series: Sequence[Series], standard: Standard, ranks: Sequence[Mapping[str, Any]], busy: Collection[str]
+    series: Sequence[Samples], standard: Standard, ranks: Sequence[Mapping[str, Any]], busy: Collection[str]
 ) -> list[Standing]:
     """`ranks` describe the ranks, and `busy` are the hosts on which other programs were at work."""
     footings = defaultdict(set)
@@ -110,7 +110,7 @@ def judge_launch(
     return standings
 
 
-def _limits(peers: Sequence[Series], standard: Standard, world_size: int) -> dict[str, _Limit]:
+def _limits(peers: Sequence[Samples], standard: Standard, world_size: int) -> dict[str, _Limit]:
     first, tolerance = peers[0], standard.marks.tolerance
     measure, rounds = MEASURES[first.measure], min(len(one.values) for one in peers)
     known = standard.baseline.get(first.setting) if measure.takes_baseline else None
@@ -130,7 +130,7 @@ def _limits(peers: Sequence[Series], standard: Standard, world_size: int) -> dic
     return limits
 
 
-def _judge(series: Series, limits: Mapping[str, _Limit], values: Sequence[float]) -> Standing:
+def _judge(series: Samples, limits: Mapping[str, _Limit], values: Sequence[float]) -> Standing:
     if not limits:
         return Standing(series, SKIPPED)
     sign = -1 if MEASURES[series.measure].lower_is_better else 1

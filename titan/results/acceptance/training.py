@@ -4,30 +4,34 @@ from statistics import median
 from typing import Any
 
 from titan.results.read import THROUGHPUT
-from titan.spec.measures import Series
+from titan.spec.measures import Samples
 from titan.spec.record import RunRecord
+
+STRAGGLER_STEPS = 5  # in fewer, training names no rank
 
 
 def window_rates(record: RunRecord) -> list[float]:
     return [window[THROUGHPUT] for window in record.windows if window.get("steady") and window.get(THROUGHPUT)]
 
 
-def training_series(record: RunRecord, smallest: RunRecord) -> list[Series]:
+def training_series(record: RunRecord, smallest: RunRecord) -> list[Samples]:
     """`smallest` is the launch on the fewest ranks, which scaling is relative to."""
     ranks, rates = list(range(record.environment["world_size"])), window_rates(record)
-    series = [Series(measure="throughput", ranks=ranks, values=rates)]
+    series = [Samples(measure="throughput", ranks=ranks, values=rates)]
     if len(ranks) > smallest.environment["world_size"]:
         alone = median(window_rates(smallest))
-        series.append(Series(measure="scaling", ranks=ranks, values=[rate / alone for rate in rates]))
+        series.append(Samples(measure="scaling", ranks=ranks, values=[rate / alone for rate in rates]))
     if joules := record.summary.get("joules_per_token"):
-        series.append(Series(measure="energy", ranks=ranks, values=[joules]))
+        series.append(Samples(measure="energy", ranks=ranks, values=[joules]))
     return series
 
 
-def straggler_series(record: RunRecord) -> list[Series]:
+def straggler_series(record: RunRecord) -> list[Samples]:
     """A run names only its worst rank, and only if that is clearly slow; the others count as level."""
+    if record.summary["steady_steps"] < STRAGGLER_STEPS:
+        return []
     named: dict[str, Any] = record.summary.get("straggler") or {}
     return [
-        Series(measure="stragglers", ranks=[rank], values=[1 / named["ratio"] if named.get("rank") == rank else 1.0])
+        Samples(measure="stragglers", ranks=[rank], values=[1 / named["ratio"] if named.get("rank") == rank else 1.0])
         for rank in range(record.environment["world_size"])
     ]
