@@ -88,7 +88,8 @@ def as_blocks(tuning: Tuning, notes: Sequence[str], job_file: Path, command: str
 
 def _row(tuning: Tuning, entry: Entry) -> list[str]:
     fates = {"oom": "out of memory", "failed": "failed", "other_loss": "another loss", "dropped": entry.reason}
-    place = "winner" if entry is tuning.winner else "finalist" if entry is tuning.finalist else ""
+    won = "kept" if entry is tuning.current else "winner"
+    place = won if entry is tuning.winner else "finalist" if entry is tuning.finalist else ""
     return [
         entry.name,
         entry.layout.describe(),
