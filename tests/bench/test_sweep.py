@@ -177,6 +177,13 @@ def test_a_killed_bisection_takes_its_shell_command_along():
         assert survivors_of_killing(parent) == []
 
 
+def test_slurm_needs_no_checkout(stand_in):
+    sweep = Sweep.model_construct(launcher="slurm")
+    assert slurm_of(sweep).script == "multinode_trainer.slurm"
+    Path("multinode_trainer.slurm").unlink()
+    assert "#SBATCH" in Path(slurm_of(sweep).script).read_text()
+
+
 def test_slurm_gets_the_nodes_the_limit_and_the_config(stand_in, capsys):
     top = 'repeats = 1\nlauncher = "slurm"\nnodes = 4\nnproc = 8\ntimeout_seconds = 90\nslurm_options = ["--qos=a b"]'
     write_sweep("two words; $HOME", top=top)

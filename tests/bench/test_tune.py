@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.bench.records import record, titan, titan_json
 from tests.tiny import ROOT, TINY, flags, last_record, tiny_config
-from titan.bench.tune.candidates import Job, find_candidates
+from titan.bench.tune.candidates import TunedJob, find_candidates
 from titan.bench.tune.job_file import anchored
 from titan.data.sources import configured_sources
 from titan.plan.choices import SEARCHED
@@ -169,7 +169,7 @@ def test_the_data_is_the_same_from_another_folder(own, tmp_path, monkeypatch):
 )
 def test_every_candidate_is_legal_distinct_and_keeps_the_batch_and_the_kept_keys(ranks, local, own, fixed):
     config = tiny_config({"training.local_batch_size": local, "training.global_batch_size": 6 * ranks}, own)
-    job = Job(config, model_shape(config.model), ranks, "cuda", fixed)
+    job = TunedJob(config, model_shape(config.model), ranks, "cuda", fixed)
     found = find_candidates(job, 2, describe_cluster("h100", ByHand(peak_tflops=60)), Path(), 1)
     assert bool(found.unplanned) == ("training.attention_backend" in own)
     assert len({json.dumps(one.settings, sort_keys=True) for one in found.challengers}) == len(found.challengers)

@@ -15,6 +15,7 @@ from titan.bench.job import Slurm, describe_outcome, launch_job, new_record
 from titan.bench.sweep import Case, Sweep
 from titan.results.manifest import MANIFEST_NAME, PlannedCase, SweepManifest, read_manifest
 from titan.results.read import case_of
+from titan.runtime.slurm import SCRIPT
 from titan.spec.errors import InputError
 from titan.spec.files import write_atomically
 from titan.spec.load import flatten
@@ -25,17 +26,21 @@ log = logging.getLogger(__name__)
 
 
 def slurm_of(sweep: Sweep) -> Slurm | None:
-    return Slurm(sweep.slurm_script, sweep.slurm_options) if sweep.launcher == "slurm" else None
+    """Outside a checkout, the default script is the one in the package, which the checkout's only wraps."""
+    if sweep.launcher != "slurm":
+        return None
+    is_packaged = sweep.slurm_script == Slurm.script and not Path(Slurm.script).is_file()
+    return Slurm(str(SCRIPT) if is_packaged else sweep.slurm_script, sweep.slurm_options)
 
 
 def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = False) -> None:
     if sweep.benchmark == "embeddings":
         check_torchrec()
-    if sweep.launcher == "slurm":
+    if slurm := slurm_of(sweep):
         if not shutil.which("sbatch"):
             raise InputError('launcher = "slurm" needs sbatch, which is not on PATH; run this on a login node')
-        if not Path(sweep.slurm_script).is_file():
-            raise InputError(f"{sweep.slurm_script} is not here; run from the repository's root, or set slurm_script")
+        if not Path(slurm.script).is_file():
+            raise InputError(f"slurm_script: {slurm.script} is not here; correct it, or remove the key")
     try:
         out.mkdir(parents=True, exist_ok=True)
         lock = FileLock(out / ".lock", timeout=0).acquire()

@@ -17,9 +17,9 @@ from titan.cli.arguments import duration, job_parser, parse_job, print_json, spl
 from titan.cli.ranks import add_node_options, count_local_ranks, nodes_of, said_once
 from titan.runtime import torchrun
 from titan.runtime.cores import usable_cores
-from titan.runtime.launch import Nodes
 from titan.runtime.signals import exit_on_termination, on_stop_signal
 from titan.runtime.slurm import slurm_nodes
+from titan.runtime.torchrun import Nodes
 from titan.spec.config import JobConfig
 from titan.spec.disks import check_writable
 from titan.spec.errors import InputError, TitanError

@@ -10,7 +10,8 @@ from typing import Any
 
 from titan.cli.arguments import at_least
 from titan.runtime import torchrun
-from titan.runtime.launch import Nodes, launch
+from titan.runtime.launch import launch
+from titan.runtime.torchrun import Nodes
 from titan.spec.disks import WriteError
 from titan.spec.errors import InputError, TitanError
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, read_record, run_folder

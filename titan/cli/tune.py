@@ -14,7 +14,7 @@ from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.load import changed
 
 if TYPE_CHECKING:
-    from titan.bench.tune.candidates import Job
+    from titan.bench.tune.candidates import TunedJob
     from titan.checkpoint.manifest import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -110,9 +110,9 @@ def _batch(config: JobConfig) -> dict[str, int]:
     return {f"training.{key}": getattr(config.training, key) for key in ("global_batch_size", "local_batch_size")}
 
 
-def _checked_job(args: argparse.Namespace, config: JobConfig) -> tuple["Job", "Checkpoint | None"]:
+def _checked_job(args: argparse.Namespace, config: JobConfig) -> tuple["TunedJob", "Checkpoint | None"]:
     """The job as `titan train` would start it, and the checkpoint that it would resume from."""
-    from titan.bench.tune.candidates import Job
+    from titan.bench.tune.candidates import TunedJob
     from titan.data.precheck import check_inputs
     from titan.plan.choices import GLOBAL_BATCH, LOCAL_BATCH, SEARCHED
     from titan.results.compare import selected
@@ -144,4 +144,4 @@ def _checked_job(args: argparse.Namespace, config: JobConfig) -> tuple["Job", "C
     device = check_machine(changed(config, {"job.dump_folder": str(args.out)}), ranks)
     batch = {GLOBAL_BATCH: layout.global_batch_size, LOCAL_BATCH: layout.local_batch_size}
     fixed = [key for key in SEARCHED if args.keep and selected(args.keep, key)]
-    return Job(changed(start.config, batch), start.shape, ranks, device, fixed), start.resumed
+    return TunedJob(changed(start.config, batch), start.shape, ranks, device, fixed), start.resumed

@@ -14,12 +14,13 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 
 import psutil
 
+from titan.runtime.cores import usable_cores
 from titan.runtime.reaper import enlist, reaping
 from titan.runtime.signals import on_stop_signal
+from titan.runtime.torchrun import Nodes
 from titan.spec.disks import full_disk
 from titan.spec.errors import TitanError
 
@@ -29,13 +30,6 @@ _MEETING_GRACE_S = 10  # for the agent's own timeout to speak first
 _PARTING_S = 60
 
 
-@dataclass(frozen=True)
-class Nodes:
-    count: int
-    rank: int
-    endpoint: str  # host:port on the first node
-
-
 def launch(module: str, args: list[str], nproc: int, nodes: Nodes | None = None, timeout_s: int = 1800) -> int:
     """Runs `python -m module args` on `nproc` ranks of this node. Returns the first failure's exit code, or 0."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -43,8 +37,7 @@ def launch(module: str, args: list[str], nproc: int, nodes: Nodes | None = None,
 
     from titan.runtime.waiting import Errands
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // nproc)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(usable_cores()) // nproc)))
     count = nodes.count if nodes else 1
     config = LaunchConfig(
         min_nodes=count,

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from titan.runtime.launch import Nodes
+from titan.runtime.torchrun import Nodes
 from titan.runtime.waiting import Board
 from titan.spec.errors import InputError, TitanError
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from titan.runtime.launch import Nodes
+from titan.runtime.torchrun import Nodes
 from titan.spec.errors import InputError
 
 SCRIPT = Path(__file__).with_name("nodes.slurm")

@@ -1,6 +1,7 @@
 """This process's place in a job, as torchrun's variables give it. No torch."""
 
 import os
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from titan.spec.errors import InputError
@@ -15,6 +16,13 @@ class Place(NamedTuple):
     local_size: int | None = None
     node: int | None = None
     nodes: int = 1
+
+
+@dataclass(frozen=True)
+class Nodes:
+    count: int
+    rank: int
+    endpoint: str  # host:port on the first node
 
 
 def place() -> Place:

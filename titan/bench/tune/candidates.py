@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Job:
+class TunedJob:
     config: JobConfig  # with its global batch set
     shape: Shape
     ranks: int
@@ -43,7 +43,7 @@ class Candidates:
     unplanned: str = ""  # why the planner gave none of them
 
 
-def find_candidates(job: Job, top: int, cluster: Cluster | None, folder: Path, timeout_s: float) -> Candidates:
+def find_candidates(job: TunedJob, top: int, cluster: Cluster | None, folder: Path, timeout_s: float) -> Candidates:
     """Without a `cluster`, it measures this machine into `folder`."""
     planned, unplanned = list[Settings](), ""
     try:
@@ -80,7 +80,7 @@ def _planned(search: Search, top: int) -> list[Settings]:
     return [*list(leaders.values())[:layouts], *halved, *reserves]
 
 
-def _measure_machine(job: Job, folder: Path, timeout_s: float) -> Cluster:
+def _measure_machine(job: TunedJob, folder: Path, timeout_s: float) -> Cluster:
     log.info("measuring the machine, for the planner")
     path, small = folder / "machine.json", ["--max-mib=8"] * (job.device == "cpu")
     words = ["machine", f"--nproc={job.ranks}", f"--device={job.device}", f"--out={path}", *small]
@@ -92,7 +92,7 @@ def _measure_machine(job: Job, folder: Path, timeout_s: float) -> Cluster:
     return calibrated_cluster(None, ByHand(), [path])
 
 
-def _entry(job: Job, settings: Settings, cluster: Cluster | None) -> Entry:
+def _entry(job: TunedJob, settings: Settings, cluster: Cluster | None) -> Entry:
     """Raises the `ConfigError` that the trainer would."""
     if SHARD in settings and SHARD not in job.fixed:
         settings = settings | {SHARD: -1}  # the ranks left over, which suits any number of them
@@ -112,7 +112,7 @@ def _entry(job: Job, settings: Settings, cluster: Cluster | None) -> Entry:
     return entry
 
 
-def _work(job: Job, entry: Entry) -> tuple[object, ...]:
+def _work(job: TunedJob, entry: Entry) -> tuple[object, ...]:
     """Entries that share this differ only in settings that do nothing."""
     config, layout = changed(job.config, entry.settings), entry.layout
     own = config.parallelism
