@@ -15,7 +15,7 @@ FAULTS = Path(__file__).with_name("faults")
 
 
 def faulty_matmul(folder, rank, stage, call, bit=0, fate="flip"):
-    """Variables under which a rank's `call`-th matmul in a stage has one bit wrong, once; or kills it, every time."""
+    """Variables under which a rank's `call`-th matmul in a stage has one bit wrong, once; or ends it, every time."""
     fault = {"rank": rank, "stage": stage, "call": call, "bit": bit, "fate": fate, "once": str(folder / "flipped")}
     paths = [str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"FAULT": json.dumps(fault), "PYTHONPATH": os.pathsep.join(paths)}

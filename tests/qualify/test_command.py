@@ -67,14 +67,17 @@ def test_two_nodes_without_a_shared_folder_name_a_flipped_bit(tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_rank_that_dies_twice_fails_and_the_earlier_report_is_kept(tmp_path, monkeypatch, capsys):
+def test_a_rank_that_raises_twice_fails_and_the_earlier_report_is_kept(tmp_path, monkeypatch, capsys):
     (out := tmp_path / "out").mkdir()
     shutil.copy(GOOD, out)
-    for name, value in faulty_matmul(tmp_path, 1, "burn_in", call=2, fate="kill").items():
+    for name, value in faulty_matmul(tmp_path, 1, "burn_in", call=2, fate="raise").items():
         monkeypatch.setenv(name, value)
     assert main(["qualify", f"--out={out}", "--only=burn-in", "--nproc=2", "--job.device=cpu"]) == 1
     check = checks_in(out)["burn_in"]
-    assert (check["verdict"], check["ranks"]) == ("fail", [1]) and "SIGKILL" in check["message"]
+    assert (check["verdict"], check["ranks"]) == (
+        "fail",
+        [1],
+    ) and "rank 1 failed: RuntimeError: uncorrectable ECC" in check["message"]
     assert "FAIL: rank 1 on" in capsys.readouterr().out
     assert (out / "launches" / read_record(GOOD).id / GOOD.name).read_bytes() == GOOD.read_bytes()
 
@@ -166,7 +169,7 @@ def test_jobs_grow_with_the_same_work_for_each_rank(config, overrides, nproc, no
     layouts = [resolve_layout(config_of(job), job.nproc * job.nodes) for job in jobs]
     assert [layout.world_size for layout in layouts] == counts
     assert len({(one.tokens_per_step / one.world_size, one.local_batch_size, one.tp) for one in layouts}) == 1
-    assert work_of(jobs[-1]).keys() > {"model.flavor", "training.seq_len"}
+    assert all(work_of(job) == work_of(jobs[-1]) for job in jobs)
 
 
 def stand_ins(folder, **bodies):
@@ -174,6 +177,14 @@ def stand_ins(folder, **bodies):
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / name).chmod(0o755)
     return f"{folder}:{os.environ['PATH']}"
+
+
+def test_a_node_with_a_broken_driver_is_not_qualified_as_a_cpu(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", stand_ins(tmp_path, **{"nvidia-smi": "echo version mismatch; exit 18"}))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert main(["qualify", f"--out={tmp_path / 'out'}"]) == 2
+    assert "nvidia-smi says: version mismatch" in capsys.readouterr().err
 
 
 def test_the_printed_slurm_script_needs_no_checkout(tmp_path, capsys, monkeypatch):

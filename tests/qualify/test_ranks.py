@@ -150,6 +150,12 @@ def test_a_card_that_slows_down_as_it_heats_is_named():
     assert (checks["temperature"]["verdict"], checks["temperature"]["value"]) == ("skipped", 88)
 
 
+@pytest.mark.parametrize(("start", "length"), [(0, 10), (10, 10), (13, 3), (27, 3)])
+def test_a_collapse_anywhere_in_the_burn_in_is_named(start, length):
+    add_verdict(record := burnt([{}] * 30, rates=[0.1 if start <= n < start + length else 1.0 for n in range(30)]))
+    assert [one["ranks"] for one in record.summary["checks"] if one["name"] == "drift"] == [[1]]
+
+
 def test_an_interval_keeps_the_worst_of_its_readings(monkeypatch):
     readings = iter(
         [

@@ -74,6 +74,14 @@ def test_compare_and_history_see_one_rank_get_slower(tmp_path, capsys):
     assert main(["history", nights(tmp_path / "d", [0.8] * 15 + [1] * 8), "--fail-on", "worse"]) == 0
 
 
+def test_qualifications_of_different_jobs_are_not_compared(tmp_path, capsys):
+    record = read_record(GOOD)
+    record.applied["work"]["model.flavor"] = "8B"
+    record.write(tmp_path / GOOD.name)
+    assert main(["compare", str(GOOD), str(tmp_path)]) == 3
+    assert "different work: applied.work.model.flavor" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("source", [OLD / "machine.json", GOOD])
 def test_every_reader_takes_a_machines_record(source, tmp_path, capsys):
     for words in (["report"], ["history"], ["report", "--json"], ["report", f"--out={tmp_path / 'a.csv'}"]):

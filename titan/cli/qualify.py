@@ -1,19 +1,18 @@
 """Say whether a cluster is good. Exit code: 0 for pass, 1 for fail, 3 for undecided."""
 
 import argparse
-import logging
 import os
 import signal
 import socket
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from titan.cli.arguments import duration, job_parser, parse_job, print_json, split_overrides
+from titan.cli.output import say
 from titan.cli.ranks import add_node_options, count_local_ranks, nodes_of, said_once
 from titan.runtime import torchrun
 from titan.runtime.cores import usable_cores
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from titan.bench.job import BenchJob
     from titan.bench.qualify.crew import Crew
     from titan.results.acceptance.standing import Standard
-
-log = logging.getLogger(__name__)
 
 _TELLING_S = 60
 _STAGES = ("machine", "layout", "training", "burn-in")
@@ -98,17 +95,22 @@ def run(argv: Sequence[str]) -> int:
             args, config = parse_job(_parser(), argv)
             check_writable(args.out, "--out")
             record, facts = _describe(config, nproc, count)
+            record.command = ["titan", "qualify", *argv]
+            plan = None if node else _prepare(args, record)
         except InputError as error:
-            if node:  # or the first node would wait for this one, and never learn why
-                log.warning(f"{error}. Telling node 0")
-                with suppress(TitanError):
-                    join({"problem": str(error)}, _TELLING_S).follow()
-            raise
-        timeout_s = config.comm.init_timeout_seconds
-        if node:
-            return join(facts, timeout_s).follow()
-        record.command = ["titan", "qualify", *argv]
-        return _lead(args, record, partial(join, facts, timeout_s), timeout_s)
+            if nodes is None:
+                raise
+            say(f"titan: error: {error}")
+            with suppress(TitanError):  # or the other nodes would wait for this one, and never learn why
+                crew = join({"problem": str(error)}, _TELLING_S)
+                if node:
+                    crew.follow()
+                else:
+                    crew.roll_call(_TELLING_S)
+                    crew.dismiss(error.exit_code)
+            return error.exit_code
+        crew = join(facts, timeout_s := config.comm.init_timeout_seconds)
+        return _lead(args, record, crew, *plan, timeout_s) if plan else crew.follow()
 
 
 def _describe(config: JobConfig, asked: int | str, nodes: int) -> tuple[RunRecord, dict[str, Any]]:
@@ -119,31 +121,30 @@ def _describe(config: JobConfig, asked: int | str, nodes: int) -> tuple[RunRecor
     from titan.runtime.handshake import software
     from titan.runtime.world import check_gpu_count, device_type
 
-    nproc = count_local_ranks(asked, device := device_type(config.job.device))
+    nproc = count_local_ranks(asked, device := device_type(config.job.device, needs_driver=True))
     if device == "cuda":
         check_gpu_count(nproc)
     chosen = os.environ.get("OMP_NUM_THREADS", "")  # fixed for all launches, or a small job's ranks would get more
     threads = max(1, int(chosen) if chosen.isdecimal() else len(usable_cores()) // nproc)
-    environment = describe_environment(torch.device(device))
+    try:
+        environment = describe_environment(torch.device(device))
+    except RuntimeError as error:
+        raise InputError(f"CUDA does not start: {str(error).splitlines()[0]}; check the driver and the cards") from None
     environment |= {"world_size": nproc * nodes, "nodes": nodes, "threads": threads}
     record = RunRecord(kind="qualification", environment=environment, applied={"device": device})
     return record, {**software(), "device": environment["device_name"], "ranks": nproc}
 
 
-def _lead(args: argparse.Namespace, record: RunRecord, join: "Callable[[], Crew]", timeout_s: float) -> int:
-    from titan.bench.qualify.jobs import whole_job
+def _lead(
+    args: argparse.Namespace, record: RunRecord, crew: "Crew", job: "BenchJob", standard: "Standard", timeout_s: float
+) -> int:
     from titan.bench.qualify.lead import REPORT_NAME, claim, launches_folder, lead
     from titan.bench.qualify.stages import Stages
     from titan.report.document import to_text
     from titan.report.qualification import as_json, summary_blocks
     from titan.results.acceptance.checks import EXIT_CODES
 
-    if args.burn_in and "burn_in" not in args.only:
-        raise InputError("--burn-in sets the length of a stage that --only leaves out; drop one of them")
-    device, nodes, threads = record.applied["device"], record.environment["nodes"], record.environment["threads"]
-    nproc = record.environment["world_size"] // nodes
-    job = whole_job(args.config, parse_overrides(args.overrides), nproc, nodes, device == "cuda")
-    standard, crew, code = _prepare(args, job, device, record), join(), EXIT_CODES["undecided"]
+    device, threads, code = record.applied["device"], record.environment["threads"], EXIT_CODES["undecided"]
     try:
         with claim(args.out):
             stages = Stages(crew, launches_folder(record), job, device, str(threads), standard, ranks=[])
@@ -159,9 +160,9 @@ def _lead(args: argparse.Namespace, record: RunRecord, join: "Callable[[], Crew]
     return code
 
 
-def _prepare(args: argparse.Namespace, job: "BenchJob", device: str, record: RunRecord) -> "Standard":
+def _prepare(args: argparse.Namespace, record: RunRecord) -> tuple["BenchJob", "Standard"]:
     """Refuses what would fail only after minutes of work, and notes in the record what is asked."""
-    from titan.bench.qualify.jobs import config_of, work_of
+    from titan.bench.qualify.jobs import config_of, whole_job, work_of
     from titan.data.precheck import check_inputs
     from titan.results.acceptance.baseline import load_baseline
     from titan.results.acceptance.standing import Standard, levels
@@ -170,7 +171,14 @@ def _prepare(args: argparse.Namespace, job: "BenchJob", device: str, record: Run
     from titan.train.preflight import check_machine
     from titan.workloads.custom.importing import find_builder
 
-    gpu, name = device == "cuda", record.environment["device_name"]
+    if args.burn_in and "burn_in" not in args.only:
+        raise InputError("--burn-in sets the length of a stage that --only leaves out; drop one of them")
+    gpu, name, nodes = (
+        record.applied["device"] == "cuda",
+        record.environment["device_name"],
+        record.environment["nodes"],
+    )
+    job = whole_job(args.config, parse_overrides(args.overrides), record.environment["world_size"] // nodes, nodes, gpu)
     if {"layout", "training"}.intersection(args.only):
         job.check()
         check_inputs(config := config_of(job))
@@ -178,10 +186,10 @@ def _prepare(args: argparse.Namespace, job: "BenchJob", device: str, record: Run
         if config.model.is_custom:
             find_builder(config.model.name)
     marks, work = load_marks(args.marks, name, gpu), work_of(job) if "training" in args.only else None
-    record.applied = {"device": device, "stages": args.only, "job": job.config, "work": work}
+    record.applied |= {"stages": args.only, "job": job.config, "work": work}
     record.applied |= {"marks_file": args.marks, "marks": marks.model_dump(exclude_none=True), "baseline": None}
     if not args.baseline:
-        return Standard(marks)
+        return job, Standard(marks)
     known, series = load_baseline(args.baseline, name, None if gpu else record.environment["threads"], work)
     record.applied["baseline"] = {"path": str(args.baseline), "id": known.id, "started_at": known.started_at}
-    return Standard(marks, levels(series))
+    return job, Standard(marks, levels(series))

@@ -95,8 +95,15 @@ def run(argv: list[str]) -> int:
         if os.path.lexists(best):  # it has appeared meanwhile
             best = folder / job_file.NAME
             command = job_file.launch_line(config, best, job.ranks)
+        settings = dict(winner.settings)
+        if config.validation.enable and config.validation.steps > 0:  # it counts batches, whose size may have changed
+            before, after = (one.layout.dp * one.layout.local_batch_size for one in (found.current, winner))
+            rows = config.validation.steps * before
+            settings["validation.steps"] = steps = -(-rows // after)
+            if steps * after != rows:
+                notes.append(f"validation now reads {steps * after:,} sequences in place of {rows:,}, in whole batches")
         about = [f"Written by titan tune. {report.conclusion(tuning)}", command]
-        write_output(best, job_file.job_text(changed(as_given, winner.settings), about))
+        write_output(best, job_file.job_text(changed(as_given, settings), about))
     if args.json:
         print_json(report.as_json(tuning, notes, best, command))
     else:

@@ -29,6 +29,7 @@ class Finding(NamedTuple):
     straggler: dict[str, Any] | None
     own_s: list[float] | None  # a step, by rank
     waits_s: dict[str, float]  # what all the steps lost, by cause
+    slow: Sequence[dict[str, Any]] = ()  # the `rank` and `ratio` of every straggler, the worst too
 
 
 def find_straggler(stretches: np.ndarray, seats: Sequence[Seat], step_s: float, on_cpu: bool) -> Finding:
@@ -58,7 +59,7 @@ def find_straggler(stretches: np.ndarray, seats: Sequence[Seat], step_s: float, 
     cause = max(by_cause, key=by_cause.__getitem__)
     waits_s["straggler"] = max(by_cause["compute"] + by_cause["stalls"], 0)
     named = {"rank": rank, "ratio": float(ratios[rank]), "cause": cause, "host": seats[rank].host}
-    return Finding(named, own_s, waits_s)
+    return Finding(named, own_s, waits_s, [{"rank": int(r), "ratio": float(ratios[r])} for r in slow.nonzero()[0]])
 
 
 def _usual(own: np.ndarray, seats: Sequence[Seat], on_cpu: bool) -> np.ndarray:

@@ -124,5 +124,6 @@ class Tally:
             **({"peak_flops_float8": self._peak.float8_flops_per_s} if self._float8 else {}),
             **(self._worst_memory if steps else {"peak_memory_bytes": None}),
             "straggler": finding.straggler,
+            "stragglers": list(finding.slow),
             "own_time_s": finding.own_s,
         }

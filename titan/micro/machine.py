@@ -84,7 +84,7 @@ def measure_machine(world: World, request: Request) -> RunRecord:
         record.summary |= _ceilings(world, ranks, dtype, largest) if request.ceilings else {}
     record.summary |= {
         "series": [one.model_dump(exclude_none=True) for one in series],
-        "mismatches": [asdict(one) | {"message": str(one)} for one in mismatches],
+        "mismatches": [asdict(one) for one in mismatches],
         "busy_hosts": busy_hosts(world.gather(load.read())),
     }
     record.finish("ok")

@@ -18,6 +18,7 @@ _SHAPE = "applied.shape."
 WORK = (
     "kind",
     _SHAPE,
+    "applied.work.",  # of a qualification's training
     "applied.dtype",
     "applied.weights_dtype",
     "applied.layout.seq_len",

@@ -20,8 +20,10 @@ endpoint=$first_node:${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 # Slurm signals the batch shell too; it must stay until the ranks have saved.
 trap : TERM USR1
-# A node that fails ends the others, which would wait for it until comm.init_timeout_seconds.
+# A node that fails ends the others, which would wait for it. Those of a qualification must live to name it.
+ends_all=1
+[[ $command != qualify ]] || ends_all=0
 # SLURM_NODEID differs on each node, so the inner shell expands it.
-srun --cpu-bind=none --kill-on-bad-exit=1 bash -c 'exec "$@" --node-rank "$SLURM_NODEID"' titan \
+srun --cpu-bind=none --kill-on-bad-exit="$ends_all" bash -c 'exec "$@" --node-rank "$SLURM_NODEID"' titan \
     "$python" -m titan "$command" --nproc "${NGPU:-auto}" \
     --nnodes "$SLURM_JOB_NUM_NODES" --rdzv-endpoint "$endpoint" "$@"

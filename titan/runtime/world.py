@@ -1,5 +1,6 @@
 """This process among the job's ranks: its device, and the groups that span all of them."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import threading
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +21,8 @@ from titan.runtime.waiting import SilentStore
 from titan.spec.errors import InputError, TitanError
 
 T = TypeVar("T")
+
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 _GRACE_S = 10  # for the timeouts of the store and the groups to speak first
 
@@ -54,22 +58,37 @@ class World(Ranks):
         dist.destroy_process_group()
 
 
-def _installed_gpus() -> str:
-    if shutil.which("nvidia-smi") is None:
-        return ""
+def _ask_driver() -> tuple[str, str]:
+    """The first GPU that nvidia-smi lists, and what it says if it fails."""
+    if shutil.which("nvidia-smi") is None or _are_gpus_hidden():
+        return "", ""
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
-    return listing.stdout.partition(" (UUID")[0].strip() if listing.returncode == 0 else ""
+    if listing.returncode:
+        return "", (listing.stdout + listing.stderr).strip().partition("\n")[0] or f"exit code {listing.returncode}"
+    return listing.stdout.partition(" (UUID")[0].strip(), ""
 
 
-def device_type(asked: str) -> str:
-    """Resolves `job.device`. "auto" takes the CPU only where there is no GPU to overlook."""
+def _are_gpus_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
+def device_type(asked: str, needs_driver: bool = False) -> str:
+    """Resolves `job.device`. "auto" takes the CPU only where there is no GPU to overlook.
+
+    A driver that fails may be that of a broken GPU node or of an image on a CPU; `needs_driver` refuses both.
+    """
     if asked == "cpu":
         return "cpu"
     if torch.cuda.is_available():
         return "cuda"
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    installed = "" if hidden else _installed_gpus()
+    hidden, (installed, failure) = _are_gpus_hidden(), _ask_driver()
+    if failure and (needs_driver or asked != "auto"):
+        raise InputError(
+            f"there is no usable GPU, and nvidia-smi says: {failure}; repair the driver, or set job.device=cpu"
+        )
     if asked == "auto" and not installed:
+        if failure:
+            _warn_once(f"running on the CPU, as nvidia-smi says: {failure}")
         return "cpu"
     cause = f"it needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "it is a CPU build"
     raise InputError(

@@ -56,7 +56,7 @@ TRAINING_MEASURES = {
 }
 BURN_IN_MEASURES = {
     "sustained_matmul": Measure("Matmul in the burn-in", "TFLOP/s", 1e12, "sustained_matmul_flops_per_s", "ranks"),
-    "drift": Measure("Drift (last third of the burn-in, of the first)", "%", 0.01, takes_baseline=False),
+    "drift": Measure("Drift (slowest stretch, of the best third)", "%", 0.01, takes_baseline=False),
     "clocks": Measure("Clock under load", "MHz", peers="links"),
     "temperature": Measure("Highest temperature", "C", takes_baseline=False, lower_is_better=True),
 }

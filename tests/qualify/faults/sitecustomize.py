@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 
 FAULT = json.loads(os.environ.get("FAULT", "{}"))
@@ -16,8 +15,8 @@ def _break_matmul():
     def faulty(*args):
         nonlocal calls
         result, calls = multiply(*args), calls + 1
-        if calls == FAULT["call"] and FAULT["fate"] == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+        if calls == FAULT["call"] and FAULT["fate"] == "raise":
+            raise RuntimeError("uncorrectable ECC error")
         if calls == FAULT["call"] and not os.path.exists(FAULT["once"]):
             open(FAULT["once"], "x").close()
             data = result.view(-1).view(torch.uint8)

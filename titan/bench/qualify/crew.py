@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from titan.bench.process import run_process
+from titan.bench.process import Ending, run_process
 from titan.runtime.cores import Load, busy_hosts
 from titan.spec.errors import TitanError
 
@@ -24,6 +25,8 @@ _POLL_S = 0.2
 _LAST_WORDS_S = 10  # after one node's failure, for the others to say what they saw
 _ANSWER_S = 120  # for a node to stop its launch and say so
 _PARTING_S = 10
+_RANKS_ERROR = re.compile(r"^\[rank(\d+)\]: ([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)  # PyTorch adds the prefix
+_OF_A_PEER = re.compile(r"by peer|remote (peer|process)|timed out|timeout|broken pipe", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Crew:
                 else:
                     time.sleep(_POLL_S)
             code = int(self.board.get("end"))
+            log.info(f"node 0 has ended with exit code {code}; see its output")
         except RuntimeError:
             raise TitanError("node 0 has stopped or is cut off; see its output, and the report that it left") from None
         with suppress(RuntimeError):
@@ -118,7 +122,7 @@ class Crew:
             ending = run_process(
                 order.command(self.node, self.out), path, order.timeout_s, variables, is_futile=is_futile
             )
-            code, failure = ending.code, "" if ending.code is None and failed_at else ending.failure
+            code, failure = ending.code, "" if ending.code is None and failed_at else _first_cause(ending)
         except TitanError as error:  # as when this node cannot write its log
             code, failure = 2, str(error)
         if failure:
@@ -135,3 +139,11 @@ class Crew:
         end = time.monotonic() + timeout_s
         while keys and not self.board.has(*keys) and time.monotonic() < end:
             time.sleep(_POLL_S)
+
+
+def _first_cause(ending: Ending) -> str:
+    """A log ends with the ranks that lost a peer. The one that broke first says something else."""
+    for rank, error in _RANKS_ERROR.findall(ending.log.read_text(errors="replace")) if ending.failure else ():
+        if not _OF_A_PEER.search(error):
+            return f"rank {rank} failed: {error[:300]}"
+    return ending.failure

@@ -64,6 +64,8 @@ def work_of(job: BenchJob) -> dict[str, Any]:
     config = config_of(job)
     layout = resolve_layout(config, job.nproc * job.nodes)
     sections = ("model", "training", "parallelism", "activation_checkpoint", "compile", "quantize", "optimizer")
-    settings = flatten(config.model_dump(mode="json", include=set(sections)))
-    kept = {key: value for key, value in settings.items() if not key.startswith(_SIZE_KEYS) and "_path" not in key}
+    settings, defaults = (flatten(one.model_dump(mode="json", include=set(sections))) for one in (config, JobConfig()))
+    # Defaults are left out, so that a key which a later titan adds does not set its records apart.
+    changed = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
+    kept = {key: value for key, value in changed.items() if not key.startswith(_SIZE_KEYS) and "_path" not in key}
     return kept | {"sequences a step and data-parallel rank": layout.global_batch_size // layout.dp}

@@ -44,7 +44,9 @@ TITLES = {
 }
 _LIMIT_S = 3600  # a launch's own watchdog and timeouts speak long before
 _REPEATED_BURN_IN_S = 60  # a longer one outlasts a disturbance by itself
-_CULPRIT = re.compile(r"rank (\d+) (?:was ended|failed|has stopped|stopped)")
+_CULPRIT = re.compile(
+    r"ranks? (\d+(?:, \d+)*) (?:was ended|was stopped|failed|died|did not answer|(?:is |are )?missing)"
+)
 
 
 class NodesLost(Exception):
@@ -66,6 +68,7 @@ class Stages:
     checks: dict[str, ClusterCheck] = field(default_factory=dict)
     hardware: list[RunRecord] = field(default_factory=list)
     trainings: dict[int, RunRecord] = field(default_factory=dict)  # the latest, by rank count
+    mismatches: list[dict[str, Any]] = field(default_factory=list)
     launches: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -121,7 +124,7 @@ class Stages:
             return None
         self.hardware.append(record := read_record(launched[0]))
         self.ranks = record.summary["ranks"]
-        self.checks["corruption"] = check_corruption(self.hardware, self.hosts)
+        self._note_bits(record.summary["mismatches"])
         self._note(stage, PASS, "")
         return judge_record(record, self.standard)
 
@@ -153,7 +156,7 @@ class Stages:
             began, outcome = time.monotonic(), self.crew.launch(order)
             folder = self.crew.out / order.folder
             path = max(folder.glob(f"runs/*/{RECORD_NAME}"), default=folder / RESULT_NAME)
-            result = json.loads(path.read_bytes()) if path.exists() else {"status": "failed"}
+            result: dict[str, Any] = json.loads(path.read_bytes()) if path.exists() else {"status": "failed"}
             command = ["titan", *words, f"--nproc={job.nproc}", *[f"--nnodes={job.nodes}"] * (job.nodes > 1)]
             self.launches.append(
                 {"stage": stage, "ranks": count, "command": command, "folder": order.folder}
@@ -163,7 +166,12 @@ class Stages:
                 raise NodesLost(outcome.silent)
             if result.get("status", "ok") == "ok":
                 return path, outcome.busy_hosts
+            if corruption := result.get("summary", {}).get("corruption"):
+                self._note_bits(corruption["mismatches"])
+                self._note(stage, UNDECIDED, f"stopped at step {corruption['step']}, for silent corruption")
+                return None
             said = [f"{self.hosts[node * self.job.nproc]}: {failure}" for node, failure in outcome.failures.items()]
+            said.sort(key=lambda text: not _CULPRIT.search(text))
             cause = f"{last_line(result.get('error')) or some(said, 3, '; ')}; see the logs in {order.folder}"
             too_large = result["status"] == "oom" or "out of memory" in cause or "can't allocate memory" in cause
             if too_large and count < len(self.ranks):
@@ -171,9 +179,14 @@ class Stages:
             if too_large or outcome.is_refused or "became NaN" in cause:  # the job's settings may be the cause
                 self._note(stage, UNDECIDED, f"could not run: {cause}")
                 return None
-            ranks = sorted({int(rank) for rank in _CULPRIT.findall(" ".join([cause, *said])) if int(rank) < count})
+            named = _CULPRIT.findall(result.get("error") or " ".join(said))
+            ranks = sorted({int(rank) for some_ranks in named for rank in some_ranks.split(",")} & set(range(count)))
             self._note(stage, FAIL if is_last else UNDECIDED, f"crashed{' once' * (not is_last)}: {cause}", ranks)
         return None
+
+    def _note_bits(self, mismatches: Sequence[dict[str, Any]]) -> None:
+        self.mismatches += mismatches
+        self.checks["corruption"] = check_corruption(self.mismatches, self.hosts)
 
     def _note(self, stage: str, verdict: str, message: str, ranks: Sequence[int] = ()) -> None:
         """A stage's own check keeps its worst verdict."""

@@ -90,3 +90,5 @@ class Trials:
                     raise Unfit("other_loss", f"against the current settings, {gap.describe()}")
             except CannotJudge as reason:
                 self.unchecked[entry.name] = str(reason).partition(";")[0]
+        else:
+            self.unchecked[entry.name] = "your settings did not run"

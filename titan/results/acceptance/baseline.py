@@ -8,6 +8,7 @@ from typing import Any
 from titan.results.acceptance.standing import FAIL, PASS
 from titan.runtime.agreement import some
 from titan.spec.errors import InputError
+from titan.spec.load import DEFAULTS
 from titan.spec.measures import Samples
 from titan.spec.record import RunRecord, read_record
 
@@ -40,11 +41,9 @@ def load_baseline(
             f"--baseline {source} had {had} thread(s) a rank, and this has {threads}; give its --nproc, or set "
             f"OMP_NUM_THREADS={had}"
         )
-    changed = [
-        f"{key} is {theirs[key]!r} there and {one!r} here"
-        for key, one in (work or {}).items()
-        if theirs.get(key, one) != one
-    ]
+    keys = sorted({*theirs, *work}) if work and theirs else []
+    sides = {key: [side.get(key, DEFAULTS.get(key)) for side in (theirs, work or {})] for key in keys}
+    changed = [f"{key} is {there!r} there and {here!r} here" for key, (there, here) in sides.items() if there != here]
     if changed:
         raise InputError(
             f"--baseline {source} trained another job: {some(changed, 4, '; ')}. Give its --config and overrides, or "

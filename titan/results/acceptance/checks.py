@@ -83,7 +83,9 @@ def _check(
             check.suspects = ranks
     elif name in marks.given and not any(MARK in one.limits for one in own):
         check.verdict = UNDECIDED
-        check.message = f"its mark holds for {marks.checks[name].ranks} ranks, and this ran on {len(series.ranks)}"
+        check.message = (
+            f"its mark holds for {marks.checks[name].ranks or 'all'} ranks, and this ran on {len(series.ranks)}"
+        )
     elif verdict == SKIPPED:
         check.message = UNJUDGED
     elif name == "stragglers" and series.level == 1:  # which is no measurement

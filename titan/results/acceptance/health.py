@@ -1,7 +1,7 @@
 """The checks of a machine or burn-in record that are no rates: wrong bits, throttling and memory errors."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from titan.results.acceptance.checks import ClusterCheck, hosts_of, name_places
@@ -17,6 +17,7 @@ _SLOWDOWNS = {
     0x40: "hardware thermal slowdown",
     0x80: "power brake",
 }
+_STRETCH = 3  # intervals
 _LASTING = 0.25  # of the burn-in's intervals
 TITLES = {"corruption": "Silent corruption", "throttling": "Throttling", "ecc": "ECC errors"}
 
@@ -30,10 +31,7 @@ def series_of(record: RunRecord) -> list[Samples]:
         return series
     if record.applied["device"] == "cpu":  # all ranks are at work at once, and may be more than the cores
         series = [Samples(measure=one.measure, ranks=one.ranks, values=one.undisturbed) for one in series]
-    for one in list(series):
-        third = len(one.values) // 3
-        start = median(one.values[:third])
-        series.append(Samples(measure="drift", ranks=one.ranks, values=[v / start for v in one.values[-third:]]))
+    series += [_drift(one, record.applied["device"] == "cpu") for one in series]
     for rank, card in enumerate(record.summary["cards"]):
         if not card["problem"] and all(clocks := readings(card, "sm_clock_mhz")) and clocks:
             series.append(Samples(measure="clocks", ranks=[rank], values=clocks))
@@ -42,16 +40,25 @@ def series_of(record: RunRecord) -> list[Samples]:
     return series
 
 
+def _drift(rates: Samples, on_cpu: bool) -> Samples:
+    """The slowest stretch against the best third. A GPU is steady enough for a short stretch to count."""
+    values, third = rates.values, len(rates.values) // 3
+    best = max(median(values[start : start + third]) for start in range(0, 3 * third, third))
+    length = third if on_cpu else _STRETCH
+    slowest = min((values[start : start + length] for start in range(len(values) - length + 1)), key=fmean)
+    return Samples(measure="drift", ranks=rates.ranks, values=[value / best for value in slowest])
+
+
 def readings(card: Card, key: str) -> list[Any]:
     return [interval[key] for interval in card["intervals"] if interval[key] is not None]
 
 
-def check_corruption(records: Sequence[RunRecord], hosts: Sequence[str]) -> ClusterCheck:
+def check_corruption(found: Sequence[dict[str, Any]], hosts: Sequence[str]) -> ClusterCheck:
     """One wrong bit is proof, so it needs no second launch."""
-    found = [one for record in records for one in record.summary["mismatches"]]
     # A rank that has gone wrong on its own also explains a sum that has.
     ranks = sorted({one["rank"] for one in found if one["work"] != "all-reduce"} or {one["rank"] for one in found})
-    messages = list(dict.fromkeys(one["message"] for one in sorted(found, key=lambda one: one["work"] == "all-reduce")))
+    ordered = sorted(found, key=lambda one: one["work"] == "all-reduce")
+    messages = list(dict.fromkeys("the {work} of rank {rank} on {host} {how}".format(**one) for one in ordered))
     message = some(messages, 3, "; ") or "every repeat on every rank gave the same bits"
     return _check("corruption", FAIL if found else PASS, message, ranks, hosts)
 

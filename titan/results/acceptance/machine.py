@@ -21,7 +21,10 @@ def add_verdict(record: RunRecord) -> None:
     standard = Standard(load_marks(None, "", record.applied["device"] == "cuda"))
     hosts = [one["host"] for one in record.summary["ranks"]]
     standings = settle([judge_record(record, standard)], confirm=False)
-    checks: list[ClusterCheck] = [*check_measures(standings, standard.marks, hosts), check_corruption([record], hosts)]
+    checks: list[ClusterCheck] = [
+        *check_measures(standings, standard.marks, hosts),
+        check_corruption(record.summary["mismatches"], hosts),
+    ]
     if record.kind == "burn_in" and record.applied["device"] == "cuda":
         checks += check_cards([record], hosts)
     usual = levels([one.series for one in standings])

@@ -1,7 +1,6 @@
 """What training launches say of a cluster: speed, scaling, stragglers and energy."""
 
 from statistics import median
-from typing import Any
 
 from titan.results.read import THROUGHPUT
 from titan.spec.measures import Samples
@@ -27,11 +26,9 @@ def training_series(record: RunRecord, smallest: RunRecord) -> list[Samples]:
 
 
 def straggler_series(record: RunRecord) -> list[Samples]:
-    """A run names only its worst rank, and only if that is clearly slow; the others count as level."""
+    """A run names only ranks that are clearly slow; the others count as level."""
     if record.summary["steady_steps"] < STRAGGLER_STEPS:
         return []
-    named: dict[str, Any] = record.summary.get("straggler") or {}
-    return [
-        Samples(measure="stragglers", ranks=[rank], values=[1 / named["ratio"] if named.get("rank") == rank else 1.0])
-        for rank in range(record.environment["world_size"])
-    ]
+    speeds = {one["rank"]: 1 / one["ratio"] for one in record.summary["stragglers"]}
+    ranks = range(record.environment["world_size"])
+    return [Samples(measure="stragglers", ranks=[rank], values=[speeds.get(rank, 1.0)]) for rank in ranks]
