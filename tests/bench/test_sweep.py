@@ -10,7 +10,8 @@ import pytest
 
 from tests.bench.records import WPS, record, titan, titan_json
 from tests.processes import started, survivors_of_killing, wait_until
-from titan.bench.sweep import load_sweep
+from titan.bench.runner import slurm_of
+from titan.bench.sweep import Sweep, load_sweep
 from titan.spec.toml import presets_folder
 
 pytestmark = pytest.mark.slow

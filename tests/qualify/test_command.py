@@ -133,6 +133,7 @@ def baseline(tmp_path, change):
         (["--job.dump_folder=elsewhere"], "choose the place with --out"),
         (["--baseline=nothing"], "holds no qualification"),
         (lambda record: record.summary.update(verdict="fail"), "failed, so it is no standard"),
+        (lambda record: record.summary.update(series=record.summary["series"][:1]), "figures only for machine"),
         (lambda record: record.summary.pop("series"), "is damaged"),
         (lambda record: record.environment.update(device_name="H100"), "is of H100"),
         (lambda record: record.environment.update(threads=64), "had 64 thread"),
@@ -144,7 +145,7 @@ def baseline(tmp_path, change):
 )
 def test_bad_input_is_refused_before_any_work(tmp_path, capsys, monkeypatch, words, message):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    words = [baseline(tmp_path, words)] if callable(words) else words
+    words = [baseline(tmp_path, words), "--only=training"] if callable(words) else words
     assert main(["qualify", f"--out={tmp_path / 'out'}", "--nproc=2", "--job.device=cpu", *words]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 

@@ -34,6 +34,7 @@ def test_a_file_changes_only_the_defaults_that_it_names(tmp_path, encoding):
         ("[matmul]\nat_least = nan", "finite"),
         ("[matmul]\nat_least = -1", "greater than 0"),
         ("[scaling]\nat_least = 0.9", "is in percent"),
+        ("[matmul]\nat_least = 600e12", "give it in TFLOP/s"),
         ("[tolerance]\nranks = 10", "tolerance.ranks=10"),
         ("[all_reduce_within_nodes]\nat_least = 400", "lacks ranks and message_mib"),
     ],

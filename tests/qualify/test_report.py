@@ -95,3 +95,21 @@ def test_every_reader_takes_a_machines_record(source, tmp_path, capsys):
 def test_a_report_of_runs_shows_the_machine_beside_them(capsys):
     main(["report", str(OLD)])
     assert "No rank is slow" in capsys.readouterr().out.partition("The machine")[2]
+
+
+def test_earlier_qualifications_in_a_folder_are_read_and_listed(tmp_path, capsys):
+    record = read_record(GOOD)
+    record.write(tmp_path / GOOD.name)
+    record.id, record.summary["verdict"], record.summary["checks"][0]["verdict"] = "earlier", "fail", "fail"
+    record.write(tmp_path / "launches" / "earlier" / GOOD.name)
+    assert main(["report", str(tmp_path)]) == 0
+    assert re.search(r"earlier +\S+ +node +fail +Matmul", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("key", ["ranks", "checks", "series", "verdict"])
+def test_a_damaged_qualification_is_named(tmp_path, capsys, key):
+    record = read_record(GOOD)
+    del record.summary[key]
+    record.write(tmp_path / GOOD.name)
+    assert main(["report", str(tmp_path)]) == 2
+    assert f"is damaged: summary.{key}" in capsys.readouterr().err

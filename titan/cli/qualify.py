@@ -22,6 +22,7 @@ from titan.runtime.torchrun import Nodes
 from titan.spec.config import JobConfig
 from titan.spec.disks import check_writable
 from titan.spec.errors import InputError, TitanError
+from titan.spec.measures import Samples
 from titan.spec.overrides import parse_overrides
 from titan.spec.record import RunRecord
 
@@ -163,6 +164,7 @@ def _lead(
 def _prepare(args: argparse.Namespace, record: RunRecord) -> tuple["BenchJob", "Standard"]:
     """Refuses what would fail only after minutes of work, and notes in the record what is asked."""
     from titan.bench.qualify.jobs import config_of, whole_job, work_of
+    from titan.bench.qualify.lead import refuse_idle
     from titan.data.precheck import check_inputs
     from titan.results.acceptance.baseline import load_baseline
     from titan.results.acceptance.standing import Standard, levels
@@ -188,8 +190,9 @@ def _prepare(args: argparse.Namespace, record: RunRecord) -> tuple["BenchJob", "
     marks, work = load_marks(args.marks, name, gpu), work_of(job) if "training" in args.only else None
     record.applied |= {"stages": args.only, "job": job.config, "work": work}
     record.applied |= {"marks_file": args.marks, "marks": marks.model_dump(exclude_none=True), "baseline": None}
-    if not args.baseline:
-        return job, Standard(marks)
-    known, series = load_baseline(args.baseline, name, None if gpu else record.environment["threads"], work)
-    record.applied["baseline"] = {"path": str(args.baseline), "id": known.id, "started_at": known.started_at}
+    series: list[Samples] = []
+    if args.baseline:
+        known, series = load_baseline(args.baseline, name, None if gpu else record.environment["threads"], work)
+        record.applied["baseline"] = {"path": str(args.baseline), "id": known.id, "started_at": known.started_at}
+    refuse_idle(args.only, marks.given, [one.measure for one in series])
     return job, Standard(marks, levels(series))

@@ -36,12 +36,16 @@ def run(argv: Sequence[str]) -> int:
     if args.out or args.json:
         for problem in report.problems:
             log.warning(problem)
+    # Of one qualification, by its folder or its file, the report is the one for a vendor.
+    own = [
+        one for path, one in report.machines if one.kind == "qualification" and args.sources in ([path], [path.parent])
+    ]
     if suffix == ".csv":
         write_output(args.out, export.to_csv(report))
     elif suffix == ".json":
         write_output(args.out, export.to_torchbench(report))
-    elif suffix and [record.kind for _, record in report.machines] == ["qualification"] and report.is_one_record:
-        write_document(qualification.as_blocks(report.machines[0][1]), args.title or qualification.TITLE, args.out)
+    elif suffix and own:
+        write_document(qualification.as_blocks(own[0]), args.title or qualification.TITLE, args.out)
     elif suffix:
         write_document(as_blocks(report), args.title or "Benchmark report", args.out)
     if args.out:

@@ -29,12 +29,13 @@ def verdict(record: RunRecord, checks: Sequence[ClusterCheck]) -> list[Block]:
     counts = Counter(_MEASURED if one.verdict == SKIPPED and one.value is not None else one.verdict for one in checks)
     tally = ", ".join(f"{counts[key]} {end}" for key, end in ends.items() if counts[key])
     text = f"{word.upper()}{': ' * bool(faults)}{some(faults, 3, '; ')}. Checks: {tally}."
+    if 0 < len(stages := record.applied.get("stages", ())) < 4:
+        text += f" Only these stages ran: {', '.join(stages)}."
     reasons = [f"{c.title} ({each}): {c.message}" for each in (FAIL, UNDECIDED) for c in checks if c.verdict == each]
     return [Paragraph(text, COLOURS[word]), *([Items(reasons)] if reasons else [])]
 
 
-def table(checks: Sequence[ClusterCheck], remedy: str) -> Table:
-    """`remedy` is for a figure with nothing to judge it against."""
+def table(checks: Sequence[ClusterCheck]) -> Table:
     rows = []
     for check in checks:
         found = limits = ""
@@ -43,16 +44,17 @@ def table(checks: Sequence[ClusterCheck], remedy: str) -> Table:
             found = measure.show(check.value * measure.scale)
             bound = "at most" if measure.lower_is_better else "at least"
             each = [f"{measure.show(limit * measure.scale)} ({against})" for against, limit in check.limits.items()]
-            limits = f"{bound} {', '.join(each)}" if each else f"none; {remedy}"
+            limits = f"{bound} {', '.join(each)}" if each else "none"
         elif check.verdict == PASS:
             limits = check.message
         title = f"{check.title} ({check.setting})" if check.setting else check.title
-        rows.append([title, Tinted(check.verdict, COLOURS[check.verdict]), found or "-", limits or "-"])
+        word = _MEASURED if check.verdict == SKIPPED else check.verdict
+        rows.append([title, Tinted(word, COLOURS[check.verdict]), found or "-", limits or "-"])
     return Table(["Check", "Verdict", "Worst", "Limit, or finding"], rows)
 
 
 def not_run(checks: Sequence[ClusterCheck]) -> list[str]:
     by_cause = defaultdict(list)
     for check in checks:
-        by_cause[check.message].append(check.name)
-    return [f"Not run, as {cause}: {', '.join(names)}" for cause, names in by_cause.items()]
+        by_cause[check.message].append(check.title.partition(" (")[0])
+    return [f"Not run, as {cause}: {', '.join(names)}." for cause, names in by_cause.items()]

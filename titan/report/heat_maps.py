@@ -21,18 +21,20 @@ def heat_maps(record: RunRecord) -> list[Block]:
     unit = "node" if by_node else "rank"
     places = [one[unit] for one in ranks]
     hosts = {one[unit]: one["host"] for one in ranks}
+    at_fault = {(check["name"], rank) for check in record.summary.get("checks", ()) for rank in check["ranks"]}
     own: dict[tuple[int, str], Cell] = {}
     links: dict[tuple[int, int], Cell] = {}
     for one in series:
         measure = MEASURES[one.measure]
-        cell = (one.level / usual[one.setting].usual, measure.show(one.level).split()[0])
+        is_at_fault = len(one.ranks) == 1 and (one.measure, one.ranks[0]) in at_fault
+        cell = (0.0 if is_at_fault else one.level / usual[one.setting].usual, measure.show(one.level).split()[0])
         if len(one.ranks) == 1:
             key = (places[one.ranks[0]], f"{measure.title}, {measure.unit}")
             own[key] = min(own.get(key, cell), cell)
         elif one.measure.startswith("links_"):
             ends = (places[one.ranks[0]], places[one.ranks[1]])
             links[ends] = min(links.get(ends, cell), cell)
-    key_text = "Green is the rate of the better half of its peers, yellow 80% of that, and red half or less."
+    key_text = "Green is as fast as the better half of its peers, yellow 80% of that, and red half, or a failed rank."
     key_text += f" A cell is a node's worst, and at most the {_MOST} worst nodes are shown." * by_node
     blocks: list[Block] = []
     if own:

@@ -17,7 +17,7 @@ def as_blocks(record: RunRecord, maps: bool = False) -> list[Block]:
         return blocks
     found = checks.checks_of(record)
     ran = [check for check in found if check.verdict != "skipped" or check.value is not None]
-    blocks += [checks.table(ran, "titan qualify can judge it"), *(heat_maps(record) if maps else [])]
+    blocks += [checks.table(ran), *(heat_maps(record) if maps else [])]
     return [*blocks, *checks.verdict(record, found)]
 
 

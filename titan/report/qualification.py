@@ -3,15 +3,17 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 from titan.report import checks
-from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, number
+from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, Tinted, number
 from titan.report.heat_maps import heat_maps
 from titan.report.plots import Plot, Series
 from titan.results.acceptance.health import readings
-from titan.results.acceptance.standing import SKIPPED
+from titan.results.acceptance.standing import PASS, SKIPPED
+from titan.runtime.agreement import some
 from titan.spec.record import RunRecord
 
 TITLE = "Cluster qualification"
@@ -26,10 +28,11 @@ _OF_HOSTS = {
     "python": "Python",
     "kernel": "Kernel",
 }
+_HINT = "What is only measured needs a --baseline or --marks that has such a figure."
 _METHOD = (
     "Ranks, links and groups are timed in nine rounds, and a figure is the median of its rounds. One fails if it "
-    "misses a limit in at least eight of them, in two launches. Collectives are given as bus bandwidth. A skipped "
-    "check is no pass."
+    "misses a limit in at least eight of them, in two launches. Collectives are given as bus bandwidth. What is only "
+    "measured had nothing to be judged against; it neither passed nor stands in the way of a pass."
 )
 
 
@@ -39,7 +42,19 @@ def as_json(record: RunRecord) -> dict[str, Any]:
 
 def summary_blocks(record: RunRecord) -> list[Block]:
     """The verdict comes last, where a terminal leaves it in view."""
-    return [*_checks(record), *checks.verdict(record, checks.checks_of(record))]
+    found = checks.checks_of(record)
+    hint = [Paragraph(_HINT)] if any(check.verdict == SKIPPED and check.value is not None for check in found) else []
+    return [*_checks(record), *hint, *checks.verdict(record, found)]
+
+
+def overview(records: Sequence[tuple[Path, RunRecord]]) -> Table:
+    rows = []
+    for path, record in records:
+        hosts, verdict = [*dict.fromkeys(one["host"] for one in record.summary["ranks"])], record.summary["verdict"]
+        off = [check.title for check in checks.checks_of(record) if check.verdict == verdict != PASS]
+        cells = [record.started_at[:10], some(hosts, 4, ", "), Tinted(verdict, checks.COLOURS[verdict])]
+        rows.append([Code(str(path.parent)), *cells, some(off, 3, ", ") or "-"])
+    return Table(["Qualification", "Date", "Hosts", "Verdict", "For"], rows)
 
 
 def as_blocks(record: RunRecord) -> list[Block]:
@@ -64,7 +79,7 @@ def as_blocks(record: RunRecord) -> list[Block]:
 def _checks(record: RunRecord) -> list[Block]:
     found = checks.checks_of(record)
     absent = [check for check in found if check.verdict == SKIPPED and check.value is None]
-    table = checks.table([check for check in found if check not in absent], "give --baseline or --marks")
+    table = checks.table([check for check in found if check not in absent])
     return [table, Items(checks.not_run(absent))] if absent else [table]
 
 

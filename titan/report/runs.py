@@ -34,16 +34,10 @@ class Report:
     problems: list[str]
     baselines: Sequence[str] = ()  # labels, or patterns for them
     skips: Sequence[str] = ()
-    machines: Sequence[tuple[Path, RunRecord]] = ()  # the newest of each kind in each source
+    machines: Sequence[tuple[Path, RunRecord]] = ()  # oldest first
 
     def of_kind(self, kind: str) -> list[Group]:
         return [group for group in self.groups if group.record.kind == kind]
-
-    @property
-    def is_one_record(self) -> bool:
-        return (
-            len({launch.path for group in self.groups for launch in group.launches} | dict(self.machines).keys()) == 1
-        )
 
     @property
     def training(self) -> list[Group]:
@@ -65,13 +59,11 @@ def load_report(sources: Sequence[Path], baselines: Sequence[str] = ()) -> Repor
             raise InputError(f"the baseline {pattern!r} matches no case; use one of {[g.label for g in groups]}")
     problems = [problem.message for results in loaded.values() for problem in results.problems]
     skips = dict.fromkeys(skip for results in loaded.values() for skip in results.skips)
-    machines = {
-        (source, record.kind): (path, record)
-        for source, results in loaded.items()
-        for path, record in sorted(results.machines, key=lambda one: one[1].started_at)
-        if record.status == "ok" or record.kind == "qualification"
-    }
-    return Report(groups, problems, baselines, list(skips), list(machines.values()))
+    machines = sorted(
+        (one for results in loaded.values() for one in results.machines), key=lambda one: one[1].started_at
+    )
+    shown = [(path, record) for path, record in machines if record.status == "ok" or record.kind == "qualification"]
+    return Report(groups, problems, baselines, list(skips), shown)
 
 
 def results_table(report: Report) -> list[Block]:
@@ -230,14 +222,13 @@ def breakdown_table(report: Report) -> list[Block]:
 
 
 def machine_tables(report: Report) -> list[Block]:
-    blocks: list[Block] = []
-    for path, record in report.machines:
+    """Every qualification's verdict, and the newest record of each kind in full."""
+    qualified = [(path, record) for path, record in report.machines if record.kind == "qualification"]
+    blocks: list[Block] = [qualification.overview(qualified)] if len(qualified) > 1 else []
+    for path, record in {record.kind: (path, record) for path, record in report.machines}.values():
+        is_whole = record.kind == "qualification"
         blocks.append(Heading(f"{path}, of {record.started_at[:10]}", 3))
-        try:
-            is_whole = record.kind == "qualification"
-            blocks += qualification.summary_blocks(record) if is_whole else machine.as_blocks(record, maps=True)
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged ({type(error).__name__}); measure again, or remove it") from None
+        blocks += qualification.summary_blocks(record) if is_whole else machine.as_blocks(record, maps=True)
     return blocks
 
 

@@ -167,6 +167,8 @@ def _missing(pairs: dict[str, Pair], judged: list[tuple[str, str]], b: Results, 
         if problem.case not in left_out and (not problem.metric or _problem_is_selected(problem, patterns))
     ]
     lost = [f"B has no result{label and f' for {label}'}" for label in pairs if label in labels and not pairs[label][1]]
+    if lost and b.launches and "" in pairs and not pairs[""][1]:
+        lost = ["B holds runs of several configs, and A of one; give B only the runs that repeat A"]
     for label, metric in judged:
         x, y = pairs[label]
         if x and y and metric in x.samples and metric not in y.samples:

@@ -166,14 +166,12 @@ def _add_machine(results: Results, path: Path, record: RunRecord) -> None:
     if record.status != "ok":
         add_record(results, path, record)
         return
-    try:
-        metrics = machine.metrics_of(record)
-    except (KeyError, TypeError, ValueError) as error:
-        results.problems.append(Problem(f"{path} is damaged ({type(error).__name__}); {REMEDY}"))
-        results.machines = [one for one in results.machines if one[0] != path]
-        return
+    metrics = machine.metrics_of(record)
     if record.summary.get("verdict") == "fail":
-        results.problems.append(Problem(f"{path} has the verdict fail; `titan report` shows why"))
+        failed = [
+            str(check.get("name")) for check in record.summary.get("checks", ()) if check.get("verdict") == "fail"
+        ]
+        results.problems.append(Problem(f"{path} failed {', '.join(failed)}; its figures still count"))
     elif not metrics:
         results.skips.append(f"{path} measured no rate")
     if metrics:
@@ -196,7 +194,9 @@ def _walk(source: Path) -> Iterator[Path]:
         # What a run keeps beside its records (traces, checkpoints) can be large and holds no results.
         is_dump_folder = "runs" in below and any(Path(folder, "runs").glob("*/run.json"))
         skipped = {"profile_traces", "checkpoint", "tb"} if is_dump_folder else set()
-        skipped |= {"launches"} if QUALIFICATION_NAME in names else set()  # its own record sums them up
+        if QUALIFICATION_NAME in names:  # it sums up its launches, among which the earlier qualifications lie
+            skipped.add("launches")
+            yield from sorted(Path(folder).glob(f"launches/*/{QUALIFICATION_NAME}"))
         below[:] = sorted(name for name in below if not name.startswith(".") and name not in skipped)
         for name in sorted(names, key=lambda name: (name != MANIFEST_NAME, name)):
             if name.endswith(".json") and not name.startswith("."):
@@ -216,6 +216,8 @@ def _read(path: Path, expected: bool) -> RunRecord | None:
         _parse_time(record.started_at)
     except ValueError:
         raise InputError(f"{path} is damaged: started_at={record.started_at!r} is not an ISO 8601 time") from None
+    if record.kind in machine.KINDS and (damage := machine.damage_in(record)):
+        raise InputError(f"{path} is damaged: {damage}; {REMEDY}")
     return record
 
 

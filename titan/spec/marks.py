@@ -1,5 +1,6 @@
 """A TOML file of marks: what a cluster must reach, and how far it may lie behind its peers and its baseline."""
 
+import math
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -14,6 +15,8 @@ from titan.spec.toml import find_toml, presets_folder, read_toml
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 Count = Annotated[int, Field(gt=0, strict=True)]
 Share = Annotated[float, Field(gt=0, lt=1, strict=True)]
+
+_PLAUSIBLE = {"TFLOP/s": 1e5, "GB/s": 1e5, "MHz": 1e4, "C": 125, "%": 200}
 
 
 class Tolerance(BaseModel):
@@ -71,7 +74,9 @@ def load_marks(name: str | None, device_name: str, gpu: bool) -> Marks:
         return Marks.model_validate(defaults)
     path = find_toml(name, presets_folder() / "marks")
     given = flatten(tree := read_toml(path))
-    remedy = f"a mark is a table with at_least or at_most, named after one of: {', '.join(MEASURES)}"
+    remedy = (
+        f"a mark is a table with at_least (temperature and energy: at_most), named after one of: {', '.join(MEASURES)}"
+    )
     if problems := unknown_keys(given, _keys(), f" in {path}", remedy):
         raise InputError(problems[0])
     if not given.keys() - {"device"}:
@@ -97,10 +102,15 @@ def load_marks(name: str | None, device_name: str, gpu: bool) -> Marks:
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"])).removeprefix("checks.")
-        raise InputError(f"{key}={problem['input']!r} in {path} {problem['msg'].removeprefix('Input ')}") from None
+        unit = f" (of {MEASURES[key.partition('.')[0]].unit})" if key.endswith((".at_least", ".at_most")) else ""
+        raise InputError(
+            f"{key}={problem['input']!r} in {path} {problem['msg'].removeprefix('Input ')}{unit}"
+        ) from None
     for check, mark in marks.checks.items():
         if MEASURES[check].unit == "%" and mark.bound <= 1:
             raise InputError(f"{check}.at_least={mark.bound:g} in {path} is in percent; write 90 for nine tenths")
+        if mark.bound > _PLAUSIBLE.get(unit := MEASURES[check].unit, math.inf):
+            raise InputError(f"[{check}] in {path} has {mark.bound:g} {unit}, which no device has; give it in {unit}")
     if marks.device and not _is_device(marks.device, device_name):
         raise InputError(
             f"{path} holds marks for {marks.device}, and this node has {device_name}; give other marks, or a --baseline"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveFloat
 
 MIB = 2**20
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
@@ -68,7 +68,7 @@ class Samples(BaseModel):
 
     measure: str
     ranks: list[int]
-    values: list[float] = Field(min_length=1)
+    values: list[PositiveFloat] = Field(min_length=1)
     message_bytes: int | None = None
     core_waits: list[float] | None = None  # of each round's time, the share in which the rank waited for a core
 

@@ -15,7 +15,7 @@ from titan.results.acceptance import health
 from titan.results.acceptance.baseline import QUALIFICATION_NAME
 from titan.results.acceptance.checks import ClusterCheck, check_measures, overall
 from titan.results.acceptance.nodes import check_nodes, failed_nodes
-from titan.results.acceptance.standing import FAIL, PASS, SKIPPED, UNDECIDED
+from titan.results.acceptance.standing import BASELINE, FAIL, PASS, SKIPPED, UNDECIDED
 from titan.results.acceptance.training import STRAGGLER_STEPS
 from titan.spec.disks import writing
 from titan.spec.errors import InputError
@@ -38,6 +38,15 @@ _TITLES = TITLES | health.TITLES | {name: measure.title for name, measure in MEA
 
 def launches_folder(record: RunRecord) -> str:
     return f"launches/{record.id}"
+
+
+def refuse_idle(only: Collection[str], marked: Collection[str], known: Collection[str]) -> None:
+    """`marked` and `known` are the checks that the marks and the baseline have."""
+    for option, names in (("--marks", marked), ("--baseline", known)):
+        if (stages := sorted({_CHECKS[name] for name in names if name in _CHECKS})) and set(stages).isdisjoint(only):
+            raise InputError(
+                f"{option} has figures only for {' and '.join(stages)}, which --only leaves out; change one"
+            )
 
 
 @contextmanager
@@ -122,6 +131,9 @@ def _summary(stages: Stages, only: Collection[str], pending: Collection[str]) ->
             checks.append(
                 ClusterCheck(name=name, title=_TITLES[name], verdict=UNDECIDED if is_owed else SKIPPED, message=message)
             )
+    if stages.standard.baseline and not pending and not any(BASELINE in check.limits for check in checks):
+        message = "it has no figure of these stages at these rank counts and message sizes, so nothing was compared"
+        checks.append(ClusterCheck(name="baseline", title="Baseline", verdict=UNDECIDED, message=message))
     burn_ins = [record.summary for record in stages.hardware if record.kind == "burn_in"]
     figures = ("tokens_per_s_per_device", "mfu", "joules_per_token", "goodput")
     return {

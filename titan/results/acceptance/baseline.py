@@ -43,7 +43,9 @@ def load_baseline(
         )
     keys = sorted({*theirs, *work}) if work and theirs else []
     sides = {key: [side.get(key, DEFAULTS.get(key)) for side in (theirs, work or {})] for key in keys}
-    changed = [f"{key} is {there!r} there and {here!r} here" for key, (there, here) in sides.items() if there != here]
+    changed = [
+        f"{key} is {a} there and {b} here".replace(" None ", " unset ") for key, (a, b) in sides.items() if a != b
+    ]
     if changed:
         raise InputError(
             f"--baseline {source} trained another job: {some(changed, 4, '; ')}. Give its --config and overrides, or "

@@ -1,5 +1,7 @@
 """The verdict on one launch of `titan machine`, and the metrics by which such records are compared over time."""
 
+from pydantic import BaseModel, ValidationError
+
 from titan.results.acceptance.checks import ClusterCheck, check_measures, overall
 from titan.results.acceptance.health import check_cards, check_corruption, series_of
 from titan.results.acceptance.standing import FAIL, Standard, Standing, judge_launch, levels, settle
@@ -38,6 +40,29 @@ def add_verdict(record: RunRecord) -> None:
             for one in slow
         ],
     }
+
+
+class _Rank(BaseModel):
+    rank: int
+    host: str
+
+
+class _Summary(BaseModel):
+    ranks: list[_Rank]
+    series: list[Samples] = []
+    checks: list[ClusterCheck] = []
+
+
+def damage_in(record: RunRecord) -> str:
+    """Empty if the readers can use it."""
+    if record.status != "ok" and record.kind != "qualification":
+        return ""
+    try:
+        _Summary.model_validate(record.summary)
+    except ValidationError as error:
+        return f"summary.{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
+    needed = ("verdict", "checks", "series", "training", "launches") if record.kind == "qualification" else ()
+    return next((f"summary.{key} is missing" for key in needed if key not in record.summary), "")
 
 
 def metrics_of(record: RunRecord) -> dict[str, float]:
