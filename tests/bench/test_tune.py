@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.bench.records import record, titan, titan_json
@@ -161,6 +161,7 @@ def test_the_data_is_the_same_from_another_folder(own, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None)
+@example(2, 1, {}, {"parallelism.data_parallel_shard_degree"})
 @given(
     st.sampled_from([1, 2, 4]),
     st.sampled_from([1, 2, 3, 6]),

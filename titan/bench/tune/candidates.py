@@ -94,7 +94,8 @@ def _measure_machine(job: TunedJob, folder: Path, timeout_s: float) -> Cluster:
 
 def _entry(job: TunedJob, settings: Settings, cluster: Cluster | None) -> Entry:
     """Raises the `ConfigError` that the trainer would."""
-    if SHARD in settings and SHARD not in job.fixed:
+    settings = {key: value for key, value in settings.items() if key not in job.fixed}  # a kept -1 stays one
+    if SHARD in settings:
         settings = settings | {SHARD: -1}  # the ranks left over, which suits any number of them
     own = {key: value for key, value in settings.items() if value != setting_of(job.config, key)}
     config = changed(job.config, own)
