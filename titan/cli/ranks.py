@@ -19,10 +19,14 @@ from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, read_rec
 _AFTERMATH_S = 5  # after a hang, a process that rank 0 leaves behind ends the record with the cause
 
 
+def rank_count(text: str) -> int | str:
+    return text if text == "auto" else at_least(1)(text)
+
+
 def add_node_options(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--nproc",
-        type=lambda text: text if text == "auto" else at_least(1)(text),
+        type=rank_count,
         metavar="N",
         help=f"ranks on this node (default: {default}); `auto` is every GPU, or 2 ranks without one",
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from titan.cli.arguments import at_least, fresh_folder, job_parser, parse_job, print_json, seconds
+from titan.cli.ranks import count_local_ranks, rank_count
 from titan.spec.config import JobConfig
 from titan.spec.disks import check_writable
 from titan.spec.errors import ConfigError, InputError, TitanError
@@ -30,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for best.toml and the launches")
     add(
         "--nproc",
-        type=lambda text: text if text == "auto" else at_least(1)(text),
+        type=rank_count,
         default=1,
         metavar="N",
         help="ranks (default: 1); `auto` is every GPU, or 2 ranks without one",
@@ -136,13 +137,9 @@ def _checked_job(args: argparse.Namespace, config: JobConfig) -> tuple["TunedJob
         if not any(selected([pattern], key) for key in SEARCHED):
             raise InputError(f"--keep {pattern!r} matches nothing that is tuned; use one of {', '.join(SEARCHED)}")
 
-    import torch
-
-    from titan.runtime.world import device_type
     from titan.train.preflight import check_machine
 
-    gpus = torch.cuda.device_count() if device_type(config.job.device) == "cuda" else 0
-    ranks = (gpus or 2) if args.nproc == "auto" else args.nproc
+    ranks = count_local_ranks(args.nproc, config.job.device)
     start = find_start(config, ranks, thorough=False)
     layout = check_job(start.config, ranks, start.shape)
     check_inputs(start.config)

@@ -30,14 +30,14 @@ def core_wait_s() -> float:
 def on_cores(slot: int, count: int) -> Iterator[None]:
     """Keeps this process on the `slot`-th `count` of its cores, so that ranks can be timed on the same ones."""
     cores = usable_cores()
-    _bind({cores[(slot * count + place) % len(cores)] for place in range(count)})
+    bind_threads({cores[(slot * count + place) % len(cores)] for place in range(count)})
     try:
         yield
     finally:
-        _bind(cores)
+        bind_threads(cores)
 
 
-def _bind(cores: Iterable[int]) -> None:
+def bind_threads(cores: Iterable[int]) -> None:
     for thread in psutil.Process().threads() if hasattr(os, "sched_setaffinity") else ():
         with suppress(ProcessLookupError):  # it has ended meanwhile
             os.sched_setaffinity(thread.id, cores)

@@ -4,13 +4,12 @@ torchrun's `--numa-binding` does the same, but only from its own command line, a
 """
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
+from titan.runtime.cores import bind_threads
 from titan.spec.errors import ConfigError
 
 
@@ -32,9 +31,7 @@ def bind_beside(folder: Path) -> int:
     cores = {core for span in spans for core in range(span[0], span[-1] + 1)} & os.sched_getaffinity(0)
     if not cores:
         raise _refusal(f"needs a core of NUMA node {node} ({listing}), and this process may use none of them")
-    for thread in psutil.Process().threads():
-        with suppress(ProcessLookupError):  # it has ended meanwhile
-            os.sched_setaffinity(thread.id, cores)
+    bind_threads(cores)
     return node
 
 

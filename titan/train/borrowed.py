@@ -5,15 +5,15 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch.nn.attention import current_flash_attention_impl, restore_flash_attention_impl
 
 from titan.kernels.allocator import release_memory
 from titan.runtime import torchrun
+from titan.runtime.cores import bind_threads
 from titan.torch_private import RECOMPUTE_LOGGER, functorch_config
 
 
@@ -52,6 +52,5 @@ def _set_determinism(wanted: tuple[bool, bool]) -> None:
 
 
 def _set_cores(cores: set[int]) -> None:
-    for thread in psutil.Process().threads() if os.sched_getaffinity(0) != cores else ():
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(thread.id, cores)
+    if os.sched_getaffinity(0) != cores:
+        bind_threads(cores)
