@@ -56,25 +56,40 @@ PARTS = {
     "foreach": {"optimizer.implementation": "foreach"},
     "inductor": {"compile.enable": True},
     "traced": {"compile.enable": True, "compile.backend": "aot_eager"},
+    # With a balance loss so strong that it is most of the router's gradient.
+    "moe": {"model.n_experts": 4, "model.n_active_experts": 2, "model.moe_aux_loss_weight": 1.0, "model.ffn_dim": 32},
+    "ep": {"parallelism.expert_parallel_degree": 2},
+    "ep4": {"parallelism.expert_parallel_degree": 4},
+    "forced": {"debug.moe_force_load_balance": True, "model.n_experts": 6},
+    "qwen2": {"model.name": "qwen2"},
+    "qwen3": {"model.name": "qwen3", "model.head_dim": 24},
+    "window": {"model.sliding_window": 11},
 }
 CASES = {
-    1: ["plain", "accumulation", "full", "layer", "op", "pointwise", "chunked+foreach+blas", "tied+chunked", "budget+inductor"],
+    1: ["plain", "accumulation", "full", "layer", "op", "pointwise", "chunked+foreach+blas", "tied+chunked", "budget+inductor",
+        "moe+accumulation+full"],
     2: [
         "ddp", "ddp+accumulation", "fsdp", "fsdp+accumulation", "fsdp+accumulation+never", "fsdp+always+tied",
         "tp", "tp+chunked+uneven", "tp+tied+chunked", "tp+op", "tp+op+blas", "tp+wholehead", "tp+wholehead+tied+chunked", "tp+traced+pointwise",
         "cp", "cp+documents", "pp", "pp+gpipe", "pp+interleaved", "pp+zerobubble", "pp+accumulation+chunked",
         "pp+tied+documents", "pp+traced+op", "cp+traced+op",
         "pp+zerobubble+tied+chunked+accumulation", "tp+wide", "fsdp+always+chunked+accumulation", "fsdp+levers+accumulation",
+        "tp+qwen2", "cp+window+documents", "moe+fsdp+accumulation", "moe+ddp", "moe+ep", "moe+ep+accumulation+op+qwen3",
+        "moe+tp+qwen3", "moe+tp+ep+full", "moe+cp+ep+window", "moe+pp+accumulation", "moe+pp+zerobubble",
+        "moe+ep+inductor+full+qwen3",
     ],
-    3: ["fsdp", "fsdp+uneven+tied+accumulation", "fsdp+muon+uneven"],
+    3: ["fsdp", "fsdp+uneven+tied+accumulation", "fsdp+muon+uneven", "moe+fsdp+muon"],
     4: [
         "ddp+fsdp", "ddp+fsdp+accumulation", "fsdp+tp", "fsdp+tp+uneven+tied+chunked+accumulation", "ddp+tp", "tp4+uneven",
         "fsdp+tp+muon+uneven", "cp4", "fsdp+cp", "ddp+cp", "tp+cp", "pp4+tied", "fsdp+pp", "ddp+pp+accumulation",
         "fsdp+pp+interleaved+accumulation+tied", "fsdp+pp+zerobubble", "tp+pp", "cp+pp",
         "fsdp+tp+inductor+op+chunked", "ddp+fsdp+muon", "tp+pp+muon", "tp+pp+zerobubble", "fsdp+pp+accumulation",
         "fsdp+pp+interleaved+always+accumulation",
+        "moe+fsdp+ep+accumulation", "moe+fsdp+tp+ep4+muon", "moe+ddp+fsdp+ep", "moe+ddp+tp", "moe+tp+cp+ep+forced",
+        "moe+fsdp+pp+ep+interleaved+accumulation", "moe+fsdp+tp+ep+traced+pointwise", "moe+ddp+tp+ep+accumulation",
     ],
-    8: ["fsdp+tp+pp+interleaved+tied", "fsdp+tp+cp+chunked", "fsdp+cp+pp+full", "tp+cp+pp+accumulation", "ddp+fsdp+tp"],
+    8: ["fsdp+tp+pp+interleaved+tied", "fsdp+tp+cp+chunked", "fsdp+cp+pp+full", "tp+cp+pp+accumulation", "ddp+fsdp+tp",
+        "moe+fsdp+tp+pp+ep+layer"],
 }  # fmt: skip
 
 

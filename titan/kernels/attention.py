@@ -1,15 +1,15 @@
-"""Causal attention over whole sequences or within documents, and the choice of its kernel."""
+"""Causal attention over whole sequences or within documents or a window, and the choice of its kernel."""
 
 import time
 import warnings
-from functools import cache
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from titan.kernels.masks import Band, Mask, compiled
 
 BACKENDS: dict[str, SDPBackend | list[SDPBackend]] = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -20,7 +20,6 @@ BACKENDS: dict[str, SDPBackend | list[SDPBackend]] = {
     # Left to PyTorch.
     "sdpa": [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
 }
-Mask = Tensor | BlockMask | None
 
 
 class CausalAttention(nn.Module):
@@ -32,9 +31,11 @@ class CausalAttention(nn.Module):
         self.repeats_kv = backend == "efficient"  # the one kernel without grouped queries
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None) -> Tensor:
+        if isinstance(mask, Band):
+            return self._within_band(q, k, v, mask)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if isinstance(mask, BlockMask):
-            flex = flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
+            flex = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
             return flex(q, k, v, block_mask=mask, enable_gqa=True).transpose(1, 2)
         if self.repeats_kv:
             k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
@@ -42,23 +43,12 @@ class CausalAttention(nn.Module):
             out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
         return out.transpose(1, 2)
 
-
-@cache
-def _compiled(function: Any) -> Any:
-    """Uncompiled, FlexAttention and its mask builder hold the whole score matrix."""
-    return torch.compile(function, dynamic=False)
-
-
-def document_mask(documents: Tensor) -> Mask:
-    """Lets a token see the earlier tokens of its own document. `documents` numbers them: [batch, seq]."""
-    batch, seq = documents.shape
-    if not documents.is_cuda:  # FlexAttention has no backward pass on CPU
-        return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
-
-    def visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (query >= key) & (documents[row, query] == documents[row, key])
-
-    return _compiled(create_block_mask)(visible, batch, None, seq, seq, device=documents.device)
+    def _within_band(self, q: Tensor, k: Tensor, v: Tensor, band: Band) -> Tensor:
+        batch, seq = q.shape[:2]
+        window = band.window
+        start = self.forward(q[:, :window], k[:, :window], v[:, :window], band.start)
+        rest = self.forward(band.queries(q), band.keys(k), band.keys(v), band.rest)
+        return torch.cat([start, rest.reshape(batch, -1, *q.shape[2:])[:, : seq - window]], 1)
 
 
 def seconds_per_pass(backend: str, q: Tensor, kv: Tensor, repeats: int) -> float:

@@ -28,6 +28,7 @@ class ConsoleSink(Sink):
         parts = [
             (step, "bold"),
             (f"loss {row['loss']:7.4f}", "green"),
+            *([(f"busiest expert {row['expert_load_max']:.2f}x", "")] if "expert_load_max" in row else []),
             (f"grad norm {row['grad_norm']:6.3f}", ""),
             (f"{row['tokens_per_s_per_device']:>7,.0f} tok/s/device", "blue"),
             (f"MFU {row['mfu']:5.1%}{float8}", "magenta"),

@@ -33,6 +33,7 @@ class RankWindow:
     attention_span: float
     memory: Memory
     latencies_s: dict[str, list[float]] = field(default_factory=dict)  # of each "train" and "eval" batch
+    routing: np.ndarray | None = None  # [layers, the summed balance loss and each expert's rows]
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Meter:
         self._steps: dict[str, int] = defaultdict(int)
         self._statistics: list[Tensor] = []
         self._spans: list[float] = []
+        self._routing: Tensor | None = None
         self._data_s = 0.0
         self._latencies_s: dict[str, list[float]] = defaultdict(list)
 
@@ -110,7 +112,16 @@ class Meter:
         self._steps[kind] += 1
         self._batch_began = self._clock()
 
-    def end_step(self, loss_total: Tensor, tokens: Tensor, grad_norm: Tensor, attention_span: float) -> None:
+    def end_step(
+        self,
+        loss_total: Tensor,
+        tokens: Tensor,
+        grad_norm: Tensor,
+        attention_span: float,
+        routing: Tensor | None = None,
+    ) -> None:
+        if routing is not None:
+            self._routing = routing if self._routing is None else self._routing + routing
         self._statistics.append(torch.stack([loss_total.double(), tokens.double(), grad_norm.double()]))
         self._spans.append(attention_span)
         self._untimed_steps += 1
@@ -174,7 +185,8 @@ class Meter:
         span = sum(self._spans) / len(self._spans)
         seconds, latencies = dict(self._seconds), dict(self._latencies_s)
         stretches = None if self._own_time is None else self._own_time.stretches()
-        own = RankWindow(seconds, self._data_s, stretches, sum(losses), sum(tokens), span, memory, latencies)
+        routing = None if self._routing is None else self._routing.cpu().numpy()
+        own = RankWindow(seconds, self._data_s, stretches, sum(losses), sum(tokens), span, memory, latencies, routing)
         window = Window(step, dict(self._steps), grad_norms[-1], lr, self._gather(own))
         self._reset()
         return window

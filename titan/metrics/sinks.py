@@ -51,6 +51,9 @@ def _append(path: Path, data: bytes) -> None:
 _TAGS: dict[str, tuple[str, float]] = {
     "loss_metrics/global_avg_loss": ("loss", 1),
     "loss_metrics/global_max_loss": ("max_loss", 1),
+    "loss_metrics/balance_loss": ("balance_loss", 1),
+    "experts/max_load": ("expert_load_max", 1),
+    "experts/min_load": ("expert_load_min", 1),
     "wps": ("tokens_per_s_per_device", 1),
     "throughput(tps)": ("tokens_per_s_per_device", 1),
     "mfu(%)": ("mfu", 100),

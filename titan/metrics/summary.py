@@ -13,6 +13,20 @@ from titan.spec.hardware import utilization
 from titan.spec.layout import Layout
 from titan.spec.shapes import Counts, DecoderShape
 
+_ROUTING_KEYS = ("balance_loss", "expert_load_max", "expert_load_min")
+
+
+def _routing(window: Window) -> dict[str, float]:
+    """A load is an expert's rows over those of its layer's mean expert; the extremes are of all layers."""
+    totals = [rank.routing for rank in window.ranks if rank.routing is not None]
+    if not totals:
+        return {}
+    layers = np.sum(totals, axis=0)
+    layers = layers[layers[:, 1:].any(1)]  # a simulated rank has only its own stages
+    loads = layers[:, 1:] / layers[:, 1:].mean(1, keepdims=True)
+    balance = layers[:, 0].mean() / max(sum(rank.tokens for rank in window.ranks), 1)
+    return dict(zip(_ROUTING_KEYS, map(float, (balance, loads.max(), loads.min())), strict=True))
+
 
 class Tally:
     def __init__(
@@ -62,6 +76,7 @@ class Tally:
             "step": window.step,
             "loss": window.loss,
             "max_loss": max((rank.loss_total / rank.tokens for rank in ranks if rank.tokens), default=0.0),
+            **_routing(window),
             "grad_norm": window.grad_norm,
             "lr": window.lr,
             "tokens_seen": tokens_seen,
@@ -107,10 +122,12 @@ class Tally:
         finding = self.finding()
         return {
             "parameters": self._counts.parameters,
+            "active_parameters": self._counts.active_parameters,
             "steps": steps,
             "steady_steps": steady,
             "tokens_seen": self._last.get("tokens_seen"),
             "final_loss": self._last.get("loss"),
+            **{key: self._last[key] for key in _ROUTING_KEYS if key in self._last},
             **self._speed(self._seconds[STEADY] / steady if steady else None, span),
             "end_to_end_tokens_per_s_per_device": self._tokens_per_device * steps / self._wall_s if steps else None,
             **self._latency(),

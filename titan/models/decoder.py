@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from titan.kernels.attention import Mask, document_mask
+from titan.kernels.masks import Mask, attention_mask
 from titan.models.attention import Attention
+from titan.models.experts import MixtureOfExperts, Routing, with_side_loss
 from titan.models.lm_head import LMHead
 from titan.models.residual import Enter, Leave
 from titan.models.rope import rope_table
@@ -33,10 +34,13 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.attention = Attention(shape, attention_backend)
         self.ffn_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
-        self.feed_forward = FeedForward(shape)
+        self.feed_forward = MixtureOfExperts(shape) if shape.n_experts else FeedForward(shape)
 
-    def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor | tuple[Tensor, Routing]:
         x = x + self.attention(self.attention_norm(x), rope, mask)
+        if isinstance(self.feed_forward, MixtureOfExperts):
+            update, routing = self.feed_forward(self.ffn_norm(x), len(rope))
+            return x + update, routing
         return x + self.feed_forward(self.ffn_norm(x))
 
 
@@ -48,6 +52,9 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.shape = shape
+        self.context_ranks = 1  # that share each sequence
+        self.loss_scale = torch.ones((), device="cpu")  # the loss's gradient, which a pipeline tells its earlier stages
+        self.routing_totals: Tensor | None = None
         self.stage = stage = stage or Stage(0, 1, range(shape.n_layers))
         if stage.first or (stage.last and shape.tie_embeddings):
             self.tok_embeddings: nn.Module = nn.Embedding(shape.vocab_size, shape.dim)
@@ -65,18 +72,35 @@ class Decoder(nn.Module):
         """Tokens and labels [batch, seq] -> the summed loss. Between stages, hidden states go in and out."""
         if self.stage.first:
             x = self.tok_embeddings(x.flatten())
-        mask = None if documents is None else document_mask(documents)
-        for block in self.layers.values():
+        mask = attention_mask(documents, self.shape.sliding_window, len(self.rope) * self.context_ranks, x.device)
+        routings = {}
+        for number, block in self.layers.items():
             x = block(x, self.rope, mask)
+            if isinstance(x, tuple):
+                x, routings[int(number)] = x
+        balance = self._balance_loss(routings) if routings and torch.is_grad_enabled() else None
         if not self.stage.last:
-            return x
+            return x if balance is None else with_side_loss(x, balance * self.loss_scale)
         tied = self.tok_embeddings.weight if self.shape.tie_embeddings else None
-        return self.output(self.enter(self.norm(x)), labels.flatten(), tied)
+        loss = self.output(self.enter(self.norm(x)), labels.flatten(), tied)
+        # It has the balance loss's gradient, and still the value of the language model's loss.
+        return loss if balance is None else loss + (balance - balance.detach())
+
+    def _balance_loss(self, routings: dict[int, Routing]) -> Tensor:
+        """Also adds to `routing_totals`, [layers, 1 + experts]. Here, outside the blocks, nothing is run twice."""
+        shape = self.shape
+        balances, loads = (torch.stack(column) for column in zip(*routings.values(), strict=True))
+        rows = torch.cat([balances.detach()[:, None].double(), loads.double()], 1)
+        rows = F.pad(rows, (0, 0, min(routings), shape.n_layers - 1 - max(routings)))
+        self.routing_totals = rows if self.routing_totals is None else self.routing_totals + rows
+        return balances.sum() * (shape.moe_aux_loss_weight / shape.n_layers)
 
 
 def initial_std(shape: DecoderShape, name: str) -> float | None:
     """The deviation of a parameter's normal initial values; None for a norm, which starts at one."""
     if name.endswith("norm.weight"):
         return None
+    if name.endswith(".bias"):
+        return 0.0
     # Layers that write to the residual stream start smaller, so that its variance does not grow with depth.
-    return 0.02 / (2 * shape.n_layers) ** 0.5 if name.endswith(("wo.weight", "w2.weight")) else 0.02
+    return 0.02 / (2 * shape.n_layers) ** 0.5 if name.endswith(("wo.weight", "w2.weight", ".w2")) else 0.02

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from titan.spec.shapes import DecoderShape
+from titan.spec.shapes import DecoderShape, RopeScaling
 
 
 def frequencies(shape: DecoderShape) -> Tensor:
@@ -14,15 +14,34 @@ def frequencies(shape: DecoderShape) -> Tensor:
     if (scaling := shape.rope_scaling) is None:
         return plain
     # Pairs that turn often within the original context stay, slow ones are stretched, the rest are blended.
-    turns = plain * scaling.original_max_position_embeddings / (2 * math.pi)
-    kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    if scaling.rope_type == "llama3":
+        turns = plain * scaling.original_max_position_embeddings / (2 * math.pi)
+        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    else:
+        kept = _kept_by_yarn(shape, scaling) if scaling.rope_type == "yarn" else torch.zeros_like(plain)
     return plain * (kept + (1 - kept) / scaling.factor)
+
+
+def _kept_by_yarn(shape: DecoderShape, scaling: RopeScaling) -> Tensor:
+    """YaRN blends by a pair's number, where Llama 3 blends by its turns."""
+    fast, slow = (
+        shape.head_dim
+        / 2
+        * math.log(scaling.original_max_position_embeddings / (2 * math.pi * turns), shape.rope_theta)
+        for turns in (scaling.high_freq_factor, scaling.low_freq_factor)
+    )
+    if scaling.truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, shape.head_dim - 1)
+    pairs = torch.arange(shape.head_dim // 2, dtype=torch.float64)
+    return 1 - ((pairs - fast) / (slow - fast or 1e-3)).clamp(0, 1)
 
 
 def rope_table(shape: DecoderShape, positions: range) -> Tensor:
     """[seq, 2, head_dim]: the cosines, and the sines with the sign that each half of a head needs."""
     angles = torch.arange(positions.start, positions.stop, dtype=torch.float64).outer(frequencies(shape))
-    cos, sin = angles.cos(), angles.sin()
+    gain = shape.rope_scaling.attention_factor if shape.rope_scaling else 1.0
+    cos, sin = gain * angles.cos(), gain * angles.sin()
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
 
 

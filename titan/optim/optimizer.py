@@ -27,6 +27,9 @@ class Updatable(Protocol):
     def shape(self) -> torch.Size: ...
     @property
     def device_type(self) -> str: ...
+    @property
+    def stacked(self) -> int:
+        """How many matrices lie one below the other in the whole; 0 if it is just one."""
 
     @staticmethod
     def map_whole(
@@ -107,7 +110,8 @@ class ShardOptimizer:
         for piece, update in self._muon[0].map_whole(self._muon, direction, muon.orthogonalize):
             # A bfloat16 weight is rounded once, at the end: by itself the decay would round to nothing.
             weight = piece.weight.float().mul_(1 - lr * self._settings.weight_decay)
-            piece.weight.copy_(weight.sub_(update.to(weight.device), alpha=lr * muon.update_scale(piece.shape)))
+            matrix = torch.Size([piece.shape[0] // (piece.stacked or 1), piece.shape[1]])
+            piece.weight.copy_(weight.sub_(update.to(weight.device), alpha=lr * muon.update_scale(matrix)))
 
     def _muon_direction(self, piece: Updatable, grad_divisor: Tensor) -> Tensor:
         stored = self.moments[piece.name]["momentum"]

@@ -35,10 +35,16 @@ class Recipe(Protocol):
         """One stage, or with None the whole model."""
 
     def split(self, part: Any, mesh: Mesh) -> dict[str, int]:
-        """Applies tensor and context parallelism. Returns the dimension along which each cut parameter was cut."""
+        """Applies tensor, context and expert parallelism. Returns the dimension along which each parameter was cut."""
 
     def blocks(self, part: Any) -> dict[int, nn.Module]:
         """The repeated layers, by their number in the whole model."""
+
+    def experts(self, part: Any) -> dict[nn.Module, nn.Module]:
+        """For each block that has experts, their module. Called with a function and its inputs, it runs that."""
+
+    def stacked_matrices(self, name: str) -> int:
+        """For a parameter of experts, how many matrices lie one below the other in it; otherwise 0."""
 
     def gather_units(self, part: Any) -> list[nn.Module]:
         """The modules that FSDP gathers one at a time, in forward order."""
@@ -62,6 +68,7 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
     holders = Counter(name for part in everything for name, _ in part.named_parameters())
     own = slice(mesh.pp_rank, None, mesh.layout.pp)
     parts = everything[own]
+    routes = bool(recipe.experts(parts[0]))
     async_tp = AsyncTP(mesh.tp) if config.parallelism.enable_async_tensor_parallel else None
     options = float8.inductor_options(config.quantize.linear.float8) if use_float8 else {}
     if mesh.splits_tensors:  # reordered, a matmul no longer lies between a collective's start and the wait for it
@@ -77,14 +84,15 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
         tp_dims |= recipe.split(part, mesh)
         if use_float8:
             float8_layers += float8.convert_to_float8(part, config.quantize.linear.float8)
-        apply_recompute(recipe.blocks(part), config.activation_checkpoint)
+        apply_recompute(recipe.blocks(part), config.activation_checkpoint, routes)
         if config.compile.covers("model"):
             for block in recipe.blocks(part).values():
                 block.forward = compile_block(block.forward)
         if config.compile.covers("loss") and recipe.compile_loss(part, compiler(config.compile)):
             compiled.append("loss")
-        if needs_fsdp(config, mesh.layout, mixed_precision=dtype != stored):
-            shard_weights(part, recipe.gather_units(part), recipe.forward_only_units(part), *sharding, mesh, dtype)
+        if needs_fsdp(config, mesh.layout, mixed_precision=dtype != stored, experts=routes):
+            units = recipe.gather_units(part), recipe.forward_only_units(part), recipe.experts(part)
+            shard_weights(part, *units, *sharding, mesh, dtype)
             if recipe.is_foreign and hasattr(part, "set_reduce_scatter_unused_params"):  # from torch 2.13
                 part.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
     if use_float8 and not (mesh.world.simulated and mesh.layout.pp > 1):  # other stages may have the layers
@@ -92,20 +100,22 @@ def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtyp
 
     stage_group = mesh.stage_group() if config.optimizer.name == "Muon" else None
     # FSDP cannot reduce the zeros of an unused parameter, which are in the compute type, with sums in a wider one.
-    sums = keeps_gradients(*sharding, mesh.layout) and not (recipe.is_foreign and dtype != torch.float32)
+    sums = keeps_gradients(*sharding, mesh.layout, routes) and not (recipe.is_foreign and dtype != torch.float32)
     pipeline = None
     if mesh.layout.pp > 1:
         pipeline = Pipeline(parts, recipe.stages[own], mesh, config.parallelism, recipe.shape.dim, dtype)
+
+    def shard_of(name: str, part: nn.Module) -> Shard:
+        stacked = recipe.stacked_matrices(name)
+        storage = mesh.experts.storage if stacked else mesh.storage
+        return Shard(name, part, shapes[name], tp_dims.get(name), storage, holders[name], stage_group, stacked)
+
     return ParallelModel(
         parts=parts,
-        shards=[
-            Shard(name, part, shapes[name], tp_dims.get(name), mesh.storage, holders[name], stage_group)
-            for part in parts
-            for name, _ in part.named_parameters()
-        ],
+        shards=[shard_of(name, part) for part in parts for name, _ in part.named_parameters()],
         mesh=mesh,
         pipeline=pipeline,
-        accumulation=Accumulation(keeps_weights(*sharding, mesh.layout), sums),
+        accumulation=Accumulation(keeps_weights(*sharding, mesh.layout, routes), sums),
         splits_vocabulary=mesh.splits_tensors and not config.parallelism.disable_loss_parallel,
         async_tp=async_tp,
         compiled=list(dict.fromkeys(compiled)),

@@ -40,6 +40,19 @@ def largest(x: Tensor, group: str) -> Tensor:
     return wait(all_reduce_op(x, "max", group))
 
 
+class SumOver(torch.nn.Module):
+    """The sum over all ranks of some groups, one group after the other. It has no gradient."""
+
+    def __init__(self, *groups: dist.ProcessGroup) -> None:
+        super().__init__()
+        self.groups = tuple(group.group_name for group in groups if group.size() > 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for group in self.groups:
+            x = wait(all_reduce_op(x, "sum", group))
+        return x
+
+
 _ADJOINT = {all_gather: reduce_scatter, reduce_scatter: all_gather, all_to_all: all_to_all}
 
 

@@ -1,10 +1,13 @@
 """FSDP2, which also gives HSDP, DDP (one shard a replica), mixed precision and CPU offload."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from titan.parallel.gloo import DirectAllGather, DirectReduceScatter
@@ -17,32 +20,60 @@ def shard_weights(
     part: nn.Module,
     units: Sequence[nn.Module],
     forward_only: Sequence[nn.Module],
+    experts: Mapping[nn.Module, nn.Module],
     settings: Parallelism,
     training: Training,
     mesh: Mesh,
     dtype: torch.dtype,
 ) -> None:
-    """Each of `units`, in forward order, is gathered by itself; what remains of `part` stays gathered."""
+    """Each of `units`, in forward order, is gathered by itself; what remains of `part` stays gathered.
+
+    `experts` has, for a unit, its module that is sharded on the experts' mesh.
+    """
     reduce_dtype = getattr(torch, training.mixed_precision_reduce)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if training.enable_cpu_offload else OffloadPolicy()
     policy = settings.fsdp_reshard_after_forward
-    kept = keeps_weights(settings, training, mesh.layout)
-    for unit in (*units, part):
-        # The backward pass starts where the forward pass ends, and would gather those weights again at once.
-        reshard = policy == "always" or not (kept or unit is part or unit in units[-1:])
-        fully_shard(unit, mesh=mesh.fsdp, reshard_after_forward=reshard, mp_policy=precision, offload_policy=offload)
+    kept = keeps_weights(settings, training, mesh.layout, bool(experts))
+    as_stored = dtype == getattr(torch, training.dtype) and not training.enable_cpu_offload
+    # Where a rank's experts are its own, and used as they are stored, FSDP would only copy them.
+    plain = {p for one in experts.values() for p in one.parameters() if as_stored and mesh.experts.fsdp.size() == 1}
+
+    def shard(unit: nn.Module, on: DeviceMesh, reshard: bool) -> None:
+        options = {"mp_policy": precision, "offload_policy": offload, "ignored_params": plain or None}
+        fully_shard(unit, mesh=on, reshard_after_forward=reshard, **options)  # type: ignore[call-overload]
         assert isinstance(unit, FSDPModule)
         unit.set_unshard_in_backward(unit not in forward_only)
-        if gradient_divisor(mesh) == 1 and mesh.fsdp.size() > 1:
-            unit.set_gradient_divide_factor(1)
+        if gradient_divisor(mesh) != on.size():
+            unit.set_gradient_divide_factor(gradient_divisor(mesh))
             unit.set_force_sum_reduction_for_comms(True)
         if settings.enable_fsdp_symm_mem:
             unit.set_symm_mem_for_comm()
         if mesh.world.device.type == "cpu" and not mesh.world.simulated:
             unit.set_custom_all_gather(DirectAllGather())
             unit.set_custom_reduce_scatter(DirectReduceScatter())
+
+    for unit in (*units, part):
+        # The backward pass starts where the forward pass ends, and would gather those weights again at once.
+        reshard = policy == "always" or not (kept or unit is part or unit in units[-1:])
+        if unit in experts and not plain:
+            _call_around(unit, experts[unit])
+            shard(experts[unit], mesh.experts.fsdp, reshard)
+        shard(unit, mesh.fsdp, reshard)
+    if experts:
+        _gather_ahead([[unit, experts[unit]] if unit in experts and not plain else [unit] for unit in units])
     _overlap_reductions(part, settings)
+
+
+def _call_around(unit: nn.Module, experts: nn.Module) -> None:
+    unit.forward = partial(experts, unit.forward)
+
+
+def _gather_ahead(steps: Sequence[list[Any]]) -> None:
+    """FSDP counts on the host running ahead of the device, and on one unit a block. Expert layers break both."""
+    for earlier, later in pairwise(steps):
+        earlier[-1].set_modules_to_forward_prefetch(later)
+        later[0].set_modules_to_backward_prefetch(earlier)
 
 
 def _overlap_reductions(part: nn.Module, settings: Parallelism) -> None:

@@ -1,11 +1,20 @@
 """The process groups of a layout. Tensor-parallel ranks are neighbours, and pipeline ranks lie furthest apart."""
 
+from functools import cached_property, partial
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from titan.runtime.world import World
 from titan.spec.layout import Layout
+
+
+class ExpertMesh(NamedTuple):
+    group: dist.ProcessGroup  # each of its ranks has other experts
+    fsdp: DeviceMesh
+    storage: DeviceMesh
 
 
 class Mesh:
@@ -18,25 +27,32 @@ class Mesh:
         self.dp_rank, self.cp_rank = divmod(replica * grid.shape[2] + shard, layout.cp)
 
         self.pp = self._group("pipeline", grid, 0)
-        replicas, shards = self._group("replicas", grid, 1), self._group("fsdp", grid, 2)
+        self._replicas, shards = self._group("replicas", grid, 1), self._group("fsdp", grid, 2)
         self.tp = self._group("tensor", grid, 3)
         self.cp = self._group("context", grid.view(-1, layout.cp, layout.tp), 1)
         self.pipeline_ends = self._group("pipeline_ends", grid[[0, -1]], 0) if layout.pp > 1 else None
+        self.fsdp, self.storage = self._meshes(grid, self.tp, shards)
 
-        stage, kind = grid[self.pp_rank], world.device.type
-        if layout.dp_replicate > 1:
-            self.fsdp = DeviceMesh.from_group(
-                [replicas, shards], kind, stage[..., self.tp_rank].tolist(), mesh_dim_names=("replicate", "shard")
-            )
+    @cached_property
+    def experts(self) -> ExpertMesh:
+        """The same ranks in another grid, where expert-parallel ones are neighbours. Every rank must ask for it."""
+        layout = self.layout
+        grid = torch.arange(self.world.size).view(layout.pp, layout.dp_replicate, layout.expert_shards, layout.ep)
+        shards, group = self._group("expert_fsdp", grid, 2), self._group("expert", grid, 3)
+        return ExpertMesh(group, *self._meshes(grid, group, shards))
+
+    def _meshes(
+        self, grid: torch.Tensor, cut: dist.ProcessGroup, shards: dist.ProcessGroup
+    ) -> tuple[DeviceMesh, DeviceMesh]:
+        """FSDP's mesh, and that of storage, in the order in which a parameter is cut: by `cut` first, then by FSDP."""
+        stage, build = grid[self.pp_rank], partial(DeviceMesh.from_group, device_type=self.world.device.type)
+        if self.layout.dp_replicate > 1:
+            ranks = stage[..., cut.rank()].tolist()
+            fsdp = build([self._replicas, shards], mesh=ranks, mesh_dim_names=("replicate", "shard"))
         else:
-            self.fsdp = DeviceMesh.from_group(shards, kind, mesh_dim_names=("shard",))
-        # The order in which a parameter is cut: by tensor parallelism first, then by FSDP.
-        self.storage = DeviceMesh.from_group(
-            [replicas, self.tp, shards],
-            kind,
-            stage.transpose(1, 2).tolist(),
-            mesh_dim_names=("replicate", "tp", "shard"),
-        )
+            fsdp = build(shards, mesh_dim_names=("shard",))
+        ranks = stage.transpose(1, 2).tolist()
+        return fsdp, build([self._replicas, cut, shards], mesh=ranks, mesh_dim_names=("replicate", "tp", "shard"))
 
     def stage_group(self) -> dist.ProcessGroup:
         """All ranks at this position in the pipeline. Every rank must call it."""

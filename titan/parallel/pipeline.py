@@ -25,7 +25,7 @@ class Pipeline:
         dtype: torch.dtype,
     ) -> None:
         layout, device = mesh.layout, mesh.world.device
-        self._first = stages[0].first
+        self._first, self._parts = stages[0].first, parts
         self._scale = torch.ones((), device=device)
         # Declared shapes spare the stages a trial run to find them.
         tokens = torch.empty(
@@ -75,5 +75,7 @@ class Pipeline:
             self._actions.leave_out(set())
         step = self._schedule.eval if scale is None else partial(self._schedule.step, **self._round)
         self._scale = self._scale if scale is None else scale
+        for part in self._parts:  # a stage may have a loss of its own
+            part.loss_scale = self._scale
         step(*([tokens] if self._first else []), target=inputs["labels"], losses=losses, return_outputs=False, **inputs)
         return sum((loss.detach() for loss in losses), torch.zeros_like(self._scale))

@@ -34,16 +34,30 @@ class Shard:
     name: str
     part: nn.Module  # the model, or the stage of it, in which `name` is looked up
     shape: torch.Size  # of the whole parameter
-    tp_dim: int | None  # the dimension that tensor parallelism cuts
-    mesh: DeviceMesh  # (replicate, tp, shard)
+    tp_dim: int | None  # the dimension that tensor parallelism cuts, or for experts expert parallelism
+    mesh: DeviceMesh  # (replicate, tp or ep, shard)
     stages: int = 1  # how many pipeline stages hold this parameter
     stage: dist.ProcessGroup | None = None  # the ranks of `mesh`, where `map_whole` is needed
+    stacked: int = 0  # for experts, how many matrices lie one below the other
 
     @staticmethod
     def map_whole(
         shards: Sequence["Shard"], piece_of: Callable[["Shard"], Tensor], function: Callable[[Tensor], Tensor]
     ) -> Iterator[tuple["Shard", Tensor]]:
-        return map_on_owners(shards, piece_of, function)
+        """A whole is one matrix: that of a parameter, or each of those that are stacked in it."""
+        if single := [shard for shard in shards if not shard.stacked]:
+            yield from map_on_owners(single, piece_of, function)
+        yield from ((shard, shard._map_stacked(piece_of(shard), function)) for shard in shards if shard.stacked)
+
+    def _map_stacked(self, piece: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Every rank takes the matrices that it has rows of."""
+        height, rows = self.shape[0] // self.stacked, self.box[0]
+        if self.stacked % (self.mesh.size(1) * self.mesh.size(2)):  # FSDP has cut through matrices
+            slab = self.distributed(piece).redistribute(placements=(Replicate(), Along(0), Replicate())).to_local()
+            top = rows.start % len(slab)
+            piece = slab[top - top % height : -(-(top + len(rows)) // height) * height] if rows else slab[:0]
+        mapped = torch.cat([function(matrix) for matrix in piece.split(height)]) if rows else piece
+        return mapped[rows.start % height :][: len(rows)]
 
     @property
     def device_type(self) -> str:

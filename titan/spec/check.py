@@ -7,12 +7,13 @@ from titan.spec.layout import Layout, check_split, resolve_layout
 from titan.spec.limits import check_limits
 from titan.spec.model import model_shape
 from titan.spec.pipeline import microbatch_count, schedule_name, split_stages
-from titan.spec.shapes import DecoderShape, Shape
+from titan.spec.shapes import DecoderShape, Shape, has_experts
 
 
 def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) -> Layout:
     """The job's layout, or a `ConfigError` for the first thing that cannot work."""
     shape = shape or model_shape(config.model)
+    _check_experts(config, shape)
     if not isinstance(shape, DecoderShape):
         check_limits(config, shape)
         _check_features(config, layout := resolve_layout(config, world_size))
@@ -38,6 +39,26 @@ def fsdp_levers(settings: Parallelism) -> list[str]:
         "enable_fsdp_symm_mem": settings.enable_fsdp_symm_mem,
     }
     return [f"parallelism.{key}" for key, on in used.items() if on]
+
+
+def _check_experts(config: JobConfig, shape: Shape) -> None:
+    if has_experts(shape):
+        if config.activation_checkpoint.mode == "memory_budget":
+            raise ConfigError(
+                'activation_checkpoint.mode="memory_budget" could send a token to other experts in the backward pass '
+                'than in the forward pass; with experts use "selective" or "full"'
+            )
+        return
+    degree = config.parallelism.expert_parallel_degree
+    for setting, asked in (
+        (f"parallelism.expert_parallel_degree={degree}", degree > 1),
+        ("debug.moe_force_load_balance=true", config.debug.moe_force_load_balance),
+    ):
+        if asked:
+            raise ConfigError(
+                f"{setting} is for titan's decoders with experts, and this {shape.family} model is none; remove it, "
+                'or use a model such as model.name="qwen3" with model.flavor="debugmodel_moe"'
+            )
 
 
 def _check_features(config: JobConfig, layout: Layout) -> None:

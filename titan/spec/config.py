@@ -56,6 +56,7 @@ def _storable(args: dict[str, Any]) -> dict[str, Any]:
 
 
 MOST_LAYERS = 10_000
+MOST_EXPERTS = 1023  # of one grouped matmul on a GPU
 
 Number = BeforeValidator(_not_a_boolean)
 Count = Annotated[int, Number, Field(ge=1)]
@@ -94,7 +95,12 @@ class Model(Section):
     n_layers: Annotated[Count, Field(le=MOST_LAYERS)] | None = None
     n_heads: Count | None = None
     n_kv_heads: Count | None = None
+    head_dim: Count | None = None
+    sliding_window: CountOrZero | None = None
     ffn_dim: Count | None = None
+    n_experts: Annotated[CountOrZero, Field(le=MOST_EXPERTS)] | None = None
+    n_active_experts: Count | None = None
+    moe_aux_loss_weight: NotNegative | None = None
     vocab_size: Count | None = None
     tie_embeddings: bool | None = None
     rope_theta: Positive | None = None
@@ -179,6 +185,7 @@ class Parallelism(Section):
     pipeline_parallel_schedule: str = "1F1B"
     pipeline_parallel_microbatch_size: Count = 1
     context_parallel_degree: Count = 1
+    expert_parallel_degree: Count = 1
 
 
 class ActivationCheckpoint(Section):
@@ -276,6 +283,7 @@ class Debug(Section):
     seed: Annotated[int, Number, Field(ge=0, lt=2**63)] = 0
     deterministic: bool = False
     corruption_check_freq: CountOrZero = 0
+    moe_force_load_balance: bool = False
 
 
 class JobConfig(Section):

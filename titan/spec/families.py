@@ -3,6 +3,7 @@ names in `workloads/hf/names.py`.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from titan.spec.shapes import DecoderShape, RopeScaling, WordShape
@@ -12,6 +13,11 @@ class Family(NamedTuple):
     architecture: str  # its class in transformers
     flavors: dict[str, dict[str, DecoderShape]]  # by model.name, then by model.flavor
 
+
+_qwen2 = partial(DecoderShape, rope_theta=1e6, norm_eps=1e-6, qkv_bias=True)
+_qwen3 = partial(DecoderShape, rope_theta=1e6, norm_eps=1e-6, qk_norm=True, head_dim=128)
+_qwen3_moe = partial(_qwen3, n_experts=128, n_active_experts=8, moe_aux_loss_weight=0.001)
+_mixtral = partial(DecoderShape, rope_theta=1e6, n_experts=8, n_active_experts=2, moe_aux_loss_weight=0.02)
 
 # By transformers' model_type. Columns: width, layers, heads, KV heads, feed-forward width, vocabulary.
 FAMILIES = {
@@ -34,11 +40,66 @@ FAMILIES = {
             },
         },
     ),
+    # The rest are from the config.json of each model.
+    "qwen2": Family(
+        "Qwen2ForCausalLM",
+        {
+            "qwen2": {
+                "debugmodel": _qwen2(256, 6, 8, 4, 768, 2048),
+                "0.5B": _qwen2(896, 24, 14, 2, 4864, 151936, tie_embeddings=True),
+                "7B": _qwen2(3584, 28, 28, 4, 18944, 152064),
+            }
+        },
+    ),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        {
+            "qwen3": {
+                "debugmodel": _qwen3(256, 6, 8, 4, 768, 2048, head_dim=64),
+                "0.6B": _qwen3(1024, 28, 16, 8, 3072, 151936, tie_embeddings=True),
+                "8B": _qwen3(4096, 36, 32, 8, 12288, 151936),
+                "32B": _qwen3(5120, 64, 64, 8, 25600, 151936),
+            }
+        },
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        {
+            "qwen3": {
+                "debugmodel_moe": _qwen3_moe(256, 4, 8, 4, 256, 2048, head_dim=64, n_experts=8, n_active_experts=2),
+                "30B-A3B": _qwen3_moe(2048, 48, 32, 4, 768, 151936),
+                "235B-A22B": _qwen3_moe(4096, 94, 64, 4, 1536, 151936),
+            }
+        },
+    ),
+    "mistral": Family(
+        "MistralForCausalLM",
+        {
+            "mistral": {
+                "debugmodel": DecoderShape(256, 6, 8, 4, 768, 2048, sliding_window=128),
+                "7B-v0.1": DecoderShape(4096, 32, 32, 8, 14336, 32000, sliding_window=4096),
+                "7B-v0.3": DecoderShape(4096, 32, 32, 8, 14336, 32768, 1e6),
+            }
+        },
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        {
+            "mixtral": {
+                "debugmodel": _mixtral(256, 4, 8, 4, 384, 2048),
+                "8x7B": _mixtral(4096, 32, 32, 8, 14336, 32000),
+            }
+        },
+    ),
 }
 FLAVORS = {
-    name: {flavor: replace(shape, family=key) for flavor, shape in shapes.items()}
-    for key, family in FAMILIES.items()
-    for name, shapes in family.flavors.items()
+    name: {
+        flavor: replace(shape, family=key)
+        for key, family in FAMILIES.items()
+        for flavor, shape in family.flavors.get(name, {}).items()
+    }
+    for named in FAMILIES.values()
+    for name in named.flavors
 }
 DEFAULT_NAME = "llama3"
 OLDER_NAMES = {"llama": "llama2"}  # in torchtitan's job files

@@ -18,6 +18,7 @@ class Layout:
     local_batch_size: int
     global_batch_size: int
     seq_len: int
+    ep: int = 1  # borrowed from the FSDP, context and tensor ranks
 
     @property
     def dp(self) -> int:
@@ -26,6 +27,11 @@ class Layout:
     @property
     def world_size(self) -> int:
         return self.pp * self.dp * self.cp * self.tp
+
+    @property
+    def expert_shards(self) -> int:
+        """The ranks over which FSDP shards an expert: those of a replica's stage that expert parallelism leaves."""
+        return self.dp_shard * self.cp * self.tp // self.ep
 
     @property
     def accumulation(self) -> int:
@@ -37,20 +43,25 @@ class Layout:
 
     def describe(self) -> str:
         degrees = {"PP": self.pp, "DDP": self.dp_replicate, "FSDP": self.dp_shard, "CP": self.cp, "TP": self.tp}
-        return " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one rank"
+        ranks = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1) or "one rank"
+        return f"{ranks} with EP {self.ep}" if self.ep > 1 else ranks
 
 
 def _fixed_degrees(parallelism: Parallelism) -> dict[str, int]:
-    return {key: degree for key, degree in parallelism if key.endswith("_degree") and degree > 1}
+    degrees = {key: degree for key, degree in parallelism if key.endswith("_degree") and degree > 1}
+    return {key: degree for key, degree in degrees.items() if key != "expert_parallel_degree"}
 
 
 def least_world_size(parallelism: Parallelism) -> int:
-    return math.prod(_fixed_degrees(parallelism).values())
+    fixed, ep = math.prod(_fixed_degrees(parallelism).values()), parallelism.expert_parallel_degree
+    if parallelism.data_parallel_shard_degree != -1:
+        return fixed
+    return fixed * ep // math.gcd(ep, parallelism.context_parallel_degree * parallelism.tensor_parallel_degree)
 
 
 def resolve_layout(config: JobConfig, world_size: int) -> Layout:
     parallelism, training = config.parallelism, config.training
-    needed = least_world_size(parallelism)
+    needed = math.prod(_fixed_degrees(parallelism).values())
     shard = parallelism.data_parallel_shard_degree
     if world_size % needed or (shard != -1 and world_size != needed):
         asked = " x ".join(f"parallelism.{key}={n}" for key, n in _fixed_degrees(parallelism).items())
@@ -81,36 +92,40 @@ def resolve_layout(config: JobConfig, world_size: int) -> Layout:
         local_batch_size=local_batch,
         global_batch_size=global_batch,
         seq_len=training.seq_len,
+        ep=parallelism.expert_parallel_degree,
     )
 
 
-def needs_fsdp(config: JobConfig, layout: Layout, mixed_precision: bool) -> bool:
+def needs_fsdp(config: JobConfig, layout: Layout, mixed_precision: bool, experts: bool = False) -> bool:
     float8_gather = "float8" in config.model.converters and config.quantize.linear.float8.enable_fsdp_float8_all_gather
-    return layout.dp * layout.cp > 1 or mixed_precision or config.training.enable_cpu_offload or float8_gather
+    shared = layout.dp * layout.cp > 1 or (experts and layout.expert_shards > 1)
+    return shared or mixed_precision or config.training.enable_cpu_offload or float8_gather
 
 
-def keeps_weights(parallelism: Parallelism, training: Training, layout: Layout) -> bool:
+def keeps_weights(parallelism: Parallelism, training: Training, layout: Layout, experts: bool = False) -> bool:
     """Whether gathered weights stay until the step ends."""
     if (policy := parallelism.fsdp_reshard_after_forward) != "default":
         return policy == "never"
     # A pipeline would gather for every micro-batch; and with a single shard there is little to free.
-    return layout.pp > 1 or (layout.dp_shard * layout.cp == 1 and not training.enable_cpu_offload)
+    single = layout.dp_shard * layout.cp == 1 and not (experts and layout.expert_shards > 1)
+    return layout.pp > 1 or (single and not training.enable_cpu_offload)
 
 
-def keeps_gradients(parallelism: Parallelism, training: Training, layout: Layout) -> bool:
+def keeps_gradients(parallelism: Parallelism, training: Training, layout: Layout, experts: bool = False) -> bool:
     """Whether whole gradients are summed over the step and reduced once. A sum in bfloat16 would lose too much."""
-    return keeps_weights(parallelism, training, layout) and training.mixed_precision_reduce == "float32"
+    return keeps_weights(parallelism, training, layout, experts) and training.mixed_precision_reduce == "float32"
 
 
 def check_split(shape: DecoderShape, layout: Layout) -> None:
-    """Refuses tensor and context degrees that this shape and sequence length cannot take."""
+    """Refuses tensor, context and expert degrees that this shape and sequence length cannot take."""
     tp, cp = layout.tp, layout.cp
     if shape.n_kv_heads % tp:
         raise ConfigError(
             f"parallelism.tensor_parallel_degree={tp} cannot split {shape.n_kv_heads} KV heads; "
             f"use one of {divisors(shape.n_kv_heads)}"
         )
-    for key, size in (("ffn_dim", shape.ffn_dim), ("vocab_size", shape.vocab_size)):
+    for key in ("vocab_size",) if shape.n_experts else ("ffn_dim", "vocab_size"):  # an expert is never cut
+        size = getattr(shape, key)
         if -(-size // tp) * (tp - 1) >= size:
             raise ConfigError(
                 f"parallelism.tensor_parallel_degree={tp} would leave a rank without a share of model.{key}={size}; "
@@ -125,4 +140,11 @@ def check_split(shape: DecoderShape, layout: Layout) -> None:
         raise ConfigError(
             f"training.seq_len={layout.seq_len} does not split over parallelism.tensor_parallel_degree={tp} x "
             f"parallelism.context_parallel_degree={cp}; use a multiple of {tp * cp}"
+        )
+    lenders = layout.dp_shard * cp * tp
+    if shape.n_experts and math.gcd(shape.n_experts, lenders) % layout.ep:
+        raise ConfigError(
+            f"parallelism.expert_parallel_degree={layout.ep} must divide model.n_experts={shape.n_experts}, and the "
+            f"{lenders} rank{'s' if lenders > 1 else ''} of FSDP x CP x TP that it borrows; use one of "
+            f"{divisors(math.gcd(shape.n_experts, lenders))}, or change the number of ranks"
         )

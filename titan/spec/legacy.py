@@ -108,7 +108,6 @@ INERT: dict[str, tuple[Any, ...]] = {
     "parallelism.pipeline_parallel_split_mode": ("manual",),
     "parallelism.pipeline_parallel_schedule_csv": ("",),
     "parallelism.pipeline_parallel_expert_parallel_overlap": _EITHER,
-    "parallelism.expert_parallel_degree": (1,),
     "parallelism.expert_tensor_parallel_degree": (1,),
     "parallelism.expert_parallel_comm_backend": ("standard",),
     "checkpoint.interval_type": ("steps",),
@@ -146,7 +145,6 @@ INERT: dict[str, tuple[Any, ...]] = {
     "experimental.custom_import": ("",),
     "experimental.custom_args_module": ("",),
     "debug.deterministic_warn_only": _OFF,
-    "debug.moe_force_load_balance": _OFF,
 }
 # Values that choose among ways to the same result. titan has its own way, and a notice says so.
 _BALANCED = "stages are balanced by their FLOPs"

@@ -21,7 +21,7 @@ def flavor_shape(model: Model) -> DecoderShape:
     flavors = FLAVORS[model.name]
     if model.flavor not in flavors:
         raise ConfigError(f"model.flavor={model.flavor!r} is not a {model.name} flavor; use one of {list(flavors)}")
-    return replace(flavors[model.flavor], **shape_overrides(model))  # type: ignore[arg-type]
+    return flavors[model.flavor].resized(**shape_overrides(model))
 
 
 def vocabulary_follows_data(config: JobConfig) -> bool:
@@ -29,7 +29,7 @@ def vocabulary_follows_data(config: JobConfig) -> bool:
     model = config.model
     if config.checkpoint.initial_load_path:
         return False
-    is_open = model.flavor == "debugmodel" or (model.is_custom and model.flavor not in FLAVORS[DEFAULT_NAME])
+    is_open = model.flavor.startswith("debugmodel") or (model.is_custom and model.flavor not in FLAVORS[DEFAULT_NAME])
     return model.name in WORD_SHAPES or (is_open and model.vocab_size is None)
 
 
@@ -42,8 +42,8 @@ def model_shape(model: Model) -> Shape:
 
 def word_shape(model: Model) -> WordShape:
     usual = WORD_SHAPES[model.name]
-    for key in ("n_heads", "ffn_dim", "n_kv_heads", "rope_theta", "norm_eps"):
-        if (value := getattr(model, key)) is not None and getattr(usual, key, None) is None:
+    for key, value in shape_overrides(model).items():
+        if getattr(usual, key, None) is None:
             raise ConfigError(f"model.{key}={value} does not apply to {model.name}; leave it unset")
     if model.flavor != Model().flavor:
         raise ConfigError(

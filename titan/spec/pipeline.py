@@ -7,7 +7,7 @@ from functools import cache
 from titan.spec.config import Parallelism
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
-from titan.spec.shapes import DecoderShape, divisors
+from titan.spec.shapes import DecoderShape, attended_keys, divisors
 
 STAGES_PER_RANK = {"GPipe": 1, "1F1B": 1, "Interleaved1F1B": 2, "InterleavedZeroBubble": 2}
 
@@ -66,7 +66,8 @@ def split_stages(shape: DecoderShape, parallelism: Parallelism, layout: Layout) 
             f"parallelism.pipeline_parallel_degree={layout.pp} with the {schedule_name(parallelism)} schedule makes "
             f"{count} stages, more than model.n_layers={shape.n_layers}; lower the degree or use 1F1B"
         )
-    layer_flops = shape.layer_matmul_weights + shape.dim * layout.seq_len
+    keys = attended_keys(layout.seq_len, shape.sliding_window, causal=True)
+    layer_flops = shape.layer_matmul_weights + 2 * shape.attention_dim * keys
     return list(_balanced(shape.n_layers, count, shape.head_weights / layer_flops))
 
 

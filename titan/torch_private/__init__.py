@@ -45,6 +45,8 @@ NAMES = {
     "dynamo_config": "torch._dynamo.config",
     "functorch_config": "torch._functorch.config",
     "compile_counters": "torch._dynamo.utils:counters",
+    # Tells the compiler a fact about a size that depends on the data.
+    "assume": "torch:_check",
     # What a graph break raises under fullgraph.
     "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     # The flight recorder and the list of groups, which explain a hang.

@@ -20,6 +20,7 @@ from titan.spec.errors import ConfigError
 from titan.spec.model import model_shape
 from titan.spec.shapes import Shape
 from titan.train.loaders import host_peers, train_loader, validation_loader
+from titan.train.preflight import check_compiler
 from titan.train.trainer import Trainer
 from titan.workloads.choose import choose_workload, fit_to_data
 from titan.workloads.custom.contract import check_loss
@@ -51,6 +52,8 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     dtype = compute_dtype(config.training, world.device.type)
     mesh = Mesh(world, layout)
     workload = choose_workload(config, shape, mesh, dtype)
+    if workload.attention_backend == "flex":  # it is always compiled
+        check_compiler("inductor", world.device.type)
     model = parallelize(workload, config, mesh, dtype)
     allocate(model, workload)
     initialize(model.shards, workload.initial_std, config.debug.seed, workload.initial_values)

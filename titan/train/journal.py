@@ -25,6 +25,7 @@ from titan.spec.disks import WriteError
 from titan.spec.errors import InputError
 from titan.spec.pipeline import schedule_name
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, Status, new_run_id, read_record, run_folder
+from titan.spec.shapes import has_experts
 from titan.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -167,6 +168,7 @@ class Journal:
 
 def _applied(trainer: Trainer) -> dict[str, Any]:
     config, model, corpus, layout = trainer.config, trainer.model, trainer.corpus, trainer.layout
+    forced = config.debug.moe_force_load_balance
     # One rank of each pipeline position speaks for its stages.
     float8_layers = dict(trainer.world.gather((model.mesh.pp_rank, model.float8_layers)))
     pipeline = (
@@ -184,6 +186,7 @@ def _applied(trainer: Trainer) -> dict[str, Any]:
         "compiled": model.compiled,
         "float8_layers": sum(float8_layers.values()),
         **({"model_code": trainer.workload.code} if trainer.workload.code else {}),
+        **({"routing": "forced_balance" if forced else "learned"} if has_experts(trainer.workload.shape) else {}),
         "shape": asdict(trainer.workload.shape),
         "layout": asdict(layout),
         "pipeline": pipeline,
@@ -205,8 +208,11 @@ def _opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
     shrunk = layout.local_batch_size < trainer.config.training.local_batch_size
     source, loads = trainer.config.checkpoint.initial_load_path, trainer.config.checkpoint.initial_load_weights
     name = (source if loads else f"the shape of {source}") if source else trainer.workload.name
+    active = f" ({trainer.counts.active_parameters:,} active)" if "routing" in applied else ""
+    forced = applied.get("routing") == "forced_balance"
     return [
-        f"model: {name}, {trainer.counts.parameters:,} parameters; {', '.join(tuning)}",
+        f"model: {name}, {trainer.counts.parameters:,} parameters{active}; {', '.join(tuning)}",
+        *(["routing: forced into balance, as for a benchmark; the router chooses nothing"] if forced else []),
         f"layout: {layout.describe()} on {record.environment['device_name']}; {layout.global_batch_size} x "
         f"{layout.seq_len} tokens a step"
         + (f", accumulated over {layout.accumulation} batches" if layout.accumulation > 1 else ""),

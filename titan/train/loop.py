@@ -105,7 +105,7 @@ class Loop:
             with self.meter.loading_data():
                 batch = next(self.trainer.loader)
             result = self.trainer.train_step(batch, self.watchdog.progress)
-        self.meter.end_step(*result.loss, result.grad_norm, result.attention_span)
+        self.meter.end_step(*result.loss, result.grad_norm, result.attention_span, result.routing)
         if step == self.first_step:
             gc.collect()
             gc.freeze()  # what start-up and compilation made stays, so later collections need not walk it

@@ -30,6 +30,7 @@ class StepResult(NamedTuple):
     grad_norm: Tensor
     lr: float
     attention_span: float  # the mean length of the document, or sequence, that a token of this rank lies in
+    routing: Tensor | None = None  # see `Workload.take_routing`
 
 
 @dataclass
@@ -57,7 +58,9 @@ class Trainer:
         loss = self.backward(batch, progress)
         grad_norm, lr = self.update()
         self.model.zero_grad()
-        return StepResult(loss, grad_norm, lr, self._attention_span(batch))
+        return StepResult(
+            loss, grad_norm, lr, self._attention_span(batch), self.workload.take_routing(self.model.parts)
+        )
 
     def backward(self, batch: Batch, progress: Callable[[], None] = lambda: None) -> Loss:
         return self.model.forward_backward(self._local_batches(batch, self.corpus), progress)
@@ -103,4 +106,6 @@ class Trainer:
         if not self.config.model.document_masking:
             return self.layout.seq_len
         documents = number_documents(batch.tokens, self.corpus)
-        return sum(int(row.bincount().square().sum()) for row in documents) / documents.numel()
+        lengths = torch.cat([row.bincount() for row in documents])
+        reach = getattr(self.workload.shape, "sliding_window", 0) or self.layout.seq_len
+        return int((lengths * lengths.clamp(max=reach)).sum()) / documents.numel()

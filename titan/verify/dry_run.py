@@ -33,7 +33,8 @@ def dry_run(config: JobConfig, world: World, journal: Journal) -> None:
     journal.describe(trainer)
     journal.record.applied["stands_for"] = "cpu" if config.job.device == "cpu" else "cuda"
     memory = {"peak_memory_bytes": peak, "peak_memory_rank": world.rank}
-    journal.record.summary = {"parameters": shape.parameters, "steps": 0} | memory
+    counts = {"parameters": shape.parameters, "active_parameters": shape.active_parameters}
+    journal.record.summary = counts | {"steps": 0} | memory
     print(f"on fake tensors, rank {world.rank} peaks at {peak / GIB:,.2f} GiB of tensors; an allocator reserves more")
 
 
@@ -60,6 +61,8 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     running = changed(config, {"compile.backend": backend})
     workload = DecoderWorkload(config, shape, "flash", layout=layout)
     model = parallelize(workload, running, Mesh(world, layout), dtype)
+    for part in model.parts if gpu else ():  # there, a window's kernel allocates as the causal one does
+        part.shape = shape.resized(sliding_window=0)  # type: ignore[assignment]
     for module in (module for part in model.parts for module in part.modules()):
         if gpu and isinstance(module, nn.RMSNorm):
             module.__class__ = FusedNorm

@@ -9,6 +9,7 @@ from torch.func import functional_call
 
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader
+from titan.models.experts import force_balance, stacked_matrices
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.float8 import convert_to_float8
@@ -81,7 +82,8 @@ def trace_plainly(
         for name, p in model.named_parameters()
     }
     weights = {name: weight for name, weight in everything.items() if weight.requires_grad}
-    update = _plain_update(config.optimizer, training.dtype, weights, dtype, block_names)
+    wholes = [Whole(name, weight, stacked_matrices(shape, name)) for name, weight in weights.items()]
+    update = _plain_update(config.optimizer, training.dtype, wholes, dtype, block_names)
     loader = TrainLoader(
         corpus, seq_len=training.seq_len, global_batch_size=global_batch_size, dp_rank=0, dp_size=1, seed=seed
     )
@@ -118,6 +120,7 @@ def _plain_start(
     else:
         (model, std_of), given, names = plain_model(shape), {}, Workload.block_names
         model.set_positions(range(config.training.seq_len), device, torch.promote_types(dtype, torch.float32))
+        force_balance(model, config.debug.moe_force_load_balance)
 
     def values(name: str, size: torch.Size) -> Tensor:
         return given[name] if name in given else draw_rows(name, size, range(size[0]), std_of(name), config.debug.seed)
@@ -139,6 +142,7 @@ class Whole:
 
     name: str
     weight: nn.Parameter
+    stacked: int = 0
 
     @property
     def grad(self) -> Tensor:
@@ -157,17 +161,17 @@ class Whole:
     def map_whole(
         pieces: Sequence["Whole"], piece_of: Callable[["Whole"], Tensor], function: Callable[[Tensor], Tensor]
     ) -> Iterator[tuple["Whole", Tensor]]:
-        return ((piece, function(piece_of(piece))) for piece in pieces)
+        return ((one, torch.cat([*map(function, piece_of(one).chunk(one.stacked or 1))])) for one in pieces)
 
 
 def _plain_update(
-    settings: Optimizer, stored: str, weights: dict[str, nn.Parameter], dtype: torch.dtype, block_names: tuple[str, ...]
+    settings: Optimizer, stored: str, wholes: list[Whole], dtype: torch.dtype, block_names: tuple[str, ...]
 ) -> Callable[[int, float], None]:
     if settings.name == "Muon" or settings.state_dtype != stored:  # torch.optim has no twin for these
-        ours = ShardOptimizer([Whole(*item) for item in weights.items()], settings, dtype, block_names)
+        ours = ShardOptimizer(wholes, settings, dtype, block_names)
         return lambda step, lr: ours.step(step, lr, torch.ones(()))
     theirs = getattr(torch.optim, settings.name)(
-        weights.values(),
+        [whole.weight for whole in wholes],
         betas=(settings.beta1, settings.beta2),
         eps=settings.eps,
         weight_decay=settings.weight_decay,

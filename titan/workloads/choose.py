@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from titan.data.corpus import Corpus
-from titan.kernels.choose import choose_attention, choose_matmul
+from titan.kernels.choose import check_grouped_mm, choose_attention, choose_matmul
 from titan.models import decoder, word
 from titan.parallel.mesh import Mesh
 from titan.runtime.agreement import require_same
@@ -45,6 +45,7 @@ def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dt
     if isinstance(shape, WordShape):
         # The stock layer leaves the kernel to `scaled_dot_product_attention`.
         return WordWorkload(config, shape, None if shape.recurrent else "sdpa", matmul)
+    check_grouped_mm(shape, mesh.world.device, dtype)
     attention = choose_attention(config, shape, mesh.layout, mesh.world, dtype)
     return DecoderWorkload(config, shape, attention, matmul, layout=mesh.layout)
 
@@ -54,7 +55,13 @@ def count_model(workload: Workload) -> Counts:
         return workload.counts
     shape = workload.shape
     assert not isinstance(shape, CustomShape)
-    return checked_counts(shape, plain_model(shape)[0], workload.config.training.seq_len)
+    if isinstance(shape, WordShape):
+        return checked_counts(shape, plain_model(shape)[0], workload.config.training.seq_len)
+    # What a kernel computes under a window depends on its blocks, so the count is checked without one.
+    whole = replace(shape, sliding_window=0)
+    counts = checked_counts(whole, plain_model(whole)[0], workload.config.training.seq_len)
+    idle = shape.parameters - shape.active_parameters
+    return replace(counts, idle_parameters=idle, sliding_window=shape.sliding_window)
 
 
 def plain_model(

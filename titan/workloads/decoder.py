@@ -1,5 +1,6 @@
 """The decoder as a workload: its shape and data for a config, and how `titan.parallel` may take it apart."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,12 +10,13 @@ from titan.data.corpus import Corpus
 from titan.kernels import onednn
 from titan.kernels.attention import CausalAttention
 from titan.models.decoder import Decoder, initial_std
+from titan.models.experts import Experts, force_balance
 from titan.models.lm_head import LMHead
 from titan.parallel.mesh import Mesh
 from titan.spec.layout import Layout
 from titan.spec.pipeline import Stage, split_stages
 from titan.spec.shapes import DecoderShape
-from titan.workloads.sharding import split_context, split_tensors
+from titan.workloads.sharding import split_context, split_experts, split_tensors
 from titan.workloads.workload import Workload
 
 
@@ -34,11 +36,14 @@ class DecoderWorkload(Workload):
 
     def build(self, stage: Stage | None) -> Decoder:
         model = Decoder(self.shape, stage, self.config.training.loss_chunks, self.attention_backend)
+        force_balance(model, self.config.debug.moe_force_load_balance)
         for module in model.modules():
             if isinstance(module, nn.Linear) and self.matmul_backend == "onednn":
                 module.__class__ = onednn.Linear
             elif isinstance(module, LMHead) and self.matmul_backend == "onednn":
                 module.mm = onednn.mm
+            elif isinstance(module, Experts):
+                module.use_onednn = self.matmul_backend == "onednn"
             elif isinstance(module, CausalAttention) and self.config.activation_checkpoint.mode == "memory_budget":
                 module.repeats_kv = True  # torch 2.11 fails when it counts the FLOPs of grouped queries
         return model
@@ -46,9 +51,19 @@ class DecoderWorkload(Workload):
     def split(self, part: Decoder, mesh: Mesh) -> dict[str, int]:
         if mesh.layout.cp > 1:
             split_context(part, mesh.cp)
-        if not mesh.splits_tensors:
-            return {}
-        return split_tensors(part, self.config, mesh, onednn.mm if self.matmul_backend == "onednn" else torch.mm)
+        dims = split_experts(part, mesh) if self.shape.n_experts else {}
+        if mesh.splits_tensors:
+            dims |= split_tensors(part, self.config, mesh, onednn.mm if self.matmul_backend == "onednn" else torch.mm)
+        return dims
+
+    def experts(self, part: Decoder) -> dict[nn.Module, nn.Module]:
+        return {block: one for block in part.layers.values() for one in block.modules() if isinstance(one, Experts)}
+
+    def take_routing(self, parts: Sequence[Decoder]) -> Tensor | None:
+        totals = [part.routing_totals for part in parts if part.routing_totals is not None]
+        for part in parts:
+            part.routing_totals = None
+        return torch.stack(totals).sum(0) if totals else None
 
     def initial_std(self, name: str) -> float | None:
         return initial_std(self.shape, name)

@@ -1,4 +1,4 @@
-"""How the decoder is cut for tensor and context parallelism."""
+"""How the decoder is cut for tensor, context and expert parallelism."""
 
 from functools import partial
 
@@ -7,8 +7,10 @@ from torch import nn
 
 from titan.models.attention import Attention
 from titan.models.decoder import Block, Decoder, FeedForward
-from titan.parallel.collectives import Collective, all_gather
+from titan.models.experts import MixtureOfExperts
+from titan.parallel.collectives import Collective, SumOver, all_gather
 from titan.parallel.context import HeadExchange
+from titan.parallel.expert import ExpertExchange
 from titan.parallel.mesh import Mesh
 from titan.parallel.projections import GatherThenProject, Matmul, OverlappedProjections, ProjectThenScatter
 from titan.parallel.shards import share
@@ -17,7 +19,7 @@ from titan.spec.config import JobConfig
 from titan.spec.exchange import Exchange, choose_exchange
 
 # Weights are [out, in]. Cutting one layer's outputs and the next one's inputs needs no exchange between them.
-_LAYER_DIMS = {"wq": 0, "wk": 0, "wv": 0, "wo": 1, "w1": 0, "w3": 0, "w2": 1}
+_LAYER_DIMS = {"wq": 0, "wk": 0, "wv": 0, "wo": 1, "w1": 0, "w3": 0, "w2": 1, "bq": 0, "bk": 0, "bv": 0}
 _VOCABULARY_DIMS = {"tok_embeddings": 0, "output": 0}
 
 
@@ -72,5 +74,24 @@ def _way_out(exchange: Exchange, group: dist.ProcessGroup) -> nn.Module:
 
 
 def split_context(model: Decoder, group: dist.ProcessGroup) -> None:
+    model.context_ranks = group.size()
     for block in _blocks(model):
         block.attention.attend = HeadExchange(block.attention.attend, group)
+
+
+def split_experts(model: Decoder, mesh: Mesh) -> dict[str, int]:
+    """An expert is never cut: each tensor-parallel rank routes its own slice of the tokens."""
+    layout, dims = mesh.layout, {}
+    for path, layer in list(model.named_modules()):
+        if not isinstance(layer, MixtureOfExperts):
+            continue
+        router = layer.router
+        router.context_share, router.tensor_share = (mesh.cp_rank, layout.cp), (mesh.tp_rank, layout.tp)
+        router.sum_over_shares = SumOver(mesh.tp, mesh.cp)
+        dims |= {name: 0 for name, _ in layer.experts.named_parameters(f"{path}.experts")}
+        if layout.ep > 1:
+            layer.visit = ExpertExchange(mesh.experts.group, mesh.world.simulated)
+            layer.experts.uneven = not router.forced
+    for name in dims:
+        keep_slice(model, name, 0, mesh.experts.group)
+    return dims

@@ -1,6 +1,6 @@
 """What the trainer asks of a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from titan.models.experts import stacked_matrices
 from titan.models.lm_head import LMHead
 from titan.parallel.apply import Recipe
 from titan.parallel.mesh import Mesh
@@ -42,6 +43,16 @@ class Workload(Recipe):
 
     def blocks(self, part: Any) -> dict[int, nn.Module]:
         return {int(number): block for number, block in part.layers.named_children()}
+
+    def experts(self, part: Any) -> dict[nn.Module, nn.Module]:
+        return {}
+
+    def stacked_matrices(self, name: str) -> int:
+        return stacked_matrices(self.shape, name)
+
+    def take_routing(self, parts: Sequence[Any]) -> Tensor | None:
+        """What this rank's routers did since the last call: [layers, the balance loss and each expert's rows]."""
+        return None
 
     def gather_units(self, part: Any) -> list[nn.Module]:
         if part.shape.tie_embeddings:  # both ends use the one weight, so it stays gathered with the root

@@ -20,6 +20,8 @@ from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import is_hf_folder, is_hf_model, required_file
 from titan.workloads.hf.generation import Generation, read_generation
 
+_FREE_OF_WEIGHTS = ("rope_theta", "norm_eps", "sliding_window", "n_active_experts", "moe_aux_loss_weight")
+
 
 @dataclass(frozen=True)
 class Start:
@@ -174,7 +176,7 @@ def _overridden(shape: Shape, config: JobConfig) -> Shape:
     if isinstance(shape, WordShape):  # dropout is no property of the weights
         shape = replace(shape, dropout=word_shape(config.model).dropout)
     for key, value in overrides.items():
-        if key not in ("rope_theta", "norm_eps") and value != getattr(shape, key):
+        if key not in _FREE_OF_WEIGHTS and value != getattr(shape, key):
             raise ConfigError(
                 f"model.{key}={value} does not fit the weights of {config.checkpoint.initial_load_path}, "
                 f"which have {getattr(shape, key)}; leave it unset"

@@ -1,0 +1,94 @@
+"""Matmuls of rows that are sorted into groups, each group with a weight of its own.
+
+They are operators of titan's because PyTorch's `grouped_mm` is traced only in bfloat16, fails on no rows, and on some
+GPUs leaves an empty group's gradient unwritten (pytorch/pytorch#192497, #172439). It also skips the rows past the last
+group (#193633), so callers never pad: `ends[-1]` is the number of rows.
+"""
+
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from titan.kernels import onednn
+from titan.torch_private.waits import as_a_wait
+
+ALIGNMENT = 16  # the bytes that `grouped_mm` wants a row to be a multiple of
+
+
+def _fits_grouped_mm(a: Tensor, b: Tensor, use_onednn: bool) -> bool:
+    aligned = all(size * a.element_size() % ALIGNMENT == 0 for size in (a.shape[-1], b.shape[-1]))
+    return aligned and len(a) > 0 and a.dtype != torch.float64 and not use_onednn
+
+
+def _spans(ends: Tensor) -> list[slice]:
+    return [slice(*bounds) for bounds in pairwise([0, *ends.tolist()])]
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, use_onednn: bool) -> None:
+    if use_onednn and a.numel():
+        out.copy_(onednn.mm(a, b))
+    else:
+        torch.mm(a, b, out=out)
+
+
+@torch.library.custom_op("titan::grouped_mm", mutates_args=())
+def grouped_mm(rows: Tensor, weights: Tensor, ends: Tensor, use_onednn: bool, uneven: bool) -> Tensor:
+    """[rows, in] x [groups, in, out] -> [rows, out]. `ends` is int32. With `uneven`, the ranks have unequal numbers of
+    rows, and the time is kept out of the search for stragglers.
+    """
+    rows = rows.contiguous()
+    with as_a_wait() if uneven else nullcontext():
+        if _fits_grouped_mm(rows, weights, use_onednn):
+            return F.grouped_mm(rows, weights, offs=ends)
+        out = rows.new_empty(len(rows), weights.shape[2])
+        for span, weight in zip(_spans(ends), weights, strict=True) if len(rows) else ():
+            _multiply(rows[span], weight, out[span], use_onednn)
+        return out
+
+
+@torch.library.custom_op("titan::grouped_mm_outer", mutates_args=())
+def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, use_onednn: bool, uneven: bool) -> Tensor:
+    """[rows, m] and [rows, n] -> [groups, m, n], summed over each group's rows."""
+    left, right = left.contiguous(), right.contiguous()
+    with as_a_wait() if uneven else nullcontext():
+        if _fits_grouped_mm(left, right, use_onednn):
+            # In this order of strides, the CUDA kernel takes groups of any size.
+            out = F.grouped_mm(left.T, right, offs=ends)
+            return zero_empty_groups(out, ends) if out.is_cuda else out
+        out = left.new_empty(len(ends), left.shape[1], right.shape[1])
+        if not len(left):
+            return out.zero_()
+        for span, product in zip(_spans(ends), out, strict=True):
+            _multiply(left[span].T, right[span], product, use_onednn)
+        return out
+
+
+def zero_empty_groups(products: Tensor, ends: Tensor) -> Tensor:
+    return products.masked_fill_((ends == F.pad(ends[:-1], (1, 0)))[:, None, None], 0)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.options = inputs[3:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    rows, weights, ends = ctx.saved_tensors
+    # The weights are transposed; this order gives the parameter a gradient with its own strides.
+    weight_grad = _grouped_outer(grad, rows, ends, *ctx.options).mT
+    return grouped_mm(grad, weights.mT, ends, *ctx.options), weight_grad, None, None, None
+
+
+grouped_mm.register_fake(lambda rows, weights, *_: rows.new_empty(rows.shape[0], weights.shape[2]))
+grouped_mm.register_autograd(_backward, setup_context=_save_inputs)
+_grouped_outer.register_fake(lambda left, right, ends, *_: left.new_empty(len(ends), left.shape[1], right.shape[1]))
+
+
+@register_flop_formula([torch.ops.titan.grouped_mm, torch.ops.titan.grouped_mm_outer])
+def _flops(a: torch.Size, b: torch.Size, *_args: Any, **_kwargs: Any) -> int:
+    return 2 * a[0] * a[1] * b[-1]

@@ -1,0 +1,80 @@
+"""Expert parallelism: a rank holds some of the experts, and rows travel to them and back.
+
+How many rows arrive depends on the data. A compiled block knows that number only as a symbol, and all else about the
+exchange is inside two operators, so one graph serves every routing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from titan.parallel.collectives import all_to_all, wait
+from titan.torch_private import all_to_all_op, assume
+
+
+class ExpertExchange(nn.Module):
+    """Takes rows sorted by expert with their `counts`, has each rank `compute` its own experts', and returns them."""
+
+    def __init__(self, group: dist.ProcessGroup, simulated: bool) -> None:
+        super().__init__()
+        self.size, self.group, self.simulated = group.size(), group.group_name, simulated
+
+    def forward(self, rows: Tensor, counts: Tensor, compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        if self.simulated:  # with no peers, as many rows arrive as leave
+            arriving = counts.view(self.size, -1)
+            return compute(rows.clone(), arriving.sum(0)).clone()
+        arriving, sizes, total = _trade_counts(counts, self.size, self.group)
+        arrived = total.item()
+        assume(arrived >= 0)
+        results = compute(_trade_rows(rows, arriving, sizes, arrived, self.group, False), arriving.sum(0))
+        return _trade_rows(results, arriving, sizes, len(rows), self.group, True)
+
+
+@torch.library.custom_op("titan::all_to_all_counts", mutates_args=())
+def _trade_counts(counts: Tensor, ranks: int, group: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows that arrive, [ranks, own experts]. On the host: [leaving and arriving, ranks], and all that arrive."""
+    arriving = all_to_all(counts, ranks, group).view(ranks, -1)
+    sizes = torch.stack([counts.view(ranks, -1), arriving]).sum(2).cpu()  # the layer's one wait for the device
+    return arriving, sizes, sizes[1].sum()
+
+
+@_trade_counts.register_fake
+def _counts_like(counts: Tensor, ranks: int, _group: str) -> tuple[Tensor, Tensor, Tensor]:
+    on_host = (counts.new_empty(size, device="cpu") for size in ((2, ranks), ()))
+    return counts.new_empty(ranks, len(counts) // ranks), next(on_host), next(on_host)
+
+
+@torch.library.custom_op("titan::all_to_all_rows", mutates_args=())
+def _trade_rows(rows: Tensor, arriving: Tensor, sizes: Tensor, count: int, group: str, back: bool) -> Tensor:
+    """To the experts, where they end up sorted by expert, or `back`. The result has `count` rows."""
+    leaving, coming = sizes.tolist()
+    if back:
+        return wait(all_to_all_op(regroup(rows, arriving.T).contiguous(), leaving, coming, group))
+    return regroup(wait(all_to_all_op(rows.contiguous(), coming, leaving, group)), arriving)
+
+
+def regroup(rows: Tensor, counts: Tensor) -> Tensor:
+    """`rows` lie in runs of `counts[i, j]`, ordered by i and then j. Orders them by j and then i."""
+    if 1 in counts.shape or not len(rows):
+        return rows
+    starts = (counts.flatten().cumsum(0).view(counts.shape) - counts).T.flatten()
+    lengths = counts.T.flatten()
+    moves = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths, output_size=len(rows))
+    return rows.index_select(0, torch.arange(len(rows), device=rows.device) + moves)
+
+
+def _save_plan(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, arriving, sizes, _, group, back = inputs
+    ctx.save_for_backward(arriving, sizes)
+    ctx.way_back = rows.shape[0], group, not back
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _trade_rows(grad, *ctx.saved_tensors, *ctx.way_back), None, None, None, None, None
+
+
+_trade_rows.register_fake(lambda rows, _arriving, _sizes, count, *_: rows.new_empty(count, rows.shape[1]))
+_trade_rows.register_autograd(_backward, setup_context=_save_plan)
