@@ -1,4 +1,4 @@
-"""A family is a row of the shape table and a table of weight names."""
+"""A family is a row of the shape table, a row of config defaults and a table of weight names."""
 
 import json
 from dataclasses import replace
@@ -11,6 +11,7 @@ from titan.cli.main import main
 from titan.results.groups import facts_of
 from titan.spec.families import FAMILIES, FLAVORS, Family
 from titan.spec.record import RunRecord
+from titan.workloads.hf.dialects import DIALECTS
 from titan.workloads.hf.names import WEIGHT_NAMES
 
 
@@ -19,6 +20,7 @@ def test_a_new_row_trains_exports_and_loads_again(tmp_path, monkeypatch):
     flavors = {"debugmodel": replace(FLAVORS["llama2"]["debugmodel"], family="alpaca")}
     monkeypatch.setitem(FAMILIES, "alpaca", Family("AlpacaForCausalLM", {"alpaca1": flavors}))
     monkeypatch.setitem(FLAVORS, "alpaca1", flavors)
+    monkeypatch.setitem(DIALECTS, "alpaca", DIALECTS["llama"])
     monkeypatch.setitem(WEIGHT_NAMES, "alpaca", {ours: f"herd.{ours}" for ours in WEIGHT_NAMES["llama"]})
     job = TINY | {"training.steps": 1, "optimizer.lr": 0, "metrics.peak_tflops": 1, "job.dump_folder": tmp_path}
     assert main(["train", "--model.name=alpaca1", "--checkpoint.enable", *flags(job)]) == 0

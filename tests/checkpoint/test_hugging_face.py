@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.checkpoint.jobs import (
     assert_identical,
@@ -181,20 +181,19 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_half_done(trained, copy
 
 @pytest.mark.parametrize("shape", [shape for flavors in FLAVORS.values() for shape in flavors.values()])
 def test_every_flavor_survives_a_pass_through_transformers(tmp_path, shape):
-    LlamaConfig.from_dict(hf_config(shape, 131072)).save_pretrained(tmp_path)
+    AutoConfig.for_model(**hf_config(shape, 131072)).save_pretrained(tmp_path)
     assert read_hf_shape(tmp_path / "config.json", "it") == (shape, 131072)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "qwen2"}, "model_type='qwen2'"),
-        ({"attention_bias": True}, "attention_bias=true"),
+        ({"model_type": "gemma"}, "model_type='gemma'"),
         ({"mlp_bias": True}, "mlp_bias=true"),
-        ({"head_dim": 32}, "head_dim=32, and titan's decoder has only 16"),
+        ({"head_dim": 15}, "head_dim=15 is odd"),
         ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, 'rope_type="yarn"'),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 'rope_type="linear"'),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}, 'rope_type="longrope"'),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 'rope_type="dynamic"'),
         ({"rope_scaling": LLAMA3_ROPE | {"factor": None}}, "factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -212,6 +211,7 @@ def test_what_our_model_cannot_be_is_refused_by_name(copy, changes, message):
     [
         ({"num_hidden_layers": 1}, "also holds model.layers.1."),
         ({"num_hidden_layers": 3}, "lacks model.layers.2."),
+        ({"attention_bias": True}, "lacks model.layers.0.self_attn.k_proj.bias"),
         ({"intermediate_size": 64}, "F32 [72, 64]"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],

@@ -14,10 +14,15 @@ def run(argv: list[str]) -> int:
         "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's checkpoint.export_dtype"
     )
     parser.add_argument("--tokenizer", metavar="PATH", help="a file, folder or hub name (default: the run's)")
+    parser.add_argument(
+        "--stacked-experts",
+        action="store_true",
+        help="two tensors for all of a layer's experts, as transformers 5 holds them (default: three for each expert)",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args = parser.parse_args(argv)
 
-    done = export(args.checkpoint, args.out, args.dtype, args.tokenizer)
+    done = export(args.checkpoint, args.out, args.dtype, args.tokenizer, args.stacked_experts)
     if args.json:
         print_json(done)
     else:

@@ -1,13 +1,14 @@
 """The decoder's weights from and to the safetensors files of `transformers`.
 
-Both sides pair RoPE's channels the same way, so only the names differ.
+Both sides pair RoPE's channels the same way, so only the names differ, and how the experts are cut into tensors.
 """
 
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,38 +20,71 @@ from titan.spec.errors import InputError
 from titan.spec.files import read_json_object
 from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.files import INDEX_FILE, SINGLE_FILE, required_file, weights_file
-from titan.workloads.hf.names import EMBEDDING, HEAD, WEIGHT_NAMES, hf_names
+from titan.workloads.hf.names import EMBEDDING, HEAD, hf_names, is_of_experts
 
 FILE_BYTES = 5 * 10**9
+# What was read from a file counts as the process's memory until the file is closed.
+_BYTES_AN_OPENING = 2**27
+
+
+class _Read(NamedTuple):
+    """A box of a stored tensor, and where it goes."""
+
+    name: str
+    whole: tuple[int, ...]
+    box: tuple[slice, ...]
+    target: Tensor
 
 
 def load_hf_weights(source: str, shape: DecoderShape, weights: Mapping[str, Piece]) -> None:
     """Fills this rank's pieces, and reads no more than those."""
-    names, files = hf_names(shape), _files_by_tensor(source)
-    embedding, head = names[EMBEDDING], WEIGHT_NAMES[shape.family][HEAD]
+    files = _files_by_tensor(source)
+    stacked = any(name in files for ours, (name,) in hf_names(shape, stacked=True).items() if is_of_experts(ours))
+    names = hf_names(shape, stacked)
+    (embedding,), (head,) = names[EMBEDDING], hf_names(replace(shape, tie_embeddings=False))[HEAD]
     if shape.tie_embeddings and head in files and embedding not in files:
-        names[EMBEDDING] = head
+        names[EMBEDDING] = [head]
     # Older files carry RoPE's frequencies, which follow from the config, and some repeat a tied head.
     stored = {name for name in files if not name.endswith("rotary_emb.inv_freq")}
-    wanted = set(names.values())
+    wanted = {name for parts in names.values() for name in parts}
     for odd, problem in ((wanted - stored, "lacks"), (stored - wanted - {head}, "also holds")):
         if odd:
             raise InputError(
                 f"{source} {problem} {min(odd)}{f' and {len(odd) - 1} more' if len(odd) > 1 else ''}, so its weights "
                 "are not those of the model in its config.json; download it again, or start from another model"
             )
-    paths = {file: required_file(source, file) for file in sorted({files[names[name]] for name in weights})}
-    for name, piece in weights.items():
-        if not piece.values.numel():
-            continue
-        values = _read_box(paths[files[names[name]]], names[name], piece)
-        repeated = names[name] == embedding and shape.tie_embeddings and head in files
-        if repeated and not values.equal(_read_box(required_file(source, files[head]), head, piece)):
-            raise InputError(
-                f"{source} ties its embeddings, yet its {head} differs from them; "
-                "set tie_word_embeddings to false in its config.json"
-            )
-        piece.values.copy_(values)
+    reads: dict[str, list[_Read]] = {}
+    for ours, piece in weights.items():
+        for read in _reads_of(piece, names[ours], shape.n_experts if stacked and is_of_experts(ours) else 0):
+            reads.setdefault(files[read.name], []).append(read)
+    paths = {file: required_file(source, file) for file in sorted(reads)}
+    for file, path in paths.items():
+        for read, values in _values_of(path, reads[file]):
+            if read.name == embedding and shape.tie_embeddings and head in files:
+                copies = _values_of(required_file(source, files[head]), [read._replace(name=head)])
+                if not all(values.equal(copy) for _, copy in copies):
+                    raise InputError(
+                        f"{source} ties its embeddings, yet its {head} differs from them; "
+                        "set tie_word_embeddings to false in its config.json"
+                    )
+            read.target.copy_(values)
+
+
+def _reads_of(piece: Piece, names: list[str], stack: int) -> Iterator[_Read]:
+    """The parameter's rows are those of `names` in turn, or of the `stack` matrices in the only one."""
+    if not piece.values.numel():
+        return
+    height, first, stop = piece.whole[0] // (stack or len(names)), piece.corner[0], piece.corner[0] + len(piece.values)
+    whole = (height, *piece.whole[1:])
+    columns = [slice(at, at + size) for at, size in zip(piece.corner[1:], piece.values.shape[1:], strict=True)]
+    for number in range(first // height, (stop - 1) // height + 1):
+        top = number * height
+        start, end = max(first, top), min(stop, top + height)
+        box, target = (slice(start - top, end - top), *columns), piece.values[start - first : end - first]
+        if stack:
+            yield _Read(names[0], (stack, *whole), (slice(number, number + 1), *box), target[None])
+        else:
+            yield _Read(names[number], whole, box, target)
 
 
 def _files_by_tensor(source: str) -> dict[str, str]:
@@ -66,15 +100,21 @@ def _files_by_tensor(source: str) -> dict[str, str]:
     return files
 
 
-def _read_box(path: Path, name: str, piece: Piece) -> Tensor:
-    with _opened(path) as file:
-        stored = file.get_slice(name)
-        if tuple(stored.get_shape()) != piece.whole or stored.get_dtype() not in ("F64", "F32", "BF16", "F16"):
-            raise InputError(
-                f"{path} holds {name} as {stored.get_dtype()} {stored.get_shape()}, but its config.json calls for "
-                f"unquantized weights of shape {list(piece.whole)}; download both again"
-            )
-        return stored[tuple(slice(at, at + size) for at, size in zip(piece.corner, piece.values.shape, strict=True))]
+def _values_of(path: Path, reads: list[_Read]) -> Iterator[tuple[_Read, Tensor]]:
+    left = reads[::-1]
+    while left:
+        with _opened(path) as file:
+            room = _BYTES_AN_OPENING
+            while left and room > 0:
+                read = left.pop()
+                stored = file.get_slice(read.name)
+                if tuple(stored.get_shape()) != read.whole or stored.get_dtype() not in ("F64", "F32", "BF16", "F16"):
+                    raise InputError(
+                        f"{path} holds {read.name} as {stored.get_dtype()} {stored.get_shape()}, but its config.json "
+                        f"calls for unquantized weights of shape {list(read.whole)}; download both again"
+                    )
+                yield read, stored[read.box]
+                room -= read.target.nbytes
 
 
 @contextmanager
@@ -89,7 +129,12 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def write_hf_weights(
-    folder: Path, shape: DecoderShape, read: Callable[[str], Tensor], dtype: torch.dtype, file_bytes: int = FILE_BYTES
+    folder: Path,
+    shape: DecoderShape,
+    read: Callable[[str], Tensor],
+    dtype: torch.dtype,
+    file_bytes: int = FILE_BYTES,
+    stacked: bool = False,
 ) -> None:
     """`read` gives a whole parameter by our name. One file's tensors are in memory at a time."""
     parts: list[list[str]] = []
@@ -103,13 +148,19 @@ def write_hf_weights(
         parts.append(list(held))
         held.clear()
 
-    for ours, theirs in hf_names(shape).items():
-        tensor = read(ours).to(dtype)
-        if not tensor.isfinite().all():
+    room = file_bytes
+    for ours, names in hf_names(shape, stacked).items():
+        whole = read(ours).to(dtype)
+        if not whole.isfinite().all():
             raise InputError(f"{ours} has values beyond the range of {dtype}; use --dtype bfloat16 or float32")
-        if held and tensor.nbytes + sum(each.nbytes for each in held.values()) > file_bytes:
-            flush()
-        held[theirs] = tensor
+        if stacked and is_of_experts(ours):
+            whole = whole.unflatten(0, (shape.n_experts, -1))
+        for name, tensor in zip(names, whole.chunk(len(names)), strict=True):
+            if held and tensor.nbytes > room:
+                flush()
+                room = file_bytes
+            held[name] = tensor
+            room -= tensor.nbytes
     flush()
 
     count = len(parts)

@@ -1,0 +1,95 @@
+"""RoPE's scaling from and to the settings of `transformers`."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from titan.spec.config import Count, NotNegative, Positive
+from titan.spec.shapes import RopeScaling
+
+_ORIGINAL = "original_max_position_embeddings"
+_BETA_SLOW, _BETA_FAST = 1.0, 32.0
+
+
+class _LinearRope(BaseModel, allow_inf_nan=False):
+    factor: Positive
+
+
+class _Llama3Rope(_LinearRope):
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Count
+
+
+class _YarnRope(BaseModel, allow_inf_nan=False):
+    factor: Positive | None
+    original_max_position_embeddings: Count
+    attention_factor: Positive | None = None
+    mscale: NotNegative | None = None  # in these four, 0 is as good as null
+    mscale_all_dim: NotNegative | None = None
+    beta_slow: NotNegative | None = None
+    beta_fast: NotNegative | None = None
+    truncate: bool = True
+
+
+def gathered_rope(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 gathers under rope_parameters what version 4 keeps in rope_scaling and beside it."""
+    rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
+    beside = {key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings}
+    # Of this key alone, the one at the top level wins.
+    original = {_ORIGINAL: settings[_ORIGINAL]} if _ORIGINAL in settings else {}
+    return {"rope_type": rope.get("type")} | beside | rope | original
+
+
+def read_scaling(rope: dict[str, Any], context_length: int) -> RopeScaling | None:
+    rope = {_ORIGINAL: context_length} | rope
+    if rope["rope_type"] == "linear":
+        return RopeScaling(_LinearRope.model_validate(rope).factor, rope_type="linear")
+    if rope["rope_type"] == "llama3":
+        return RopeScaling(**_Llama3Rope.model_validate(rope).model_dump())
+    if rope["rope_type"] != "yarn":
+        return None
+    yarn = _YarnRope.model_validate(rope)
+    factor = yarn.factor or context_length / yarn.original_max_position_embeddings
+    gain = _gain(factor)
+    if yarn.mscale and yarn.mscale_all_dim:
+        gain = _gain(factor, yarn.mscale) / _gain(factor, yarn.mscale_all_dim)
+    return RopeScaling(
+        factor=factor,
+        low_freq_factor=yarn.beta_slow or _BETA_SLOW,
+        high_freq_factor=yarn.beta_fast or _BETA_FAST,
+        original_max_position_embeddings=yarn.original_max_position_embeddings,
+        rope_type="yarn",
+        attention_factor=yarn.attention_factor or gain,
+        truncate=yarn.truncate,
+    )
+
+
+def _gain(factor: float, mscale: float = 1.0) -> float:
+    return 0.1 * mscale * math.log(factor) + 1.0 if factor > 1 else 1.0
+
+
+def scaling_settings(scaling: RopeScaling) -> dict[str, Any]:
+    settings: dict[str, Any] = {"rope_type": scaling.rope_type, "factor": scaling.factor}
+    if scaling.rope_type == "llama3":
+        return settings | {key: getattr(scaling, key) for key in _Llama3Rope.model_fields}
+    if scaling.rope_type == "linear":
+        return settings
+    # Not every reader knows YaRN's options, so only the unusual ones are written.
+    options = {
+        "attention_factor": (scaling.attention_factor, _gain(scaling.factor)),
+        "beta_slow": (scaling.low_freq_factor, _BETA_SLOW),
+        "beta_fast": (scaling.high_freq_factor, _BETA_FAST),
+        "truncate": (scaling.truncate, True),
+    }
+    settings[_ORIGINAL] = scaling.original_max_position_embeddings
+    return settings | {key: value for key, (value, usual) in options.items() if value != usual}
+
+
+def stretched_context(scaling: RopeScaling, context_length: int) -> int:
+    """transformers wants a Llama 3's limit to lie beyond the original context, and YaRN's at its factor times that."""
+    stretched = round(scaling.factor * scaling.original_max_position_embeddings)
+    if scaling.rope_type == "llama3" and context_length <= scaling.original_max_position_embeddings:
+        return stretched
+    return max(stretched, context_length) if scaling.rope_type == "yarn" else context_length
