@@ -9,11 +9,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from tests.checkpoint.jobs import curve, job, refusal, token_file, train, train_all
 from tests.checkpoint.reference import random_model, starting_from, summed_loss
+from tests.data.test_tokenizer import train_sentencepiece
 from tests.ranks import run_ranks
 from titan.cli.main import main
 from titan.data.corpus import open_corpus
 from titan.data.loader import TrainLoader
-from titan.data.tokenizers.tokenizer import load_tokenizer
+from titan.data.tokenizers.export import from_sentencepiece
+from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
 
 pytestmark = pytest.mark.slow
 
@@ -164,3 +166,19 @@ def test_qwens_tokenizer_trains_without_a_bos_and_is_exported_as_it_was(tmp_path
     exported = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert exported.encode(TEXT) == first.encode(TEXT) and (exported.bos_token_id, exported.eos_token_id) == (None, 259)
     assert "PreTrainedTokenizerFast" not in caplog.text
+
+
+@pytest.mark.parametrize(("family", "with_json"), [("mistral", False), ("mixtral", True)])
+def test_beside_mistrals_models_llamas_tokenizer_class_is_passed_over(tmp_path, family, with_json):
+    train_sentencepiece(tmp_path, model_type="bpe", normalization_rule_name="identity", remove_extra_whitespaces=False)
+    if with_json:
+        from_sentencepiece((tmp_path / "tokenizer.model").read_bytes(), {}).save(str(tmp_path / "tokenizer.json"))
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": True, "bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    as_llamas = load_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in (" the", "a</s> the"):
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False) != as_llamas.encode(text)
+    assert ours.markers == (theirs.bos_token_id, theirs.eos_token_id)
+    assert read_bare(ours, as_llamas.fingerprint), "tokens and runs from that reading still serve"

@@ -10,6 +10,7 @@ from titan.spec.errors import InputError
 # In order of preference. Meta's Llama 3 repositories keep the tiktoken file under original/.
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model")
 CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+MODEL_CONFIG = "config.json"
 CHAT_TEMPLATE, MORE_CHAT_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 REMEDY = 'set model.tokenizer_path to a tokenizer file, its folder, a hub name or "builtin"'
 
@@ -22,7 +23,7 @@ def named_tokenizer(config: JobConfig) -> str | None:
     if not start or is_hub_name(start):
         return start
     folder = Path(start).expanduser()
-    if not (folder / "config.json").is_file():
+    if not (folder / MODEL_CONFIG).is_file():
         return None
     has_one = any((folder / name).is_file() for name in TOKENIZER_FILES)
     reads_text = any(source.kind not in ("tokens", "synthetic") for _, source in configured_sources(config, "train"))
@@ -67,5 +68,6 @@ def _download(name: str) -> str:
         raise InputError(f"{name} on the hub holds no tokenizer.json or tokenizer.model; {REMEDY}")
     if path.suffix == ".json":  # it does not say itself which tokens are its markers
         fetch(CONFIG)
-    hub_extras(name, [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE, *hub_folder(name, MORE_CHAT_TEMPLATES)])
+    templates = [CHAT_TEMPLATE, *hub_folder(name, MORE_CHAT_TEMPLATES)]
+    hub_extras(name, [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, *templates, MODEL_CONFIG])
     return str(path)

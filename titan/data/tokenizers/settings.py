@@ -4,7 +4,14 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from titan.data.tokenizers.files import ADDED_TOKENS, CHAT_TEMPLATE, CONFIG, MORE_CHAT_TEMPLATES, SPECIAL_TOKENS
+from titan.data.tokenizers.files import (
+    ADDED_TOKENS,
+    CHAT_TEMPLATE,
+    CONFIG,
+    MODEL_CONFIG,
+    MORE_CHAT_TEMPLATES,
+    SPECIAL_TOKENS,
+)
 from titan.spec.files import read_json_object, read_text
 
 if TYPE_CHECKING:
@@ -20,6 +27,7 @@ SPLITS_SPECIAL_TOKENS = "titan_splits_special_tokens"
 # In the order in which they get ids, if the vocabulary lacks them.
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _WITH_A_DEFAULT_BOS = ("Llama", "CodeLlama", "Gemma", "GPT2", "GPTNeoX")
+_WITH_THE_GENERIC_CLASS = ("mistral", "mixtral")  # types of model, whose folders name Llama's in vain
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_MARKERS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -33,9 +41,11 @@ def read_markers(folder: Path) -> Settings:
     return _read(folder / SPECIAL_TOKENS) | _read(folder / CONFIG)
 
 
-def read_settings(folder: Path) -> Settings:
+def read_settings(folder: Path, heeds_model: bool = True) -> Settings:
     """All the files as one. It is empty if there are none."""
     settings = _read(folder / CONFIG)
+    if heeds_model and is_llama(settings) and _read(folder / MODEL_CONFIG).get("model_type") in _WITH_THE_GENERIC_CLASS:
+        settings["tokenizer_class"] = GENERIC_CLASS
     if "auto_map" in settings:
         log.warning("%s comes with tokenizer code of its own, which titan does not run", folder)
     if "added_tokens_decoder" not in settings:  # which has taken the place of these two files

@@ -8,6 +8,7 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -286,17 +287,19 @@ def load_tokenizer(source: str | Path, model_vocab_size: int = MAX_VOCAB_SIZE) -
 
 
 def read_bare(named: Tokenizer, fingerprint: str) -> Tokenizer | None:
-    """`named`'s file by itself, if that has the `fingerprint` of some stored tokens or weights and `named` has not."""
+    """`named`'s file by itself, or without its model's config.json, if that has the `fingerprint` of some stored
+    tokens or weights and `named` has not.
+    """
     if named.path is None or named.fingerprint == fingerprint:
         return None
-    try:
-        bare = _read(named.path, named.name, bare=True)
-    except InputError:  # only the settings make it whole
-        return None
-    return bare if bare.fingerprint == fingerprint else None
+    for bare in (True, False):
+        with suppress(InputError):  # only the settings make it whole
+            if (other := _read(named.path, named.name, bare, heeds_model=False)).fingerprint == fingerprint:
+                return other
+    return None
 
 
-def _read(path: Path, name: str, bare: bool) -> Tokenizer:
+def _read(path: Path, name: str, bare: bool, heeds_model: bool = True) -> Tokenizer:
     try:
         with path.open("rb") as file:
             head = file.read(200)
@@ -307,10 +310,11 @@ def _read(path: Path, name: str, bare: bool) -> Tokenizer:
     if not start or start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is empty or only a Git LFS pointer; download the file itself")
     if re.match(rb'\{\s*"', start) or path.suffix.lower() == ".json":
-        return JsonTokenizer(read_text(path), (read_markers if bare else read_settings)(path.parent), path, name, bare)
+        settings = read_markers(path.parent) if bare else read_settings(path.parent, heeds_model)
+        return JsonTokenizer(read_text(path), settings, path, name, bare)
     is_ranks = re.match(rb"[A-Za-z0-9+/]+=*[ \t]+\d+\s", start)
     alone = TiktokenTokenizer(path, name) if is_ranks else SentencePieceTokenizer(path, name)
-    if bare or path.name != "tokenizer.model" or not (settings := read_settings(path.parent)):
+    if bare or path.name != "tokenizer.model" or not (settings := read_settings(path.parent, heeds_model)):
         return alone
     if not is_known_class(settings):
         log.warning("%s: titan does not know what %s adds to the file", name, settings["tokenizer_class"])
