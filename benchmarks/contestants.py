@@ -30,7 +30,7 @@ TIMEOUT_S = 1800
 SHARED_KEYS = {
     "training": {"local_batch_size", "global_batch_size", "seq_len", "steps"},
     "optimizer": {"name", "lr"},
-    "parallelism": {"tensor_parallel_degree"},
+    "parallelism": {"tensor_parallel_degree", "expert_parallel_degree"},
     "metrics": {"warmup_steps"},
 }
 
@@ -125,6 +125,7 @@ def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
         work = {"steps": config.training.steps, "warmup_steps": config.metrics.warmup_steps, "lr": config.optimizer.lr}
         work |= {"accumulation": check_job(config, nproc).accumulation, "folder": str(folder)}
         work |= {"loss_chunks": 0, "recompute": False, "timeout_s": 2 * TIMEOUT_S}
+        work |= {"compile_layers": True, "fsdp": True, "bfloat16_experts": False}
         (folder / "job.txt").write_text(json.dumps(_work(case) | work | case.options))
         words = [peer_python, str(worker), str(folder / "job.txt")]
     return [Command(words, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(nproc)]

@@ -13,7 +13,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 from contestants import HERE, PEERS, Case, launch_alone, launch_duel
@@ -56,8 +58,33 @@ def cpu_duels(config: str) -> list[list[Case]]:
             cases.append(Case(f"torchtitan {release}, {layout}", job, worker, {"loss_chunks": 8}))
             cases.append(Case(f"torchtitan {release} plain loss, {layout}", job, worker, {"loss_chunks": 0}))
         if layout != "TP":
-            cases.append(Case(f"transformers, {layout}", job, "transformers_llama.py"))
+            cases.append(Case(f"transformers, {layout}", job, "transformers_model.py"))
         duels.append(cases)
+    return duels
+
+
+def expert_duels(config: str) -> list[list[Case]]:
+    duels = []
+    halved = {"training.local_batch_size": 1, "training.loss_chunks": 2}
+    for layout, nproc, overrides in (("1 rank", 1, {}), ("2 ranks", 2, halved)):
+        sharded = BenchJob(config, overrides, nproc)
+        job = replace(sharded, overrides=overrides | {"parallelism.expert_parallel_degree": nproc})
+        model = job.check().model
+        dense = {"model.n_experts": 0, "model.ffn_dim": model.ffn_dim * model.n_active_experts}
+        peer = partial(Case, job=job, worker="torchtitan_0_4_0.py")
+        # Its expert parallelism gives every rank the same tokens, so it runs under FSDP2, and alone without.
+        transformers = partial(Case, job=sharded, worker="transformers_model.py")
+        duels.append(
+            [
+                Case(f"titan, {layout}", job),
+                Case(f"titan dense, {layout}", sharded).with_overrides(dense),
+                peer(f"torchtitan 0.4.0, {layout}", options={"loss_chunks": 8}),
+                peer(f"torchtitan 0.4.0 plain loss, {layout}"),
+                peer(f"torchtitan 0.4.0 bfloat16 experts, {layout}", options={"bfloat16_experts": True}),
+                transformers(f"transformers, {layout}", options={"fsdp": nproc > 1}),
+                transformers(f"transformers eager, {layout}", options={"fsdp": nproc > 1, "compile_layers": False}),
+            ]
+        )
     return duels
 
 
@@ -68,7 +95,7 @@ def gpu_cases() -> list[Case]:
     return [
         Case("titan", job),
         Case("torchtitan 0.2.2", job, "torchtitan_0_2_2.py"),
-        Case("transformers", job, "transformers_llama.py"),
+        Case("transformers", job, "transformers_model.py"),
     ]
 
 
@@ -76,6 +103,7 @@ GPU_SUITE = "gpu_1b"
 SUITES = {
     "cpu_small": lambda: cpu_duels(str(HERE / "configs/cpu_small.toml")),
     "cpu_deep": lambda: cpu_duels(str(HERE / "configs/cpu_deep.toml")),
+    "cpu_experts": lambda: expert_duels(str(HERE / "configs/cpu_experts.toml")),
     GPU_SUITE: lambda: [gpu_cases()],
 }
 

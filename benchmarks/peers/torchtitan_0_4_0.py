@@ -1,4 +1,4 @@
-"""One rank of torchtitan 0.4.0's own Trainer on a CPU, with the regions that its Llama compiles by default."""
+"""One rank of torchtitan 0.4.0's own Trainer on a CPU, with the regions that its model compiles by default."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,28 +90,56 @@ def causal_attention(seq_len: int) -> Any:
     return CausalAttention.Config()
 
 
+def llama(job: Any, parallelism: Any) -> Any:
+    from torchtitan.models.common import ComplexRoPE
+    from torchtitan.models.llama3 import flavors
+
+    shape, seq_len = job.shape, job.layout.seq_len
+    attention = causal_attention(seq_len)
+    flavors.get_attention_config = lambda _backend: attention
+    model = flavors._debugmodel("sdpa", seq_len=seq_len, parallelism=parallelism)
+    rope = ComplexRoPE.Config(dim=shape.head_dim, max_context_length=seq_len, theta=500000, scaling="llama")
+    cpu.resize(model, flavors, shape, rope, enable_sp=parallelism.enable_sequence_parallel)
+    return model
+
+
+def qwen3_with_experts(job: Any, parallelism: Any) -> Any:
+    from torchtitan.models.qwen3 import flavors
+
+    if not job.bfloat16_experts:  # it casts for its experts whatever the job's type, and for nothing else here
+        Tensor.bfloat16 = lambda tensor: tensor
+    shape, seq_len = job.shape, job.layout.seq_len
+    attention = causal_attention(seq_len)
+    flavors.get_attention_config = lambda _backend: attention
+    model = flavors._debugmodel_moe("sdpa", seq_len=seq_len, parallelism=parallelism)
+    cpu.resize_ends(model, shape)
+    model.layers = flavors._build_qwen3_moe_layers(
+        **{key: getattr(shape, key) for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim")},
+        moe_hidden_dim=shape.ffn_dim,
+        num_experts=shape.n_experts,
+        top_k=shape.n_active_experts,
+        attn_backend="sdpa",
+        rope=flavors.CosSinRoPE.Config(dim=shape.head_dim, max_context_length=seq_len, theta=shape.rope_theta),
+        enable_sp=parallelism.enable_sequence_parallel,
+        enable_ep=job.layout.ep > 1,
+    )
+    return model
+
+
 def build_trainer(job: Any) -> Any:
     load_on_torch_2_13(job)
     from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
     from torchtitan.config import TrainingConfig
     from torchtitan.config.parallelism import ParallelismConfig
     from torchtitan.distributed.activation_remat import FullActivationRematConfig
-    from torchtitan.models.common import ComplexRoPE
-    from torchtitan.models.llama3 import flavors
     from torchtitan.trainer import Trainer
 
-    shape, layout = job.shape, job.layout
-    parallelism = ParallelismConfig(tensor_parallel_degree=layout.tp, fsdp_reshard_after_forward="never")
-    attention = causal_attention(layout.seq_len)
-    flavors.get_attention_config = lambda _backend: attention
-    model = flavors._debugmodel("sdpa", seq_len=layout.seq_len, parallelism=parallelism)
-    rope = ComplexRoPE.Config(
-        dim=shape.dim // shape.n_heads, max_context_length=layout.seq_len, theta=500000, scaling="llama"
+    layout = job.layout
+    parallelism = ParallelismConfig(
+        tensor_parallel_degree=layout.tp, expert_parallel_degree=layout.ep, fsdp_reshard_after_forward="never"
     )
-    cpu.resize(model, flavors, shape, rope, enable_sp=parallelism.enable_sequence_parallel)
-
     config = Trainer.Config(
-        model=model,
+        model=(qwen3_with_experts if job.shape.n_experts else llama)(job, parallelism),
         parallelism=parallelism,
         loss=cpu.loss_config(job),
         optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=job.lr)])),

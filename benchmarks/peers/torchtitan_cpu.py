@@ -16,7 +16,7 @@ UNUSED = SimpleNamespace(build=lambda **_: None, max_num_documents=None)
 
 
 def load(version: str, job: Any, trainer_module: str = "trainer") -> None:
-    """Imports torchtitan's trainer and Llama, and points them at the CPU."""
+    """Imports torchtitan's trainer and model, and points them at the CPU."""
     if (job.device, job.dtype) != ("cpu", "float32"):
         sys.exit(f"this worker trains in float32 on a CPU, not in {job.dtype} on {job.device}")
     has_triton_package()  # cached, so torch never takes the stand-in for the real package
@@ -25,7 +25,7 @@ def load(version: str, job: Any, trainer_module: str = "trainer") -> None:
     sys.modules.update(stand_ins)
     if (found := importlib.import_module("torchtitan").__version__) != version:
         sys.exit(f"this worker is for torchtitan {version}, but {found} was imported; check PYTHONPATH")
-    for name in (f"torchtitan.{trainer_module}", "torchtitan.models.llama3"):
+    for name in (f"torchtitan.{trainer_module}", f"torchtitan.models.{'qwen3' if job.shape.n_experts else 'llama3'}"):
         importlib.import_module(name)
     for name in stand_ins:
         del sys.modules[name]
@@ -50,12 +50,17 @@ def load(version: str, job: Any, trainer_module: str = "trainer") -> None:
     logging.basicConfig(level=logging.INFO, force=True)  # the first step's loss is logged
 
 
-def resize(model: Any, flavors: Any, shape: Any, rope: Any, **layer_options: Any) -> None:
-    """Gives the config of one of the peer's Llama flavors the job's shape."""
+def resize_ends(model: Any, shape: Any) -> None:
     model.dim, model.vocab_size = shape.dim, shape.vocab_size
     model.tok_embeddings.num_embeddings, model.tok_embeddings.embedding_dim = shape.vocab_size, shape.dim
     model.lm_head.out_features, model.lm_head.in_features = shape.vocab_size, shape.dim
-    model.lm_head.param_init, model.norm.normalized_shape = flavors._output_linear_init(shape.dim), shape.dim
+    model.norm.normalized_shape = shape.dim
+
+
+def resize(model: Any, flavors: Any, shape: Any, rope: Any, **layer_options: Any) -> None:
+    """Gives the config of one of the peer's Llama flavors the job's shape."""
+    resize_ends(model, shape)
+    model.lm_head.param_init = flavors._output_linear_init(shape.dim)
     if shape.tie_embeddings:
         model.enable_weight_tying, model.tok_embeddings.param_init = True, flavors._EMBEDDING_SKIP_INIT
     same = {key: getattr(shape, key) for key in ("dim", "n_layers", "n_heads", "n_kv_heads")}

@@ -85,6 +85,7 @@ def assert_verifies(world, overrides):
     return result
 
 
+EXPERTS = {"model.name": "qwen3", "model.n_experts": 8, "model.n_active_experts": 2, "model.moe_aux_loss_weight": 1.0}
 CASES = {
     "float32": FLOAT32,
     "bfloat16-plain-loss": {"training.loss_chunks": 0},
@@ -101,6 +102,9 @@ CASES = {
     "bfloat16-weights": BFLOAT16_WEIGHTS,
     "bfloat16-weights-float8": BFLOAT16_WEIGHTS | FLOAT8_GATHER | COMPILED,
     "muon-bfloat16-states": {"optimizer.name": "Muon", "optimizer.state_dtype": "bfloat16"},
+    "experts": EXPERTS,
+    "experts-compiled-recomputed": EXPERTS | COMPILED | SELECTIVE,
+    "window-compiled": {"model.name": "qwen2", "model.sliding_window": 11} | COMPILED,
 }
 
 

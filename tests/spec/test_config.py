@@ -79,7 +79,7 @@ def test_a_printed_config_loads_as_an_equal_one(description, steps, lr, names):
         ("--activation_checkpoint.mode some", "'none', 'selective', 'full' or 'memory_budget'"),
         ("--activation_checkpoint.selective_ac_option 0", 'should be "op", "pointwise", or n'),
         ("--activation_checkpoint.mode memory_budget", "needs compile.enable=true"),
-        ("--parallelism.expert_parallel_degree 2", "does not support parallelism.expert_parallel_degree"),
+        ("--parallelism.expert_parallel_degree 2", "expert_parallel_degree=2 is for titan's decoders with experts"),
         ("--model.norm_type layernorm", "set it to 'rmsnorm'"),
         ("--training.batch_size 2 --training.local_batch_size 4", "are one setting"),
         ("--model.flavor 9B", r"use one of \['debugmodel', '1B'"),

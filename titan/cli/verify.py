@@ -21,6 +21,9 @@ _SIZES = {
     "dim": "width {}",
     "n_layers": "{} layers",
     "n_heads": "{} heads",
+    "sliding_window": "window {}",
+    "n_experts": "{} experts",
+    "n_active_experts": "{} active",
     "parameters": "{:,} parameters",
     "vocab_size": "vocabulary {}",
 }

@@ -8,13 +8,15 @@ from torch.autograd import DeviceType
 
 STEP_LABEL = "titan::step"
 PARTS = ("matmul", "attention", "loss", "other", "optimizer", "communication", "data", "idle")
+ALL_TO_ALL = "all_to_all"  # of expert parallelism: a part only of the steps that have it
 
 # An operator takes the first part that it, or anything that called it, matches.
 _PATTERNS = {
     "optimizer": r"titan::optimizer",
     "data": r"titan::data",
+    ALL_TO_ALL: r"titan::all_to_all",
     "attention": r"aten::_?scaled_dot_product|.*flex_attention",
-    "matmul": r"aten::(mm|addmm_?|bmm|_scaled_mm)$|titan::onednn_mm|aten::(mkldnn|_cudnn)_rnn",
+    "matmul": r"aten::(mm|addmm_?|bmm|_scaled_mm)$|titan::(onednn|grouped)_mm|aten::(mkldnn|_cudnn)_rnn",
     "communication": r"c10d::|_c10d_functional::|FSDP::(all_gather|post_backward_reduce)",
     "loss": r"titan::loss|.*(ChunkedLoss|NllLoss|LogSoftmax)Backward",
 }
@@ -44,7 +46,8 @@ def step_breakdown(events: Any, on_gpu: bool) -> dict[str, float] | None:
     step = next(event for event in events if event.name == STEP_LABEL and event.device_type == DeviceType.CPU)
     events = [event for event in events if event.time_range.end >= step.time_range.start]  # not the steps before it
     on_host = [event for event in events if event.device_type == DeviceType.CPU]
-    microseconds = dict.fromkeys(PARTS, 0.0)
+    exchanges = any(re.match(_PATTERNS[ALL_TO_ALL], event.name) for event in on_host)
+    microseconds = dict.fromkeys([*PARTS, *[ALL_TO_ALL] * exchanges], 0.0)
     if on_gpu:
         _add_kernels(microseconds, events, on_host, step)
     else:
@@ -66,6 +69,14 @@ def _add_kernels(microseconds: dict[str, float], events: Any, on_host: list[Any]
     busy, compute = _covered(kernels), _covered(computing)
     microseconds["other"] = max(0.0, compute - sum(microseconds.values()))  # streams may overlap
     microseconds["communication"] = busy - compute  # only what no computation hides
+    if ALL_TO_ALL in microseconds:
+        sending = {kernel.name for kernel in kernels} - names
+        calls = (event for event in on_host if re.search(r"::|nccl:|record_param_comms", event.name))
+        own = (kernel for event in calls if event.kernels and _part(event) == ALL_TO_ALL for kernel in event.kernels)
+        # Nothing computes meanwhile, since the experts wait for their rows.
+        exposed = min(busy - compute, sum(kernel.duration for kernel in own if kernel.name in sending))
+        microseconds[ALL_TO_ALL] += exposed
+        microseconds["communication"] -= exposed
     waiting = max(0.0, step.cpu_time_total - busy)
     microseconds["data"] = min(waiting, sum(event.cpu_time_total for event in on_host if event.name == "titan::data"))
     microseconds["idle"] = waiting - microseconds["data"]

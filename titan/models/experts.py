@@ -78,7 +78,7 @@ class Experts(nn.Module):
         return grouped_mm(F.silu(gate) * up, w2, ends, self.use_onednn, self.uneven)
 
 
-class Visit(nn.Module):
+class RoundTrip(nn.Module):
     """The rows' way to their experts and back, which expert parallelism replaces."""
 
     def forward(self, rows: Tensor, counts: Tensor, compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -90,14 +90,14 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.router = Router(shape)
         self.experts = Experts(shape)
-        self.visit: nn.Module = Visit()
+        self.round_trip: nn.Module = RoundTrip()
 
     def forward(self, x: Tensor, seq: int) -> tuple[Tensor, Routing]:
         choices, weights, routing = self.router(x, seq)
         order = choices.flatten().sort(stable=True).indices
         places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
         rows = _Spread.apply(x, order // choices.shape[1], places.view_as(choices))
-        rows = self.visit(rows, routing[1], self.experts.compute)
+        rows = self.round_trip(rows, routing[1], self.experts.compute)
         results = _Spread.apply(rows, places, order[:, None]).unflatten(0, choices.shape)
         return (results * weights[..., None]).sum(1).to(x.dtype), routing
 

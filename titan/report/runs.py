@@ -218,7 +218,7 @@ def breakdown_table(report: Report) -> list[Block]:
         cells = [f"{1e3 * parts[name]:,.1f} ({parts[name] / total:.0%})" if name in parts else "-" for name in names]
         rows.append([Code(group.label), *cells, number(1e3 * median(floor) if floor else None, ",.1f")])
     note = Paragraph("Milliseconds of one profiled step. The floor is the step's matmuls at the measured ceiling.")
-    return [Table(["Case", *(name.capitalize() for name in names), "Matmul floor"], rows), note]
+    return [Table(["Case", *(name.capitalize().replace("_", "-") for name in names), "Matmul floor"], rows), note]
 
 
 def machine_tables(report: Report) -> list[Block]:
@@ -261,6 +261,9 @@ def environment_table(report: Report) -> list[Block]:
     columns = {title: [group.facts.get(key, "-") for group in report.groups] for key, title in titles.items()}
     columns["Commit"] = [re.sub(r"(\w{12})\w{28,}", r"\1", commits) for commits in columns["Commit"]]
     columns["Parameters"] = [number(max(g.values("parameters"), default=None), ",.0f") for g in report.groups]
+    if any("applied.routing" in group.facts for group in report.groups):
+        columns["Active"] = [number(max(g.values("active_parameters"), default=None), ",.0f") for g in report.groups]
+        columns["Routing"] = [group.facts.get("applied.routing", "-") for group in report.groups]
     shared = [[title, cells[0]] for title, cells in columns.items() if len(set(cells)) == 1 and cells[0] != "-"]
     varying = {title: cells for title, cells in columns.items() if len(set(cells)) > 1}
     blocks: list[Block] = [Table(["All cases", "Value"], shared)] if shared else []

@@ -9,9 +9,10 @@ from itertools import pairwise
 from typing import Any
 
 from titan.results.read import Launch, is_number
+from titan.spec.layout import Layout
 from titan.spec.load import DEFAULTS, flatten
 from titan.spec.record import RunRecord
-from titan.spec.shapes import DecoderShape
+from titan.spec.shapes import DecoderShape, RopeScaling
 
 HARDWARE = ("environment.device_name", "environment.cpu", "environment.world_size", "applied.device")
 _SHAPE = "applied.shape."
@@ -19,6 +20,7 @@ WORK = (
     "kind",
     _SHAPE,
     "applied.work.",  # of a qualification's training
+    "debug.moe_force_load_balance",
     "applied.dtype",
     "applied.weights_dtype",
     "applied.layout.seq_len",
@@ -27,7 +29,15 @@ WORK = (
     "optimizer.name",
 )
 _INCIDENTAL = ("job.dump_folder", "job.description", "job.print_config")
-_DECODER_DEFAULTS = {f"applied.shape.{f.name}": f.default for f in fields(DecoderShape) if f.default is not MISSING}
+# What a record from before a field existed ran with: by a fact that shows the kind of table, the table's defaults.
+_TABLE_DEFAULTS = {
+    f"{prefix}{sign}": {f"{prefix}{f.name}": f.default for f in fields(kind) if f.default is not MISSING}
+    for prefix, sign, kind in (
+        (_SHAPE, "n_kv_heads", DecoderShape),
+        (f"{_SHAPE}rope_scaling.", "factor", RopeScaling),
+        ("applied.layout.", "dp_shard", Layout),
+    )
+}
 
 
 @dataclass
@@ -76,9 +86,12 @@ def facts_of(record: RunRecord) -> dict[str, str]:
     config = (DEFAULTS if ours else {}) | flatten(record.config)
     facts = config | flatten({"kind": record.kind, "applied": record.applied, "environment": record.environment})
     if record.kind == "train":
-        facts.setdefault("applied.weights_dtype", "float32")
-    if "applied.shape.n_kv_heads" in facts:  # a decoder from before a field existed had its default
-        facts = _DECODER_DEFAULTS | facts
+        facts = {"applied.weights_dtype": "float32", "debug.moe_force_load_balance": False} | facts
+    for sign, defaults in _TABLE_DEFAULTS.items():
+        facts = defaults | facts if sign in facts else facts
+    width, heads = facts.get(f"{_SHAPE}dim"), facts.get(f"{_SHAPE}n_heads")
+    if facts.get(f"{_SHAPE}head_dim") == 0 and isinstance(width, int) and isinstance(heads, int) and heads:
+        facts[f"{_SHAPE}head_dim"] = width // heads
     if record.applied.get("device") == "cuda":
         # A GPU run on another host processor is the same hardware for our purpose, so only list it.
         facts["environment.host_cpu"] = facts.pop("environment.cpu", None)

@@ -57,19 +57,27 @@ def scale_down(config: JobConfig, shape: Shape, world_size: int) -> tuple[JobCon
         width, ffn_dim = min(shape.dim, 32 * (shape.n_heads or 1)), shape.ffn_dim and min(shape.ffn_dim, 16)
         shape = replace(shape, dim=width, ffn_dim=ffn_dim, vocab_size=min(shape.vocab_size, 257), dropout=0.0)
     elif isinstance(shape, DecoderShape) and shape.parameters > _LARGEST_MODEL:
-        # Keep what a layout can trip over: grouped queries, tying, RoPE scaling and an uneven vocabulary.
+        # Keep what a layout can trip over: grouped queries, tying, RoPE scaling, an uneven vocabulary, and heads
+        # that do not share out the width.
         group = shape.n_heads // shape.n_kv_heads
         kv_heads = next(n for n in range(layout.tp, shape.n_kv_heads + 1, layout.tp) if n * group % split == 0)
         stages = len(split_stages(shape, config.parallelism, layout))
+        experts = min(shape.n_experts, layout.ep * max(2, 8 // layout.ep))
         shape = replace(
             shape,
-            dim=kv_heads * group * 32,
+            dim=kv_heads * group * (32 if shape.attention_dim == shape.dim else 16),
+            head_dim=32,
+            n_experts=experts,
+            n_active_experts=min(shape.n_active_experts, max(experts // 2, 2)),
             n_layers=min(shape.n_layers, max(2, stages)),
             n_heads=kv_heads * group,
             n_kv_heads=kv_heads,
-            ffn_dim=128 * layout.tp,
+            ffn_dim=64 if experts else 128 * layout.tp,
             vocab_size=256 * layout.tp + shape.vocab_size % layout.tp,
         )
+    seq_len = min(layout.seq_len, -(-_LONGEST_SEQUENCE // split) * split)
+    if isinstance(shape, DecoderShape) and seq_len <= shape.sliding_window < layout.seq_len:  # it has to stay in effect
+        shape = replace(shape, sliding_window=seq_len // 3)
     rows = 2 * layout.pp * config.parallelism.pipeline_parallel_microbatch_size
     local_batch = min(layout.local_batch_size, rows)
     overrides = {
@@ -77,7 +85,7 @@ def scale_down(config: JobConfig, shape: Shape, world_size: int) -> tuple[JobCon
         "training.dataset": "builtin" if config.model.document_masking else "synthetic",
         "training.dataset_path": None,
         "training.steps": STEPS,
-        "training.seq_len": min(layout.seq_len, -(-_LONGEST_SEQUENCE // split) * split),
+        "training.seq_len": seq_len,
         "training.local_batch_size": local_batch,
         "training.global_batch_size": local_batch * layout.dp * min(layout.accumulation, 2),
         # Low enough that clipping takes place, unless it is off.

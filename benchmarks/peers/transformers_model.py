@@ -1,7 +1,8 @@
-"""One rank of `transformers`' Llama under FSDP2, with compiled layers and loss and fused AdamW."""
+"""One rank of `transformers`' Llama, or its Qwen3 with experts, under FSDP2, with a compiled loss and fused AdamW."""
 
 import os
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,16 @@ def main() -> None:
     if job.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=timedelta(seconds=job.timeout_s))
-    config = transformers.LlamaConfig(
+    experts = {
+        "head_dim": shape.head_dim,
+        "num_experts": shape.n_experts,
+        "num_experts_per_tok": shape.n_active_experts,
+        "moe_intermediate_size": shape.ffn_dim,
+        "norm_topk_prob": True,
+        "output_router_logits": True,
+        "experts_implementation": "grouped_mm",
+    }
+    config = (partial(transformers.Qwen3MoeConfig, **experts) if shape.n_experts else transformers.LlamaConfig)(
         hidden_size=shape.dim,
         num_hidden_layers=shape.n_layers,
         num_attention_heads=shape.n_heads,
@@ -36,25 +46,32 @@ def main() -> None:
         attn_implementation="sdpa",
     )
     with torch.device(job.device):
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     if job.recompute:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     parameters = sum(p.numel() for p in model.parameters())
     mesh = dist.init_device_mesh(job.device, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(getattr(torch, job.dtype), torch.float32)
     for layer in model.model.layers:
-        layer.forward = torch.compile(layer.forward)
-        fully_shard(layer, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
-    fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
+        if job.compile_layers:
+            layer.forward = torch.compile(layer.forward)
+    for unit in (*model.model.layers, model) if job.fsdp else ():
+        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=False)
     optimizer = torch.optim.AdamW(model.parameters(), job.lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     batches = random_batches(job)
+
+    def loss_of(tokens: Tensor, labels: Tensor) -> Tensor:
+        output = model(tokens)
+        loss = mean_loss(output.logits, labels)
+        return loss + shape.moe_aux_loss_weight * output.aux_loss if shape.n_experts else loss
 
     def step() -> None:
         for number in range(1, job.accumulation + 1):
             tokens, labels = (tensor.to(job.device, non_blocking=True) for tensor in next(batches))
-            model.set_requires_gradient_sync(number == job.accumulation)
-            model.set_reshard_after_backward(number == job.accumulation)
-            (mean_loss(model(tokens).logits, labels) / job.accumulation).backward()
+            if job.fsdp:
+                model.set_requires_gradient_sync(number == job.accumulation)
+                model.set_reshard_after_backward(number == job.accumulation)
+            (loss_of(tokens, labels) / job.accumulation).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -67,7 +84,7 @@ def main() -> None:
         recomputation="full" if model.is_gradient_checkpointing else "none",
         loss_chunks=0,
         reshard_after_forward="never",
-        compiled=["model", "loss"],
+        compiled=["model"] * job.compile_layers + ["loss"],
     )
 
 
