@@ -19,6 +19,14 @@ KEYS = {
     "ffn": "model.ffn_dim",
     "vocabulary": "model.vocab_size",
     "tied": "model.tie_embeddings",
+    "name": "model.name",
+    "flavor": "model.flavor",
+    "head": "model.head_dim",
+    "window": "model.sliding_window",
+    "experts": "model.n_experts",
+    "active": "model.n_active_experts",
+    "balanced": "debug.moe_force_load_balance",
+    "ep": "parallelism.expert_parallel_degree",
     "seq": "training.seq_len",
     "local": "training.local_batch_size",
     "batch": "training.global_batch_size",
@@ -53,6 +61,11 @@ def small_settings(case):
     return {"job.device": "cpu", "training.dataset": "synthetic"} | base | case
 
 
+def moe(**short):
+    usual = {"name": "qwen3", "flavor": "debugmodel_moe", "head": 32, "ffn": 48, "layers": 2, "balanced": True}
+    return settings(**usual | short)
+
+
 SMALL = {
     1: {
         "plain loss": settings(chunks=0, vocabulary=2000),
@@ -65,6 +78,13 @@ SMALL = {
         "bfloat16 moments": settings(moments="bfloat16", seq=8, vocabulary=2000),
         "bfloat16 weights, accumulating": settings(weights="bfloat16", batch=4, seq=32),
         "bfloat16 weights, float32 moments": settings(weights="bfloat16", moments="float32", seq=8, vocabulary=2000),
+        "Qwen2": settings(name="qwen2"),
+        "Qwen3, wide heads": settings(name="qwen3", head=48),
+        "window": settings(name="mistral", window=64, seq=256),
+        "window, full recomputation": settings(name="mistral", window=128, seq=300, local=1, mode="full"),
+        "experts, learned routing": moe(balanced=False),
+        "experts, bfloat16, per-op, accumulating": moe(dtype="bfloat16", option="op", batch=4, active=4),
+        "experts, Muon": moe(optimizer="Muon", seq=8),
     },
     2: {
         "FSDP2": settings(),
@@ -83,6 +103,10 @@ SMALL = {
         "PP, 1F1B": settings(pp=2, local=4, layers=4),
         "PP, GPipe, tied": settings(pp=2, local=3, schedule="GPipe", tied=True),
         "PP, interleaved": settings(pp=2, local=4, layers=4, schedule="Interleaved1F1B"),
+        "experts, FSDP2, few tokens": moe(seq=8, ffn=192, layers=3),
+        "EP, accumulating": moe(ep=2, batch=8, ffn=192, seq=16),
+        "EP, bfloat16, full recomputation": moe(ep=2, dtype="bfloat16", mode="full", active=4),
+        "EP x TP, pointwise": moe(ep=2, tp=2, option="pointwise"),
     },
     4: {
         "HSDP, accumulating": settings(replicas=2, batch=16, layers=2),
@@ -93,6 +117,8 @@ SMALL = {
         "PP x TP, interleaved, recomputed": settings(
             pp=2, tp=2, local=6, layers=4, schedule="Interleaved1F1B", mode="full"
         ),
+        "EP x FSDP2, per-op": moe(ep=2, option="op", name="mixtral", flavor="debugmodel", ffn=192),
+        "PP x EP": moe(pp=2, ep=2, ffn=192),
     },
 }
 LARGE = {
@@ -100,6 +126,18 @@ LARGE = {
     "8B, eager, plain loss, per-op": ("llama_8b", 64, settings(compile=False, chunks=0, option="op")),
     "70B preset": ("llama_70b", 64, {}),
     "70B, FSDP2 x TP 8, full": ("llama_70b", 64, settings(tp=8, local=8, batch=64, mode="full", chunks=8)),
+    "Qwen3 8B preset": ("qwen3_8b", 8, {}),
+    "Qwen2.5 7B, per-op": ("qwen3_8b", 8, settings(name="qwen2", flavor="7B", option="op")),
+    "Mistral 7B, window": ("qwen3_8b", 8, settings(name="mistral", flavor="7B-v0.1")),
+    "Qwen3-30B-A3B preset": ("qwen3_30b_a3b", 8, settings(balanced=True)),
+    "Qwen3-30B-A3B, bfloat16 weights, no recomputation": (
+        "qwen3_30b_a3b",
+        8,
+        settings(balanced=True, weights="bfloat16", local=1, mode="none"),
+    ),
+    "Qwen3-30B-A3B, bfloat16 weights, no EP": ("qwen3_30b_a3b", 8, settings(weights="bfloat16", local=16, ep=1)),
+    "Qwen3-30B-A3B, eager, TP 2, per-op": ("qwen3_30b_a3b", 32, settings(compile=False, tp=2, local=2, option="op")),
+    "Mixtral 8x7B preset": ("mixtral_8x7b", 16, {}),
 }
 
 

@@ -16,10 +16,11 @@ from titan.spec.model import flavor_shape
 from titan.spec.toml import presets_folder
 
 H100 = describe_cluster("h100", ByHand())
+DENSE = [*presets_folder().glob("llama*.toml"), presets_folder() / "qwen3_8b.toml"]
 # Sequences a step on the stated GPUs. Tuning a preset must not change what it trains.
 GLOBAL_BATCHES = {
     "llama_1b": 64, "llama_3b": 64, "llama_8b": 8, "llama_8b_c4": 8, "llama_8b_32k": 2, "llama_8b_128k": 1,
-    "llama2_13b": 16, "llama_70b": 64, "llama_405b": 128,
+    "llama2_13b": 16, "llama_70b": 64, "llama_405b": 128, "qwen3_8b": 8,
 }  # fmt: skip
 
 
@@ -27,7 +28,7 @@ def as_it_is(config, gpus):
     return predict(describe_job(config, flavor_shape(config.model), gpus, gpu=True), H100)
 
 
-@pytest.mark.parametrize("path", sorted(presets_folder().glob("llama*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(DENSE), ids=lambda path: path.stem)
 def test_a_preset_fits_its_stated_gpus_and_is_the_planners_best_there(path):
     gpus = int(re.match(r"# For (\d+) GPUs? of 80 GB", path.read_text())[1])
     config = load_config(path)
@@ -35,6 +36,16 @@ def test_a_preset_fits_its_stated_gpus_and_is_the_planners_best_there(path):
     assert own.fits
     assert own.job.layout.global_batch_size == best.prediction.job.layout.global_batch_size == GLOBAL_BATCHES[path.stem]
     assert own.step_time_s <= TIE * best.prediction.step_time_s, best.settings
+
+
+@pytest.mark.parametrize(
+    ("preset", "gpus", "batch", "load"), [("qwen3_30b_a3b", 8, 512, 3), ("mixtral_8x7b", 16, 256, 2)]
+)
+def test_an_expert_preset_has_room_for_a_rank_with_a_multiple_of_its_rows(preset, gpus, batch, load):
+    config = load_config(preset)
+    assert as_it_is(config, gpus).job.layout.global_batch_size == batch
+    active = flavor_shape(config.model).n_active_experts
+    assert as_it_is(load_config(preset, {"model.n_active_experts": load * active}), gpus).fits
 
 
 @pytest.mark.parametrize("gpus", [64, 72, 1024])
@@ -50,7 +61,7 @@ def test_the_3b_presets_local_batch_shrinks_only_where_it_must():
         check_job(load_config("llama_3b", {"training.shrink_local_batch": False}), 64)
 
 
-@pytest.mark.parametrize("sweep", ["float8_3b", "one_gpu", "nvidia_8b", "levers_8gpu"])
+@pytest.mark.parametrize("sweep", ["float8_3b", "one_gpu", "nvidia_8b", "levers_8gpu", "nvidia_qwen3_30b"])
 def test_every_case_of_a_gpu_sweep_fits(sweep):
     for case in load_sweep(sweep, {}, {})[1]:
         assert as_it_is(case.job.check(), case.job.nproc).fits, case.name
@@ -62,3 +73,10 @@ def test_the_nvidia_sweep_does_the_published_work():
         assert (job.layout.world_size, job.layout.seq_len, job.layout.global_batch_size) == (8, 8192, 128)
         assert job.shape.parameters == 8_030_261_248 and job.slice.width == 2
     assert [len(job.slice.float8) for job in jobs] == [0, 7]
+
+
+def test_the_nvidia_sweep_of_experts_does_the_published_work():
+    for case in load_sweep("nvidia_qwen3_30b", {}, {})[1]:
+        job = as_it_is(case.job.check(), case.job.nproc).job
+        assert (job.layout.world_size, job.layout.seq_len, job.layout.global_batch_size) == (8, 4096, 512)
+        assert job.shape.parameters == 30_532_122_624 and job.config.debug.moe_force_load_balance

@@ -12,13 +12,13 @@ from titan.spec.load import setting_of
 from titan.spec.shapes import DecoderShape, divisors
 
 Settings = dict[str, Any]
-TP, CP, PP = (f"parallelism.{name}_parallel_degree" for name in ("tensor", "context", "pipeline"))
+TP, CP, PP, EP = (f"parallelism.{name}_parallel_degree" for name in ("tensor", "context", "pipeline", "expert"))
 REPLICATE, SHARD = "parallelism.data_parallel_replicate_degree", "parallelism.data_parallel_shard_degree"
 SCHEDULE, MICROBATCH = "parallelism.pipeline_parallel_schedule", "parallelism.pipeline_parallel_microbatch_size"
 RESHARD, ASYNC = "parallelism.fsdp_reshard_after_forward", "parallelism.enable_async_tensor_parallel"
 LOCAL_BATCH, GLOBAL_BATCH, CHUNKS = "training.local_batch_size", "training.global_batch_size", "training.loss_chunks"
 MODE, OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
-SEARCHED = (TP, CP, PP, REPLICATE, SHARD, SCHEDULE, MICROBATCH, RESHARD, ASYNC, LOCAL_BATCH, CHUNKS, MODE, OPTION)
+SEARCHED = (TP, CP, PP, EP, REPLICATE, SHARD, SCHEDULE, MICROBATCH, RESHARD, ASYNC, LOCAL_BATCH, CHUNKS, MODE, OPTION)
 
 ALL_CHUNKS = (0, 1, 2, 4, 8, 16, 32, 64)
 # Larger micro-batches are no faster, so they are not tried.
@@ -60,7 +60,8 @@ class Choices:
                 degrees: Settings = {TP: tp, CP: cp, PP: pp, GLOBAL_BATCH: batch}
                 if self.config.parallelism.enable_async_tensor_parallel and ASYNC not in self.fixed:
                     degrees[ASYNC] = tp > 1 and self.ranks_per_node % tp == 0
-                yield from (degrees | batches for batches in self._batches(batch // dp, cp, pp))
+                for experts, batches in itertools.product(self._experts(pp), self._batches(batch // dp, cp, pp)):
+                    yield degrees | experts | batches
 
     def shardings(self, cut: Settings) -> list[Settings]:
         """From the most shards to the fewest."""
@@ -69,7 +70,9 @@ class Choices:
         return [
             {REPLICATE: replicas, SHARD: dp // replicas}
             for replicas in self._values(REPLICATE, _divisors(dp))
-            if dp % replicas == 0 and shards in (-1, dp // replicas)
+            if dp % replicas == 0
+            and shards in (-1, dp // replicas)
+            and self.ranks // cut[PP] // replicas % cut.get(EP, 1) == 0
         ]
 
     def recomputations(self) -> list[Settings]:
@@ -87,7 +90,7 @@ class Choices:
 
     def details(self, settings: Settings, chunks: Collection[int]) -> list[Settings]:
         """When gathered weights are freed, and in how many chunks the loss is taken."""
-        one_shard = settings[SHARD] * settings[CP] == 1
+        one_shard = settings[SHARD] * settings[CP] == 1 and settings.get(EP, settings[TP]) == settings[TP]
         policies = ["default"] if settings[PP] > 1 else ["default", "always" if one_shard else "never"]
         if settings[TP] > 1 and not self.config.parallelism.disable_loss_parallel:
             chunks = sorted({max(count, 1) for count in chunks})  # over a split vocabulary, 0 is 1
@@ -96,6 +99,11 @@ class Choices:
 
     def _values(self, key: str, values: Collection[Any]) -> Collection[Any]:
         return [setting_of(self.config, key)] if key in self.fixed else values
+
+    def _experts(self, pp: int) -> list[Settings]:
+        if not (experts := self.shape.n_experts):
+            return [{}]
+        return [{EP: degree} for degree in self._values(EP, _divisors(math.gcd(experts, self.ranks // pp)))]
 
     def _batches(self, rows: int, cp: int, pp: int) -> Iterator[Settings]:
         """`rows` is a data-parallel rank's share of the global batch."""

@@ -1,9 +1,9 @@
 """What the planner knows of the hardware, and the few constants that say how much of it a job gets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
+RINGS = ("all_gather", "reduce_scatter", "all_reduce")
 # The rest goes to the CUDA context and NCCL, or to the system, and covers the prediction's error.
 USABLE_MEMORY = 0.9
 # Of the advertised rate of a link, what a large collective reaches.
@@ -26,7 +26,7 @@ class Constants:
 
 @dataclass(frozen=True)
 class Link:
-    """By collective."""
+    """By collective. Only a measured link may also have "all_to_all"."""
 
     latency_s: Mapping[str, float]  # of one step round a ring
     bytes_per_s: Mapping[str, float]  # bus bandwidth
@@ -34,7 +34,7 @@ class Link:
 
 def advertised_link(gb_per_s: float, across_nodes: bool) -> Link:
     figures = (5e-6 if across_nodes else 2e-6, LINK_SHARE * gb_per_s * 1e9)
-    return Link(*(dict.fromkeys(COLLECTIVES, figure) for figure in figures))
+    return Link(*(dict.fromkeys(RINGS, figure) for figure in figures))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,22 +65,35 @@ class Cluster:
 
     def collective_s(self, collective: str, message_bytes: float, ranks: int, stride: int, fsdp: bool = False) -> float:
         """`message_bytes` is the whole buffer, and the group's ranks lie `stride` apart."""
+        return self._seconds(collective, message_bytes, ranks, stride, (self._stand_in(collective, fsdp),) * 2)
+
+    def expert_exchange_s(self, message_bytes: float, ranks: int) -> float:
+        """An all-to-all among neighbours, at its own measured rate on the links that have one."""
+        other, links = self._stand_in("all_to_all", fsdp=False), (self.link, self.network)
+        kinds = ["all_to_all" if link and "all_to_all" in link.bytes_per_s else other for link in links]
+        return self._seconds("all_to_all", message_bytes, ranks, 1, kinds)
+
+    def _stand_in(self, collective: str, fsdp: bool) -> str:
+        """The ring whose figures it takes."""
+        if not self.gpu and (fsdp or collective == "all_to_all"):
+            return "all_reduce"  # the only one that gloo also runs without extra copies
+        return "all_gather" if collective == "all_to_all" else collective
+
+    def _seconds(self, collective: str, message_bytes: float, ranks: int, stride: int, kinds: Sequence[str]) -> float:
+        """`kinds` name the figures to take within a node and between nodes."""
         if ranks == 1:
             return 0.0
         together = min(ranks, -(-self.ranks_per_node // stride))
-        nodes = -(-ranks // together)
-        kind = "all_gather" if collective == "all_to_all" else collective
-        if not self.gpu and (fsdp or collective == "all_to_all"):
-            kind = "all_reduce"  # of the measured ones, the only one that gloo also runs without extra copies
+        nodes, (within, between) = -(-ranks // together), kinds
         seconds, latency = [], 0.0
         if together > 1:
             assert self.link is not None
-            seconds.append(message_bytes * (ranks - 1) / ranks / self.link.bytes_per_s[kind])
-            latency += (ranks - nodes) * self.link.latency_s[kind]
+            seconds.append(message_bytes * (ranks - 1) / ranks / self.link.bytes_per_s[within])
+            latency += (ranks - nodes) * self.link.latency_s[within]
         if nodes > 1:
             assert self.network is not None
             # Rings leave a node once each, over the adapters of all its members. In an all-to-all every rank sends.
             leaving = 1 - together / ranks if collective == "all_to_all" else (1 - 1 / ranks) / together
-            seconds.append(message_bytes * leaving / self.network.bytes_per_s[kind])
-            latency += nodes * self.network.latency_s[kind]
+            seconds.append(message_bytes * leaving / self.network.bytes_per_s[between])
+            latency += nodes * self.network.latency_s[between]
         return (2 if collective == "all_reduce" else 1) * (latency + max(seconds)) / self.constants.links

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from titan.plan.job import WAYS, Slice
+from titan.plan.job import Slice
 
 
 class Transfer(NamedTuple):
@@ -16,7 +16,7 @@ def block_transfers(part: Slice, recomputation: str) -> tuple[list[Transfer], li
     """Those of the forward pass, of the backward pass, and of what the backward pass computes again."""
     if part.tp == 1:
         return [], [], []
-    ways = dict(zip(WAYS, part.exchanges, strict=True))
+    ways = dict(zip(part.ways, part.exchanges, strict=True))
     real_float8 = part.float8 if part.fast_float8 else frozenset()
 
     def gather(layers: tuple[str, ...], computed: tuple[str, ...]) -> Transfer:
@@ -29,12 +29,12 @@ def block_transfers(part: Slice, recomputation: str) -> tuple[list[Transfer], li
         return Transfer("reduce_scatter", part.gathered, layers if hidden or fused else (), fused)
 
     forward, backward, again = [], [], []
-    for inputs, output in (WAYS[:2], WAYS[2:]):
+    for inputs, output in zip(part.ways[::2], part.ways[1::2], strict=True):
         way, bare = ways[inputs], output[0] in real_float8 or output[0] not in part.float8
         forward += [gather(inputs, inputs), scatter(output, False, part.async_tp and bare)]
         backward += [gather(output, output), scatter(inputs, way.overlapped, part.async_tp and way.joined_backward)]
         # Per-op recomputation repeats every second matmul.
         again.append(gather(inputs, inputs[1:2] if recomputation == "op" and not way.joined_forward else ()))
-    if recomputation in ("full", "memory_budget"):  # it stops before the last matmul, whose result nothing needs
-        again = forward[:-1]
+    if recomputation in ("full", "memory_budget"):  # it stops before a dense block's last matmul
+        again = forward if part.shape.n_experts else forward[:-1]
     return forward, backward, [] if recomputation == "none" else again

@@ -1,5 +1,6 @@
 """What the embedding, a block and the head allocate for one micro-batch, read off the model's code."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -20,47 +21,107 @@ class Footprint(NamedTuple):
     backward: tuple[Moment, ...]
 
 
-def _norm_keeps(part: Slice, fused: bool) -> int:
+def _norm_keeps(part: Slice, fused: bool, size: int) -> int:
     """A fused norm keeps its input. The CPU's eager one keeps that and the normalized rows, both in float32."""
-    return part.stream if fused or part.gpu else 8 * part.stream // part.width
+    return size if fused or part.gpu else 8 * size // part.width
 
 
-def _norm_backward(part: Slice, fused: bool) -> int:
+def _norm_backward(part: Slice, fused: bool, size: int) -> int:
     """The most that a norm's backward pass holds, with what it kept and the gradient that it was handed."""
-    return 3 * part.stream if fused or part.gpu else 20 * part.stream // part.width
+    return 3 * size if fused or part.gpu else 20 * size // part.width
+
+
+def _band_keeps(part: Slice) -> int:
+    """The blocks' copies of the queries, keys and values, and the two results beside their join."""
+    blocks, size = part.band
+    copies = blocks * (size * part.queries + 2 * (part.window + size) * part.keys) // part.seq_len
+    return copies + part.queries if blocks else 0
+
+
+class _SecondHalf(NamedTuple):
+    """The feed-forward part, after its norm. Its backward moments include what it still keeps."""
+
+    kept: int
+    weights: int
+    backward: tuple[Moment, ...]
+    forward: tuple[int, int]  # the temporaries, if everything is kept and if not
+
+
+def _dense(part: Slice, matmul_input: int) -> _SecondHalf:
+    stream, gathered, gate = part.stream, part.gathered, part.gate
+    # Both projections of the gate, the activation and the product. The compiler redoes the activation, and what it
+    # can fuse into a cast to float8.
+    gates = (4 if not part.fused else 2 if part.float8 else 3) * gate
+    kept, matrix = matmul_input + gates, math.prod(part.matmuls["w2"]) * part.width
+    backward = (
+        Moment(kept + (part.tp > 1) * gathered + gate, gradients=matrix),
+        Moment(kept + 2 * gate, gradients=matrix),
+        Moment(matmul_input + gate + 2 * gathered, gradients=3 * matrix),
+    )
+    return _SecondHalf(kept, 3 * matrix, backward, (gathered + 2 * stream, gathered + 3 * gate))
+
+
+def _routing_keeps(part: Slice) -> int:
+    """The router's float32 input, two numbers for each token and expert, and the rows' places and weights."""
+    scores = 4 * part.tokens // part.tp * part.shape.n_experts
+    return 4 * part.stream // part.width + 2 * scores + 32 * part.expert_rows
+
+
+def _experts(part: Slice, recomputation: str) -> _SecondHalf:
+    shape, stream, routed, gate = part.shape, part.stream, part.routed, part.gate
+    matrix = part.own_experts * shape.dim * shape.ffn_dim * part.width
+    before = _routing_keeps(part) + routed  # what the first grouped matmul finds
+    gates = (3 if part.fused else 4) * gate
+    kept = before + gates + routed
+    # Eager mode weighs the results in float32, and makes two such products in the backward pass.
+    wide = 0 if part.fused else 4 * routed // part.width
+    narrowing = (part.width < 4) * (wide // shape.n_active_experts + routed)
+    later = part.fused * {"op": gates, "pointwise": gate}.get(recomputation, 0)  # not yet computed again
+    backward = (
+        Moment(kept - later + (routed * (1 + (part.ep > 1)) if part.fused else 2 * wide + narrowing)),
+        Moment(before + gates + routed + gate, gradients=matrix),
+        Moment(before + gates + 2 * gate, gradients=matrix),
+        Moment(before + 2 * gate + routed, gradients=3 * matrix),
+    )
+    temporaries = max(wide + 2 * stream, routed)
+    weights = 3 * matrix + shape.n_experts * shape.dim * part.width
+    return _SecondHalf(kept, weights, backward, (temporaries, temporaries + (recomputation == "full") * routed))
 
 
 @cache
 def block(part: Slice, recomputation: str, budget: float) -> Footprint:
-    stream, gathered, keys, gate = part.stream, part.gathered, part.keys, part.gate
-    weight = {name: rows * columns * part.width for name, (rows, columns) in part.matmuls.items()}
-    norm = _norm_keeps(part, part.fused)
+    stream, gathered, queries, keys = part.stream, part.gathered, part.queries, part.keys
+    weight = {name: math.prod(part.matmuls[name]) * part.width for name in ("wq", "wk", "wv", "wo")}
+    norm = _norm_keeps(part, part.fused, stream)
     log_sums = 4 * part.tokens * part.shape.n_heads // part.tp
     # Queries, keys, values and the result; context parallelism holds the result before and after its exchange.
-    attention = stream + 2 * keys + stream * (2 if part.cp > 1 else 1) + log_sums
-    if not part.fused:  # both projections of the gate, the activation and the product
-        matmul_input, gates = gathered, 4 * gate
-    elif part.float8:  # the compiler redoes what it can fuse into a cast, and keeps the rest in float8
-        matmul_input, gates = (gathered // 2 if part.tp > 1 else stream // 4), 2 * gate
-    else:
-        matmul_input, gates = gathered, 3 * gate
-    first_half = norm + matmul_input + attention
-    whole = first_half + norm + matmul_input + gates
+    attention = 2 * keys + queries * (3 if part.cp > 1 else 2) + log_sums
+    matmul_input = gathered
+    if part.fused and part.float8:  # the compiler keeps it in float8
+        matmul_input = gathered // 2 if part.tp > 1 else stream // 4
+    projecting = norm + matmul_input
+    head_norms = part.shape.qk_norm * _norm_keeps(part, part.fused, queries + part.projected_keys)
+    band = _band_keeps(part)
+    first_half = projecting + head_norms + attention + band
+    second = _experts(part, recomputation) if part.shape.n_experts else _dense(part, matmul_input)
+    whole = first_half + norm + second.kept
 
     kept, unused = _kept(part, recomputation, budget, attention, whole)
-    feed_forward = weight["w1"] + weight["w2"] + weight["w3"]
-    gathered_gradient = gathered if part.tp > 1 else 0
-    rotation = 0 if part.fused else 12 * stream // part.width  # three float32 temporaries
+    rotation = 0 if part.fused else 12 * queries // part.width  # three float32 temporaries
+    made = second.weights + weight["wo"]
+    # The compiler computes a result again only when it is needed. Beside a dense block's gates, that saves little.
+    waiting = first_half + norm
+    if part.fused and recomputation in ("op", "pointwise"):
+        waiting = _selected(part, recomputation, attention) if part.shape.n_experts else waiting - head_norms
     backward = (
-        Moment(whole + stream + gathered_gradient + gate, gradients=weight["w2"]),
-        Moment(whole + stream + 2 * gate, gradients=weight["w2"]),
-        Moment(whole - gates + stream + gate + 2 * gathered, gradients=feed_forward),
-        Moment(first_half + stream + _norm_backward(part, part.fused), gradients=feed_forward),
-        Moment(first_half + 3 * stream + 2 * keys, gradients=feed_forward + weight["wo"]),
-        Moment(norm + matmul_input + 2 * stream + rotation, gradients=feed_forward + weight["wo"]),
-        Moment(norm + matmul_input + 2 * stream + 2 * gathered, gradients=sum(weight.values())),
+        *(one._replace(activations=waiting + stream + one.activations) for one in second.backward),
+        Moment(first_half + stream + _norm_backward(part, part.fused, stream), gradients=second.weights),
+        Moment(first_half + stream + 2 * queries + 2 * keys + band, gradients=made),
+        Moment(projecting + head_norms + stream + queries + rotation, gradients=made),
+        Moment(projecting + stream + part.shape.qk_norm * _norm_backward(part, part.fused, queries), gradients=made),
+        Moment(projecting + 2 * stream + 2 * gathered, gradients=second.weights + sum(weight.values())),
     )
-    forward = max(kept, stream) + stream + gathered + (2 * stream if kept == whole else 3 * gate)
+    forward = max(kept, stream) + stream + second.forward[kept != whole]
     return Footprint(
         Moment(kept),
         (Moment(forward),),
@@ -68,26 +129,38 @@ def block(part: Slice, recomputation: str, budget: float) -> Footprint:
     )
 
 
+def _selected(part: Slice, recomputation: str, attention: int) -> int:
+    """What selective recomputation keeps of a block's input and first half."""
+    stream, gathered, every = part.stream, part.gathered, recomputation == "pointwise"
+    projections = part.queries + part.projected_keys * (2 if every or part.exchanges[0].joined_forward else 1)
+    scattered = stream if part.tp > 1 else 0
+    if part.cp > 1:  # the exchanged tensors are kept, so the compiler drops the projections that they came from
+        mixing = attention + (0 if part.fused else projections)
+    else:
+        mixing = attention - part.queries - 2 * part.keys + projections
+    projected = gathered if every and not (part.fused and part.tp > 1) else 0
+    return stream + mixing + projected + scattered
+
+
 def _kept(part: Slice, recomputation: str, budget: float, attention: int, whole: int) -> tuple[float, int]:
     """The bytes that a block keeps, and those of them that lie beside what its backward pass computes again."""
     stream, gathered = part.stream, part.gathered
     if recomputation == "none":
         return whole, 0
+    choices = (16 if part.fused else 28) * part.expert_rows  # the routing is never found again
     if recomputation == "full":
-        return stream, 0
+        return stream + choices, 0
     if recomputation == "memory_budget":
         return stream + budget * (whole - stream), 0
-    every = recomputation == "pointwise"
-    projections = stream + part.projected_keys * (2 if every or part.exchanges[0].joined_forward else 1)
-    scattered = stream if part.tp > 1 else 0
-    if part.cp > 1:  # the exchanged tensors are kept, so the compiler drops the projections that they came from
-        mixing = attention + (0 if part.fused else projections)
-    else:
-        mixing = attention - stream - 2 * part.keys + projections
-    projected = gathered if every and not (part.fused and part.tp > 1) else 0
+    every, first_half = recomputation == "pointwise", _selected(part, recomputation, attention)
+    if part.shape.n_experts:
+        # Both exchanges are kept. So is the last matmul's result, which the compiler drops for the exchanged one.
+        copies = 1 if part.ep == 1 else 2 if part.fused else 3
+        scores = 4 * part.tokens // part.tp * part.shape.n_experts
+        return first_half + scores + choices + copies * part.routed + every * 2 * part.gate, 0
     # Eager mode also keeps the block's last results, which the backward pass never asks for.
-    unused = 0 if part.fused else gathered + scattered
-    return stream + mixing + projected + scattered + part.gate * (2 if every else 1) + unused, unused
+    unused = 0 if part.fused else gathered + stream * (part.tp > 1)
+    return first_half + part.gate * (2 if every else 1) + unused, unused
 
 
 @cache
@@ -101,10 +174,10 @@ def embedding(part: Slice, loss: LossSlice) -> Footprint:
 @cache
 def head(part: Slice, loss: LossSlice) -> Footprint:
     """With the last norm. The chunked loss's float32 gradient of the head counts as logits."""
-    norm, width = _norm_keeps(part, fused=False), part.width
+    norm, width = _norm_keeps(part, False, part.stream), part.width
     hidden = loss.tokens * part.shape.dim * width
     weights = loss.vocabulary * part.shape.dim
-    last = Moment(_norm_backward(part, fused=False), gradients=weights * width)
+    last = Moment(_norm_backward(part, False, part.stream), gradients=weights * width)
     if loss.chunks == 0:
         logits = loss.tokens * loss.vocabulary
         # Eager cross-entropy keeps a float32 log-softmax, and its backward pass makes two more of that size.

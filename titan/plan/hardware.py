@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from titan.plan.cluster import COLLECTIVES, Cluster, Link, advertised_link
+from titan.plan.cluster import RINGS, Cluster, Link, advertised_link
 from titan.plan.job import BYTES
 from titan.spec.errors import InputError
 from titan.spec.hardware import DEVICES, GIB, Device, find_device
@@ -136,9 +136,12 @@ def _from_machine(record: RunRecord, before: dict[str, Any]) -> dict[str, Any]:
     if nodes > 1:
         figures["ranks_per_node"] = local
         ring = _measured_link(record.summary["collectives"], steps=nodes)
-        figures["network"] = replace(ring, bytes_per_s={kind: rate / local for kind, rate in ring.bytes_per_s.items()})
+        # A ring leaves a node over all its adapters. In an all-to-all, most of each rank's bytes leave over its own.
+        leaving = dict.fromkeys(RINGS, 1 / local) | {"all_to_all": (len(ranks) - local) / (len(ranks) - 1)}
+        rates = {kind: rate * leaving[kind] for kind, rate in ring.bytes_per_s.items()}
+        figures["network"] = replace(ring, bytes_per_s=rates)
         if "link" not in before:  # the ring passed through the links within a node, so they are at least as fast
-            figures["link"] = replace(ring, latency_s=dict.fromkeys(COLLECTIVES, 0.0))
+            figures["link"] = replace(ring, latency_s=dict.fromkeys(ring.latency_s, 0.0))
     elif local > 1:
         figures["link"] = _measured_link(record.summary["collectives"], steps=local - 1)
     return figures
@@ -147,7 +150,7 @@ def _from_machine(record: RunRecord, before: dict[str, Any]) -> dict[str, Any]:
 def _measured_link(rows: list[dict[str, Any]], steps: int) -> Link:
     """Each latency is that of the smallest message, and each rate that of the largest."""
     latency, rate = {}, {}
-    for kind in COLLECTIVES:
+    for kind in (*RINGS, *{"all_to_all"} & {row["collective"] for row in rows}):  # older records have only the rings
         own = sorted((row for row in rows if row["collective"] == kind), key=lambda row: row["bytes"])
         latency[kind] = min(positive(row["seconds"]) for row in own) / steps / (2 if kind == "all_reduce" else 1)
         rate[kind] = positive(own[-1]["bus_bytes_per_s"])

@@ -28,13 +28,14 @@ class Slice:
     seq_len: int
     tp: int
     cp: int
+    ep: int
     gpu: bool
     width: int  # bytes of an activation
     fused: bool  # inductor compiles the blocks
     float8: frozenset[str]  # the matmuls that run in it
     fast_float8: bool  # it is not emulated
     rowwise_float8: bool
-    exchanges: tuple[Exchange, ...]  # for each of `WAYS`
+    exchanges: tuple[Exchange, ...]  # for each of `ways`
     async_tp: bool
 
     @property
@@ -44,7 +45,7 @@ class Slice:
 
     @property
     def stream(self) -> int:
-        """Bytes of this rank's part of the residual stream. The queries take as many."""
+        """Bytes of this rank's part of the residual stream."""
         return self.tokens * self.shape.dim // self.tp * self.width
 
     @property
@@ -53,8 +54,12 @@ class Slice:
         return self.stream * self.tp
 
     @property
+    def queries(self) -> int:
+        return self.tokens * self.shape.attention_dim // self.tp * self.width
+
+    @property
     def projected_keys(self) -> int:
-        return self.stream * self.shape.n_kv_heads // self.shape.n_heads
+        return self.queries * self.shape.n_kv_heads // self.shape.n_heads
 
     @property
     def keys(self) -> int:
@@ -62,21 +67,56 @@ class Slice:
         return self.projected_keys * self.cp // math.gcd(self.cp, self.shape.n_kv_heads // self.tp)
 
     @property
+    def window(self) -> int:
+        """0 where it hides nothing."""
+        return self.shape.sliding_window * (self.shape.sliding_window < self.seq_len)
+
+    @property
+    def band(self) -> tuple[int, int]:
+        """The blocks in which a CPU takes the queries past the first window, and the queries of each."""
+        size = max(self.window // 4, 32)
+        return -(-(self.seq_len - self.window) // size) if self.window and not self.gpu else 0, size
+
+    @property
+    def own_experts(self) -> int:
+        return self.shape.n_experts // self.ep
+
+    @property
+    def expert_rows(self) -> int:
+        """That this rank's tokens make. With balanced routing, its experts get as many."""
+        return self.tokens // self.tp * self.shape.n_active_experts
+
+    @property
+    def routed(self) -> int:
+        """Bytes of those rows."""
+        return self.expert_rows * self.shape.dim * self.width
+
+    @property
     def gate(self) -> int:
+        if self.shape.n_experts:
+            return self.expert_rows * self.shape.ffn_dim * self.width
         return self.tokens * -(-self.shape.ffn_dim // self.tp) * self.width
 
     @property
     def matmuls(self) -> dict[str, tuple[int, int]]:
         return layer_weights(self.shape, self.tp)
 
+    @property
+    def ways(self) -> tuple[tuple[str, ...], ...]:
+        return _ways(self.shape)
+
+
+def _ways(shape: DecoderShape) -> tuple[tuple[str, ...], ...]:
+    """Tensor parallelism leaves experts alone."""
+    return WAYS[:2] if shape.n_experts else WAYS
+
 
 @cache
 def layer_weights(shape: DecoderShape, tp: int) -> dict[str, tuple[int, int]]:
-    """[out, in] of a tensor-parallel rank's matrices, in forward order."""
-    dim, heads, ffn = shape.dim, shape.dim // tp, -(-shape.ffn_dim // tp)
-    kv = shape.n_kv_heads * shape.head_dim // tp
+    """[out, in] of a tensor-parallel rank's matrices, in forward order, without the router and the experts."""
+    dim, heads, kv, ffn = shape.dim, shape.attention_dim // tp, shape.kv_dim // tp, -(-shape.ffn_dim // tp)
     attention = {"wq": (heads, dim), "wk": (kv, dim), "wv": (kv, dim), "wo": (dim, heads)}
-    return attention | {"w1": (ffn, dim), "w3": (ffn, dim), "w2": (dim, ffn)}
+    return attention if shape.n_experts else attention | {"w1": (ffn, dim), "w3": (ffn, dim), "w2": (dim, ffn)}
 
 
 @dataclass(frozen=True)
@@ -100,6 +140,7 @@ class PlannedJob:
     fsdp: bool
     keeps_weights: bool
     keeps_gradients: bool
+    plain_experts: bool  # FSDP manages the rest of the model, and leaves them as they are stored
 
     @property
     def shape(self) -> DecoderShape:
@@ -193,6 +234,7 @@ def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) 
         seq_len=layout.seq_len,
         tp=layout.tp,
         cp=layout.cp,
+        ep=layout.ep,
         gpu=gpu,
         width=width,
         fused=inductor and config.compile.covers("model"),
@@ -210,6 +252,8 @@ def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) 
         vocabulary=-(-shape.vocab_size // layout.tp) if split else shape.vocab_size,
         split=split,
     )
+    experts, mixed = shape.n_experts > 0, width != BYTES[training.dtype]
+    fsdp = needs_fsdp(config, layout, mixed, experts)
     return PlannedJob(
         config=config,
         layout=layout,
@@ -218,9 +262,10 @@ def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) 
         stages=split_stages(shape, parallelism, layout),
         schedule=schedule_name(parallelism) if layout.pp > 1 else "",
         microbatches=microbatches,
-        fsdp=needs_fsdp(config, layout, mixed_precision=width != BYTES[training.dtype]),
-        keeps_weights=keeps_weights(parallelism, training, layout),
-        keeps_gradients=keeps_gradients(parallelism, training, layout),
+        fsdp=fsdp,
+        keeps_weights=keeps_weights(parallelism, training, layout, experts),
+        keeps_gradients=keeps_gradients(parallelism, training, layout, experts),
+        plain_experts=experts and fsdp and not mixed and layout.expert_shards * layout.dp_replicate == 1,
     )
 
 
@@ -229,10 +274,11 @@ def _path(name: str) -> str:
 
 
 def _exchanges(config: JobConfig, shape: DecoderShape, layout: Layout) -> tuple[Exchange, ...]:
+    ways = _ways(shape)
     if layout.tp == 1:
-        return (Exchange(),) * len(WAYS)
+        return (Exchange(),) * len(ways)
     sizes = layer_weights(shape, layout.tp)
-    return tuple(choose_exchange(config, layout, {_path(name): sizes[name] for name in way}) for way in WAYS)
+    return tuple(choose_exchange(config, layout, {_path(name): sizes[name] for name in way}) for way in ways)
 
 
 def _float8_matmuls(config: JobConfig, shape: DecoderShape, tp: int) -> frozenset[str]:

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from titan.plan.footprints import Moment
 from titan.plan.job import PlannedJob
-from titan.plan.units import Unit, root_unit, stage_weights
+from titan.plan.units import Unit, expert_weights, root_unit, stage_weights
 from titan.spec.pipeline import Stage
 
 _NOTHING = Moment(0)
@@ -33,7 +33,9 @@ class Ledger:
 
     def __init__(self, job: PlannedJob, stage: Stage, units: list[Unit], has_gradients: bool) -> None:
         self._job, self._stage, self._units, self._root = job, stage, units, root_unit(job, stage)
-        weights = stage_weights(job, stage)
+        weights, experts = stage_weights(job, stage), len(stage.layers) * expert_weights(job)
+        plain, experts = (experts, 0) if job.plain_experts else (0, experts)
+        self._has_gradients = has_gradients
         # Either whole gradients stay until the last micro-batch, or they are reduced after each.
         stays = job.keeps_gradients or job.layout.pp > 1 or not job.fsdp
         self._sums, has_reduced = has_gradients and stays, has_gradients and not stays
@@ -44,9 +46,10 @@ class Ledger:
         self._last = -1 if always else max(place for place, unit in enumerate(units) if unit.weights)
 
         self._activations = self._logits = self._gathering = 0.0
-        self._gradients: float = self._sums * weights * job.reduce_width
+        self._gradients: float = self._sums * (weights + experts) * job.reduce_width
+        self._gradients += has_gradients * plain * job.stored_width
         self._gathered = job.fsdp * (self._root.gathered + self._holds * sum(u.gathered * u.repeats for u in units))
-        self._all_reduced = job.stored_width * weights / job.shards
+        self._all_reduced = job.stored_width * (weights / job.shards + experts / job.layout.expert_shards)
         after_a_round = job.fsdp and job.layout.pp > 1 and job.layout.accumulation > 1 and not job.keeps_gradients
         self._reduced = (has_reduced or after_a_round) * self._all_reduced
         # The buffer of the micro-batch before, which ended with the embedding, lives until another takes its place.
@@ -68,7 +71,10 @@ class Ledger:
         exchanges = gathers and self._job.shards > 1
         self._gathering = exchanges * self._root.gathered
         for place, unit in enumerate(self._units):
-            if exchanges and unit.weights:  # a unit's buffer lives until the next one has arrived
+            if gathers and self._job.shape.n_experts:  # each unit asks for the next before it computes
+                last_buffer = self._arriving(unit)[bool(unit.gathered_experts)]
+                self._gathering = last_buffer + sum(sum(self._arriving(u)) for u in self._units[place + 1 : place + 2])
+            elif exchanges and unit.weights:  # a unit's buffer lives until the next one has arrived
                 self._gathering += unit.gathered
                 self._note()
                 self._gathering = unit.gathered
@@ -91,9 +97,9 @@ class Ledger:
             self._activations -= unit.repeats * unit.footprint.kept.activations
             self._logits -= unit.repeats * unit.footprint.kept.logits
             self._gathered += self._reshards(place) * unit.gathered * unit.repeats
-            prefetches = place > 0 and job.shards > 1 and self._reshards(place - 1)
+            prefetches = place > 0 and self._reshards(place - 1)
             following = self._units[place - 1]
-            self._gathering = (prefetches and not following.forward_only) * following.gathered
+            self._gathering = (prefetches and not following.forward_only) * sum(self._arriving(following))
             added = 0.0
             for activations, logits, gradients in unit.footprint.backward:
                 waiting = min(gradients - added, unit.largest * width) if in_place else gradients
@@ -118,8 +124,25 @@ class Ledger:
     def _reshards(self, place: int) -> bool:
         return self._frees and place != self._last
 
+    def _arriving(self, unit: Unit) -> tuple[int, int]:
+        """The buffers that gather it and its experts. A single shard needs none."""
+        job, experts = self._job, unit.gathered_experts
+        return (job.shards > 1) * (unit.gathered - experts), (job.layout.expert_shards > 1) * experts
+
     def _finish(self, unit: Unit, reduces: bool, made: bool) -> None:
         """After the backward pass of a unit, whose gradients were just `made` or are sums."""
+        job = self._job
+        if unit.experts and not job.plain_experts:
+            experts = unit._replace(weights=unit.experts, gathered=unit.gathered_experts)
+            self._gradients += (waiting := made * unit.weights * job.slice.width)
+            self._finish_on(job.layout.expert_shards, experts, reduces, made)
+            self._gradients -= waiting
+            unit = unit._replace(gathered=unit.gathered - experts.gathered, largest=min(unit.largest, unit.weights))
+        elif made and not self._has_gradients:
+            self._gradients += unit.repeats * unit.experts * job.stored_width
+        self._finish_on(job.shards, unit, reduces, made)
+
+    def _finish_on(self, shards: int, unit: Unit, reduces: bool, made: bool) -> None:
         job, weights, count = self._job, unit.weights, unit.repeats
         if not (reduces and job.fsdp):
             self._gradients += made * count * weights * job.reduce_width
@@ -129,12 +152,12 @@ class Ledger:
             self._gathered -= (not self._outlasts_reduction) * count * unit.gathered
             self._gradients -= (not made) * count * weights * job.reduce_width
             self._reducing = weights * job.reduce_width
-            share = job.stored_width * weights / job.shards
+            share = job.stored_width * weights / shards
             self._reduced = min(self._reduced + (count - 1) * share, self._all_reduced)
             # First the gradients are copied into the buffer, then they are freed and the result is made.
             self._note(Moment(job.slice.stream, gradients=weights * (job.slice.width if made else job.reduce_width)))
             self._reduced += share
-            to_narrow = (job.reduce_width > job.stored_width) * self._reducing / job.shards
+            to_narrow = (job.reduce_width > job.stored_width) * self._reducing / shards
             self._note(Moment(job.slice.stream, gradients=to_narrow))
             self._reduced = min(self._reduced, self._all_reduced)
 

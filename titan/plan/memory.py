@@ -6,7 +6,7 @@ from operator import mul
 from titan.plan.job import BYTES, PlannedJob
 from titan.plan.ledger import Fullest, Ledger, Use
 from titan.plan.schedule import fullest_states
-from titan.plan.units import block_weights, stage_units, stage_weights
+from titan.plan.units import block_weights, expert_share, expert_weights, stage_units, stored_weights
 from titan.spec.pipeline import Stage
 
 
@@ -79,31 +79,35 @@ def _optimizer(job: PlannedJob, stages: list[Stage], weights: float) -> tuple[fl
     """Its state, and the temporaries of its step."""
     settings = job.config.optimizer
     layers = sum(len(stage.layers) for stage in stages)
-    in_muon = (settings.name == "Muon") * layers * block_weights(job.shape, job.layout.tp, job.shards) / job.shards
-    matrix = job.shape.dim * max(job.shape.ffn_dim, job.shape.dim)
+    in_blocks = layers * block_weights(job.shape, job.layout.tp, job.shards) / job.shards + expert_share(job, stages)
+    in_muon = (settings.name == "Muon") * in_blocks
+    matrix = job.shape.dim * max(job.shape.ffn_dim, job.shape.attention_dim)
+    stacked = expert_weights(job) * 2 / 3 / job.layout.expert_shards  # a block's gates and up projections
     has_end = stages[0].first or stages[-1].last
     largest = max(matrix / job.layout.tp, has_end * job.loss.vocabulary * job.shape.dim) / job.shards
+    largest = max(largest, stacked)
     widens = job.widens_to_update
     at_once = largest if widens or settings.implementation == "for-loop" else weights - in_muon
     copies = 2 * widens + {"fused": 0, "foreach": 1, "for-loop": 2}[settings.implementation]
     copied = (4 if widens else job.stored_width) * copies * at_once
-    whole_matrices = 4 * (4 * matrix + 2 * job.shape.dim**2) if in_muon else 0
+    whole_matrices = 4 * max(4 * matrix + 2 * job.shape.dim**2, 3.5 * stacked) if in_muon else 0
     return (2 * weights - in_muon) * BYTES[settings.state_dtype], max(copied, whole_matrices)
 
 
 def rank_memory(job: PlannedJob, pipeline_rank: int) -> PlannedMemory:
     layout, stages = job.layout, job.stages[pipeline_rank :: job.layout.pp]
-    weights = sum(stage_weights(job, stage) for stage in stages) / job.shards
+    weights = stored_weights(job, stages)
     state, temporaries = _optimizer(job, stages, weights)
     rope = 8 * layout.seq_len // layout.cp * job.shape.head_dim * len(stages)
     inputs = rope + 16 * layout.local_batch_size * layout.seq_len
     peaks = _plain_peaks(job) if layout.pp == 1 else _pipeline_peaks(job, pipeline_rank)
     stored = job.stored_width * weights
-    peaks.append(Fullest(stored + temporaries, Use(gradients=(not job.fsdp) * stored, buffers=temporaries)))
+    reduced = job.fsdp * stored - job.plain_experts * job.stored_width * expert_share(job, stages)
+    peaks.append(Fullest(stored + temporaries, Use(gradients=stored - reduced, buffers=temporaries)))
     fullest = max((peak.use for peak in peaks), key=sum)
     parts = {
         "weights": stored,
-        "gradients": fullest.gradients + job.fsdp * stored,
+        "gradients": fullest.gradients + reduced,
         "optimizer": state,
         "activations": fullest.activations + inputs,
         "logits": fullest.logits,

@@ -1,15 +1,16 @@
 """Settings worth trying on a job that the planner has no model of."""
 
+import math
 from collections.abc import Collection
 
-from titan.plan.choices import CHUNKS, LOCAL_BATCH, MODE, REPLICATE, RESHARD, SHARD, Settings
+from titan.plan.choices import CHUNKS, EP, LOCAL_BATCH, MODE, REPLICATE, RESHARD, SHARD, Settings
 from titan.spec.config import JobConfig
 from titan.spec.families import FLAVORS
 from titan.spec.layout import Layout
 from titan.spec.shapes import divisors
 
 
-def nearby_settings(config: JobConfig, layout: Layout, fixed: Collection[str]) -> list[Settings]:
+def nearby_settings(config: JobConfig, layout: Layout, fixed: Collection[str], n_experts: int = 0) -> list[Settings]:
     """Those that spend memory on speed, the boldest first; then those that save memory. Not all need be legal."""
     sizes, own = divisors(layout.global_batch_size // layout.dp), layout.local_batch_size
     larger, smaller = min((n for n in sizes if n > own), default=own), max((n for n in sizes if n < own), default=own)
@@ -18,6 +19,7 @@ def nearby_settings(config: JobConfig, layout: Layout, fixed: Collection[str]) -
     kept: Settings = {RESHARD: "never"}
     copied: Settings = {REPLICATE: layout.dp, SHARD: -1, RESHARD: "default"}
     chunks: list[Settings] = [{CHUNKS: 1}, {CHUNKS: 32}] if config.model.name in FLAVORS else [{}, {}]
+    degrees = divisors(math.gcd(n_experts, layout.expert_shards * layout.ep)) if n_experts else []
     every: list[Settings] = [
         plain | whole | kept | chunks[0],
         plain | whole | copied,
@@ -27,6 +29,7 @@ def nearby_settings(config: JobConfig, layout: Layout, fixed: Collection[str]) -
         whole,
         {LOCAL_BATCH: larger},
         kept,
+        *({EP: degree} for degree in reversed(degrees)),
         {LOCAL_BATCH: smaller},
         {MODE: "full"},
         {MODE: "full", LOCAL_BATCH: 1, REPLICATE: 1, SHARD: -1, RESHARD: "always"} | chunks[1],

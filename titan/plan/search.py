@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from titan.plan.choices import ALL_CHUNKS, CP, MODE, OPTION, PP, REPLICATE, SCHEDULE, SHARD, TP, Choices, Settings
+from titan.plan.choices import ALL_CHUNKS, CP, EP, MODE, OPTION, PP, REPLICATE, SCHEDULE, SHARD, TP, Choices, Settings
 from titan.plan.cluster import Cluster
 from titan.plan.job import BYTES, describe_job
 from titan.plan.predict import Prediction, predict
@@ -32,7 +32,7 @@ class Candidate:
 
 def kind_of(settings: Settings) -> tuple[Any, ...]:
     """Candidates of one kind differ too little to be worth listing both."""
-    return settings[REPLICATE] > 1, *map(settings.get, (TP, CP, PP, SCHEDULE, MODE, OPTION))
+    return settings[REPLICATE] > 1, *map(settings.get, (TP, CP, PP, EP, SCHEDULE, MODE, OPTION))
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,7 @@ class Search:
         # Doubling shows whether any size is enough. Memory does not fall steadily, so then all below it are tried.
         degrees = [setting_of(self.config, key) for key in (TP, CP, PP, REPLICATE, SHARD) if key in self.fixed]
         unit = math.prod(max(degree, 1) for degree in degrees)
+        unit = math.lcm(unit, setting_of(self.config, EP) if EP in self.fixed else 1)
         probes = {*range(1, node)} | {base * 2**power for base in (unit, math.lcm(unit, node)) for power in range(18)}
         return next(filter(fits, sizes)) if any(map(fits, sorted(probes & {*sizes}))) else None
 

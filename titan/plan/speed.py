@@ -1,12 +1,20 @@
 """A step's time: the work of each stage, the communication that it cannot hide, and the pipeline's bubble."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
 from titan.plan import work
 from titan.plan.cluster import Cluster
 from titan.plan.job import PlannedJob
-from titan.plan.units import block_weights, root_weights, stage_weights, vocabulary_weights
+from titan.plan.units import (
+    block_weights,
+    expert_weights,
+    root_weights,
+    stage_weights,
+    stored_weights,
+    vocabulary_weights,
+)
 from titan.plan.work import Rates, Seconds, rates_of
 from titan.spec.pipeline import Stage
 
@@ -24,7 +32,8 @@ def _passes(job: PlannedJob, stage: Stage, rates: Rates) -> list[Seconds]:
         pieces.append((work.embedding(part, job.loss, rates), 1))
     if stage.last:
         pieces.append((work.head(part, job.loss, rates), 1))
-    hooks = job.fsdp * (len(stage.layers) + 1 + stage.first + stage.last) * _HOOK_OPERATORS * rates.operator_s
+    units = len(stage.layers) * (2 if job.shape.n_experts and not job.plain_experts else 1)
+    hooks = job.fsdp * (units + 1 + stage.first + stage.last) * _HOOK_OPERATORS * rates.operator_s
     passes = []
     for side in (0, 1):
         total = Seconds(host=hooks)
@@ -55,12 +64,35 @@ class _Sharding:
         self.first = units[0][1] / weights
         self.again = job.reshards * units[-1][0] * units[-1][1] / weights
         self.copy_out = job.fsdp * weights * ((job.stored_width + width) / job.shards + 2 * width) / rates.streaming
+        self.copies_again = self.again * self.copy_out
         self.copy_in = job.fsdp * weights * (width + wide + 8 / job.shards) / rates.streaming
         self.add = weights * (width + 2 * wide) / rates.streaming
+        self.add_shards = self.add / job.shards
+        if job.shape.n_experts:
+            self._add_experts(job, len(stage.layers), rates)
+
+    def _add_experts(self, job: PlannedJob, layers: int, rates: Rates) -> None:
+        layout, width, wide, size = job.layout, job.slice.width, job.reduce_width, expert_weights(job)
+        shards, per_byte = layout.expert_shards, layers * size / rates.streaming
+        adding = per_byte * (3 * width if job.plain_experts else width + 2 * wide)
+        self.add, self.add_shards = self.add + adding, self.add_shards + adding / shards
+        if job.plain_experts:
+            return
+        seconds, before = partial(rates.cluster.collective_s, fsdp=True), self.gather
+        self.gather += layers * seconds("all_gather", size * width, shards, layout.ep)
+        self.reduce += layers * seconds("reduce_scatter", size * wide, shards, layout.ep)
+        self.replicas += layers * seconds("all_reduce", size * wide / shards, layout.dp_replicate, shards * layout.ep)
+        dense = before / self.gather if self.gather else 1.0
+        self.first, self.again = self.first * dense, job.reshards * (1 - (1 - self.again) * dense)
+        copies = per_byte * ((job.stored_width + width) / shards + 2 * width)
+        self.copies_again += job.reshards * copies
+        self.copy_out += copies
+        self.copy_in += per_byte * (width + wide + 8 / shards)
 
     def exposed(self, communication: float, computation: Seconds, gpu: bool) -> float:
-        """On a CPU the same cores do both, so nothing hides."""
-        return communication - gpu * _OVERLAP * min(communication * (1 - self.first), sum(computation))
+        """On a CPU the same cores do both, so nothing hides. Nor does it behind the experts' use of the links."""
+        beside = sum(computation) - computation.expert_parallel
+        return communication - gpu * _OVERLAP * min(communication * (1 - self.first), beside)
 
 
 def _times_a_step(job: PlannedJob) -> tuple[int, int]:
@@ -77,8 +109,8 @@ def _without_pipeline(job: PlannedJob, rates: Rates) -> Seconds:
     exposed = gathers * fsdp.exposed(fsdp.gather, forward, gpu)
     exposed += (reductions - 1) * fsdp.exposed(in_backward, backward, gpu)
     exposed += fsdp.exposed(in_backward + fsdp.replicas, backward, gpu)
-    copies = gathers * (1 + fsdp.again) * fsdp.copy_out + reductions * fsdp.copy_in
-    copies += (rounds - 1) * fsdp.add / (1 if job.keeps_gradients or not job.fsdp else job.shards)
+    copies = gathers * (fsdp.copy_out + fsdp.copies_again) + reductions * fsdp.copy_in
+    copies += (rounds - 1) * (fsdp.add if job.keeps_gradients or not job.fsdp else fsdp.add_shards)
     return Seconds(memory_traffic=copies, data_parallel=exposed).plus(forward.plus(backward), rounds)
 
 
@@ -122,8 +154,7 @@ def step_seconds(job: PlannedJob, cluster: Cluster) -> Seconds:
     layout = job.layout
     rates = rates_of(cluster, cluster.share(layout.world_size))
     stages = job.stages[:: layout.pp]
-    weights = sum(stage_weights(job, stage) for stage in stages) / job.shards
-    update = work.optimizer(job, weights, sum(len(stage.layers) for stage in stages), rates)
+    update = work.optimizer(job, stored_weights(job, stages), sum(len(stage.layers) for stage in stages), rates)
     # The count of tokens, the gradient's norm and the check for signals each make all ranks meet.
     meetings = 3 * cluster.collective_s("all_reduce", 0, min(layout.world_size, 2 * cluster.ranks_per_node), 1)
     tied = job.shape.tie_embeddings and layout.pp > 1
@@ -147,6 +178,7 @@ def least_seconds(job: PlannedJob, cluster: Cluster) -> float:
     rounds = layout.accumulation * _waiting(job, cluster)
     if layout.pp == 1:
         return rounds * sum(map(sum, _passes(job, job.stages[0], rates)))
-    unsharded = replace(job, layout=replace(layout, dp_replicate=layout.dp, dp_shard=1))
+    lent = layout.ep // math.gcd(layout.ep, layout.cp * layout.tp)
+    unsharded = replace(job, layout=replace(layout, dp_replicate=layout.dp // lent, dp_shard=lent))
     flowing = _pipeline_round(unsharded, rates)[0]
     return rounds * (sum(flowing) - flowing.data_parallel)

@@ -1,6 +1,6 @@
 """A pipeline stage as the units that FSDP gathers and reduces, with their padded sizes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ class Unit(NamedTuple):
     footprint: Footprint
     repeats: int = 1
     forward_only: bool = False  # its backward pass does not gather it again
+    experts: int = 0  # elements of a block's second unit, which lies on the experts' mesh; `gathered` counts both
+    gathered_experts: int = 0
 
 
 def _padded(matrices: Iterable[tuple[int, int]], shards: int) -> int:
@@ -27,7 +29,19 @@ def _padded(matrices: Iterable[tuple[int, int]], shards: int) -> int:
 
 @cache
 def block_weights(shape: DecoderShape, tp: int, shards: int) -> int:
-    return _padded([*layer_weights(shape, tp).values(), (shape.dim, 1), (shape.dim, 1)], shards)
+    """Without its experts."""
+    matrices = layer_weights(shape, tp)
+    vectors = [shape.dim] * (2 + shape.attention_output_bias) + [shape.head_dim] * 2 * shape.qk_norm
+    vectors += [matrices[name][0] for name in ("wq", "wk", "wv") if shape.qkv_bias]
+    return _padded([*matrices.values(), (shape.n_experts, shape.dim), *((size, 1) for size in vectors)], shards)
+
+
+def expert_weights(job: PlannedJob) -> int:
+    """Of one block's experts on an expert-parallel rank, before FSDP shards them."""
+    if not (own := job.slice.own_experts):
+        return 0
+    dim, ffn = job.shape.dim, job.shape.ffn_dim
+    return _padded([(own * 2 * ffn, dim), (own * dim, ffn)], job.layout.expert_shards)
 
 
 def vocabulary_weights(job: PlannedJob) -> int:
@@ -46,18 +60,32 @@ def root_unit(job: PlannedJob, stage: Stage) -> Unit:
 
 
 def stage_weights(job: PlannedJob, stage: Stage) -> int:
+    """Without the experts."""
     ends = 0 if job.shape.tie_embeddings else stage.first + stage.last
     blocks = len(stage.layers) * block_weights(job.shape, job.layout.tp, job.shards)
     return blocks + ends * vocabulary_weights(job) + root_weights(job, stage)
+
+
+def expert_share(job: PlannedJob, stages: Iterable[Stage]) -> float:
+    """The weights of experts that a rank stores."""
+    return sum(len(stage.layers) for stage in stages) * expert_weights(job) / job.layout.expert_shards
+
+
+def stored_weights(job: PlannedJob, stages: Sequence[Stage]) -> float:
+    """All that a rank stores."""
+    return sum(stage_weights(job, stage) for stage in stages) / job.shards + expert_share(job, stages)
 
 
 def stage_units(job: PlannedJob, stage: Stage) -> list[Unit]:
     part, budget = job.slice, job.config.activation_checkpoint.memory_budget
     weights = block_weights(job.shape, part.tp, job.shards)
     largest = max(rows * columns for rows, columns in part.matmuls.values())
+    experts = expert_weights(job)
+    largest, of_experts = max(largest, experts * 2 // 3), (not job.plain_experts) * experts * part.width
 
     def block(kind: str) -> Unit:
-        return Unit(weights, weights * job.gather_width, largest, footprints.block(part, kind, budget))
+        gathered, footprint = weights * job.gather_width + of_experts, footprints.block(part, kind, budget)
+        return Unit(weights, gathered, largest, footprint, experts=experts, gathered_experts=of_experts)
 
     def one_by_one(layers: range) -> list[Unit]:
         return [kinds[recomputed if (layer + 1) % every == 0 else "none"] for layer in layers]

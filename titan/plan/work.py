@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 from titan.plan.cluster import Cluster
 from titan.plan.exchanges import Transfer, block_transfers
-from titan.plan.job import WAYS, LossSlice, PlannedJob, Slice, layer_weights
+from titan.plan.job import LossSlice, PlannedJob, Slice, layer_weights
+from titan.spec.shapes import attended_keys
 
 # The best float8 matmul on an H100 is 1.77 times the best bfloat16 one, where the datasheet says 2.
 _FLOAT8_SHARE = 0.88
@@ -16,6 +17,11 @@ _TILE, _SOFTMAX_CHANNELS_GPU, _SOFTMAX_CHANNELS_CPU = 128, 64, 16
 _FRESH_PAGES_BYTES = 32 * 2**20
 # Of a tensor-parallel collective that runs beside a matmul on a GPU, the share that is hidden.
 _TP_OVERLAP = 0.5
+# Assumed for a GPU: FlexAttention and grouped matmuls, as shares of the causal kernel's and of a plain matmul's rate;
+# and how many times slower than bfloat16 the router's float32 is, which has no tensor cores.
+_FLEX_SHARE, _GROUPED_SHARE, _FLOAT32_COST = 0.8, 0.85, 16
+# After reading the counts of an exchange, the host makes this many calls before the GPU has work again.
+_STALL_OPERATORS = 10
 _ENDS = ("reduce_scatter", "all_gather")  # tensor parallelism's way back onto the residual stream, and off it
 
 
@@ -28,6 +34,7 @@ class Seconds(NamedTuple):
     host: float = 0.0
     tensor_parallel: float = 0.0
     context_parallel: float = 0.0
+    expert_parallel: float = 0.0
     data_parallel: float = 0.0
     pipeline: float = 0.0
 
@@ -65,15 +72,18 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
         for name, size in part.matmuls.items()
     }
     shape, cluster = part.shape, rates.cluster
-    scores = part.tokens * shape.n_heads / part.tp * (part.seq_len + min(_TILE, part.seq_len)) / 2
+    matmuls |= _expert_matmuls(part, rates)
+    scores = part.tokens * shape.n_heads / part.tp * _paid_keys(part)
     softmax = _SOFTMAX_CHANNELS_GPU if part.gpu else _SOFTMAX_CHANNELS_CPU
     attention = 4 * scores * (shape.head_dim + softmax) * 128 / (128 + softmax) / rates.attention
     exposed = [
         sum(_exposed_s(transfer, part, matmuls, cluster) for transfer in transfers)
         for transfers in block_transfers(part, recomputation)
     ]
-    traded = (part.stream + 2 * part.keys, part.stream)
+    traded = (part.queries + 2 * part.keys, part.queries)
     exchange = sum(cluster.collective_s("all_to_all", size, part.cp, part.tp) for size in traded)
+    rows = 2 * cluster.expert_exchange_s(part.routed, part.ep)
+    counts = cluster.expert_exchange_s(0, part.ep) + (part.ep > 1 and part.gpu) * _STALL_OPERATORS * rates.operator_s
     traffic, operators = _traffic(part), _operators(part)
     forward, backward = (
         Seconds(
@@ -83,21 +93,49 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
             host=operators[side] * rates.operator_s,
             tensor_parallel=exposed[side],
             context_parallel=exchange,
+            expert_parallel=rows + counts * (side == 0),
         )
         for side, (products, attentions) in enumerate([(1, 1), (2, 2.5)])
     )
     if recomputation == "none":
         return forward, backward
-    if recomputation in ("full", "memory_budget"):  # it stops before the last matmul, whose result nothing needs
-        again = forward.plus(Seconds(matmul=matmuls["w2"]), -1)._replace(tensor_parallel=exposed[2])
+    if recomputation in ("full", "memory_budget"):
+        # It stops before a dense block's last matmul. The experts' results are needed for the router's gradient.
+        again = forward.plus(Seconds(matmul=0 if shape.n_experts else matmuls["w2"]), -1)
+        again = again._replace(tensor_parallel=exposed[2], expert_parallel=rows)
         return forward, backward.plus(again, 1 if recomputation == "full" else 1 - budget)
     # The compiler skips a matmul whose result is kept in another form.
-    skipped = {"wo": part.fused and part.tp > 1, "wk": part.fused and part.cp > 1, "w3": False}
+    skipped = {"wo": part.fused and part.tp > 1, "wk": part.fused and part.cp > 1}
+    skipped["w13" if shape.n_experts else "w3"] = False
     skipped["wk"] |= part.exchanges[0].joined_forward
     redone = sum(matmuls[name] for name in skipped if recomputation == "op" and not skipped[name])
     policy = Seconds(host=0 if part.fused else 4 * forward.host)  # in eager mode, Python decides on every operator
     again = Seconds(matmul=redone, memory_traffic=forward.memory_traffic, host=forward.host, tensor_parallel=exposed[2])
     return forward.plus(policy), backward.plus(again).plus(policy)
+
+
+def _paid_keys(part: Slice) -> float:
+    """For the mean query, with the masked ones that its kernel computes."""
+    seq, window, (blocks, size) = part.seq_len, part.window, part.band
+    if not window:
+        return (seq + min(_TILE, seq)) / 2
+    if part.gpu:  # tiles are cut at both edges of the window
+        return (attended_keys(seq, window, causal=True) + min(_TILE, seq) * (1 - window / seq / 2)) / _FLEX_SHARE
+    return (window * (window + min(_TILE, window)) / 2 + blocks * size * (window + size)) / seq
+
+
+def _expert_matmuls(part: Slice, rates: Rates) -> dict[str, float]:
+    """With balanced routing. On a GPU, an expert's last tile of rows is half empty."""
+    if not (own := part.own_experts):
+        return {}
+    shape, rows = part.shape, part.expert_rows / own + part.gpu * _TILE / 2
+    count, narrow = own / (_GROUPED_SHARE if part.gpu else 1), part.gpu and part.width < 4
+    router = rates.matmul_s(part.tokens / part.tp, shape.n_experts * (_FLOAT32_COST if narrow else 1), shape.dim, 4)
+    return {
+        "router": router,
+        "w13": count * rates.matmul_s(rows, 2 * shape.ffn_dim, shape.dim, part.width),
+        "w2": count * rates.matmul_s(rows, shape.dim, shape.ffn_dim, part.width),
+    }
 
 
 def _exposed_s(transfer: Transfer, part: Slice, matmuls: dict[str, float], cluster: Cluster) -> float:
@@ -109,13 +147,15 @@ def _exposed_s(transfer: Transfer, part: Slice, matmuls: dict[str, float], clust
 def _traffic(part: Slice) -> tuple[float, float]:
     """Bytes read and written outside matmuls and attention, forward and backward."""
     stream, gathered, gate = part.stream, part.gathered, part.gate
-    rotated = stream + part.projected_keys
-    both: float = 8 * (stream + part.keys) * (part.cp > 1)  # each exchanged tensor is rearranged on both sides
+    rotated = part.queries + part.projected_keys
+    both: float = 8 * (part.queries + part.keys) * (part.cp > 1)  # each exchanged tensor is rearranged on both sides
     quantized = [size for name, size in part.matmuls.items() if name in part.float8]
     elements = sum(part.tokens * (rows + columns) + rows * columns for rows, columns in quantized)
     both += elements * (3 if part.fused else 20) * (2 if part.rowwise_float8 else 1)  # a scale, then a cast
-    forward = backward = both
-    for layers, way in zip(WAYS, part.exchanges, strict=True):
+    forward, backward = (
+        both + heads + rows for heads, rows in zip(_head_traffic(part), _row_traffic(part), strict=True)
+    )
+    for layers, way in zip(part.ways, part.exchanges, strict=True):
         joining = 2 * part.width * sum(math.prod(part.matmuls[name]) for name in layers)
         # Layers that share an input and are not joined each have a gradient for it, to be added up.
         adding = (len(layers) if part.fused else 3 * (len(layers) - 1)) * gathered * (len(layers) > 1)
@@ -128,9 +168,35 @@ def _traffic(part: Slice) -> tuple[float, float]:
     return forward + rope + (6 + norms[0]) * stream + 5 * gate, backward + rope + (12 + norms[1]) * stream + 9 * gate
 
 
+def _head_traffic(part: Slice) -> tuple[float, float]:
+    """Of the biases, the norms of queries and keys, and a CPU's blocks within a window."""
+    shape, normed, (blocks, size) = part.shape, part.queries + part.projected_keys, part.band
+    biased = shape.qkv_bias * (normed + part.projected_keys) + shape.attention_output_bias * part.stream
+    norms = (1, 3) if part.fused else (2, 5) if part.gpu else (7, 22)
+    band = 4 * blocks * (size * part.queries + (part.window + size) * part.keys) / part.seq_len
+    forward = (not part.fused) * 2 * biased + shape.qk_norm * norms[0] * normed + band
+    return forward, biased + shape.qk_norm * norms[1] * normed + 2 * band
+
+
+def _row_traffic(part: Slice) -> tuple[float, float]:
+    """Of routing, and of taking the rows to their experts and back."""
+    if not (own := part.own_experts):
+        return 0, 0
+    shape, wide = part.shape, 4 / part.width
+    routing = 2 * wide * part.stream + 24 * part.tokens / part.tp * shape.n_experts
+    regrouping = 4 * (part.ep > 1 and own > 1)
+    moves = (3, 4) if part.fused else (5 + 2 * wide, 7 + 5 * wide)
+    zeroing = part.gpu * 2 * own * shape.ffn_weights * part.width  # a pass over the gradients, for empty experts
+    forward, backward = (routing + (regrouping + passes) * part.routed for passes in moves)
+    return forward, backward + zeroing
+
+
 def _operators(part: Slice) -> tuple[float, float]:
     """Calls that the host makes, forward and backward. A collective counts as ten."""
     more = 40 * (part.tp > 1) + 20 * (part.cp > 1) + len(part.float8) * (4 if part.fused else 40)
+    more += (part.shape.qk_norm * 4 + part.shape.qkv_bias * 3) * (not part.fused) + 20 * (part.band[0] > 0)
+    if part.own_experts:  # a CPU multiplies for one expert at a time
+        more += (20 if part.fused else 50) + 50 * (part.ep > 1) + (not part.gpu) * 4 * part.own_experts
     return (25 + more, 40 + more) if part.fused else (60 + more, 100 + more)
 
 
@@ -185,6 +251,11 @@ def optimizer(job: PlannedJob, weights: float, layers: int, rates: Rates) -> Sec
     # every replica. The largest matrices come first, and a round lasts as long as its largest.
     sizes = sorted((sorted(size) for size in layer_weights(shape, 1).values()), key=math.prod, reverse=True)
     ranks = job.layout.world_size // job.layout.pp
+    if shape.n_experts:  # each rank takes the matrices that it has rows of
+        short, long = sorted((shape.dim, shape.ffn_dim))
+        matrices = layers * math.ceil(3 * job.slice.own_experts / job.layout.expert_shards)
+        arithmetic = 5 * (4 * short**2 * long + 2 * short**3) / rates.matmul
+        step = step.plus(Seconds(matmul=arithmetic, host=20 * rates.operator_s), matrices)
     for start in range(0, len(sizes) * layers, ranks):
         short, long = sizes[start // layers]
         matrix = short * long * (job.slice.width if job.slice.gpu else 4)

@@ -20,10 +20,15 @@ from titan.spec.toml import as_toml
 
 _SWEEP_STEPS = 20
 _NOT_ON_FAKE_TENSORS = ("checkpoint.enable", "model.document_masking", ASYNC)  # none changes the predicted memory
+_BALANCED = (
+    "routing is taken to be balanced, as with debug.moe_force_load_balance; under expert parallelism a rank whose "
+    "experts get more rows needs more memory, and the others wait for it"
+)
 _COSTS = {
     "memory_traffic": "memory traffic",
     "tensor_parallel": "TP",
     "context_parallel": "CP",
+    "expert_parallel": "all-to-all",
     "data_parallel": "FSDP",
 }
 
@@ -79,6 +84,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
     cluster, ranks = first.cluster, first.job.layout.world_size
     return {
         "predicted": True,
+        "parameters": first.job.shape.parameters,
+        "active_parameters": first.job.shape.active_parameters,
+        "assumptions": _assumptions(plan),
         "device": cluster.name,
         "gpus": ranks,
         "gpus_per_node": cluster.ranks_per_node,
@@ -113,6 +121,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
             for candidate in plan.candidates
         ],
     }
+
+
+def _assumptions(plan: Plan) -> list[str]:
+    whole = "attention is counted over whole sequences; with model.document_masking it is faster"
+    routes = plan.candidates[0].prediction.job.shape.n_experts > 0
+    return [whole] * plan.config.model.document_masking + [_BALANCED] * routes
 
 
 def _ranked_costs(prediction: Prediction) -> list[tuple[str, float]]:
@@ -164,11 +178,12 @@ def _numbered(rows: list[dict[str, str]]) -> Table:
 def as_blocks(plan: Plan) -> list[Block]:
     predictions = [candidate.prediction for candidate in plan.candidates]
     first = predictions[0]
-    cluster, layout = first.cluster, first.job.layout
+    cluster, layout, shape = first.cluster, first.job.layout, first.job.shape
+    size = f"{shape.parameters:,} parameters" + f" ({shape.active_parameters:,} active)" * (shape.n_experts > 0)
     usable = f"{cluster.usable_bytes(layout.world_size) / GIB:,.1f} GiB, {USABLE_MEMORY:.0%} of a rank's memory"
     blocks: list[Block] = [
         Paragraph(
-            f"Predicted for {first.job.shape.parameters:,} parameters on {layout.world_size:,} x {cluster.name} "
+            f"Predicted for {size} on {layout.world_size:,} x {cluster.name} "
             f"({cluster.ranks_per_node} a node), at {layout.global_batch_size:,} x {layout.seq_len:,} tokens a step"
             + (f" and {plan.tokens:,.0f} in all" if plan.tokens else "")
             + f". From: {'; '.join(cluster.notes)}."
@@ -180,8 +195,8 @@ def as_blocks(plan: Plan) -> list[Block]:
         words = [plan.words(candidate) or "(the config as it is)" for candidate in plan.candidates]
         blocks.append(Table(["", "Overrides"], [[str(number), text] for number, text in enumerate(words, 1)]))
     blocks += [Paragraph(f"Warning: {text}.") for text in fit_warnings(cluster)]
-    if plan.config.model.document_masking:
-        blocks.append(Items(["attention is counted over whole sequences; with model.document_masking it is faster"]))
+    if assumptions := _assumptions(plan):
+        blocks.append(Items(assumptions))
     if not first.fits:
         return [*blocks, Paragraph(_no_fit(plan, usable))]
     ending = f"{'These fit' if len(predictions) > 1 else 'It fits'} in {usable}."

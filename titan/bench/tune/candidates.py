@@ -20,9 +20,9 @@ from titan.results.tuning import Entry
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.layout import keeps_weights
+from titan.spec.layout import Layout, keeps_weights
 from titan.spec.load import changed, setting_of
-from titan.spec.shapes import DecoderShape, Shape, divisors
+from titan.spec.shapes import DecoderShape, Shape, divisors, has_experts
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,13 @@ class TunedJob:
     ranks: int
     device: str
     fixed: Collection[str] = ()  # keys that no candidate changes
+
+    @property
+    def n_experts(self) -> int:
+        return self.shape.n_experts if has_experts(self.shape) else 0
+
+    def keeps_weights(self, config: JobConfig, layout: Layout) -> bool:
+        return keeps_weights(config.parallelism, config.training, layout, self.n_experts > 0)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ def find_candidates(job: TunedJob, top: int, cluster: Cluster | None, folder: Pa
         cluster, unplanned = None, str(error).partition(";")[0]
     current = _entry(job, {}, cluster)
     found = {_work(job, current): current}
-    for settings in (*planned, *nearby_settings(job.config, current.layout, job.fixed)):
+    for settings in (*planned, *nearby_settings(job.config, current.layout, job.fixed, job.n_experts)):
         with suppress(ConfigError):
             entry = _entry(job, settings, cluster)
             found.setdefault(_work(job, entry), entry)
@@ -103,7 +110,7 @@ def _entry(job: TunedJob, settings: Settings, cluster: Cluster | None) -> Entry:
     kind = recomputing.selective_ac_option if recomputing.mode == "selective" else recomputing.mode
     kind = "full" if kind == "1" else f"1 layer in {kind}" if kind.isdecimal() else kind
     entry = Entry("current", own, check_job(config, job.ranks, job.shape), kind)
-    if len({keeps_weights(one.parallelism, one.training, entry.layout) for one in (config, job.config)}) == 1:
+    if len({job.keeps_weights(one, entry.layout) for one in (config, job.config)}) == 1:
         own.pop(RESHARD, None)  # in this layout the user's own policy does the same
     if cluster and isinstance(job.shape, DecoderShape):
         with suppress(InputError):  # the user's own schedule may be one that it has no model of
@@ -118,5 +125,6 @@ def _work(job: TunedJob, entry: Entry) -> tuple[object, ...]:
     config, layout = changed(job.config, entry.settings), entry.layout
     own = config.parallelism
     pipeline = layout.pp > 1 and (own.pipeline_parallel_schedule, own.pipeline_parallel_microbatch_size)
-    keeps = layout.dp * layout.cp > 1 and keeps_weights(own, config.training, layout)
+    shared = layout.dp * layout.cp > 1 or (job.n_experts > 0 and layout.expert_shards > 1)
+    keeps = shared and job.keeps_weights(config, layout)
     return layout, entry.recomputation, config.training.loss_chunks, pipeline, keeps
