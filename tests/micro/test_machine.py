@@ -30,6 +30,7 @@ def test_bus_bandwidth_counts_what_a_ring_sends():
     # Each of 8 ranks passes on 7 shards of 100 bytes, and for all-reduce does so twice.
     assert bus_bytes_per_s("all_gather", 800, 8, 2) == bus_bytes_per_s("reduce_scatter", 800, 8, 2) == 700 / 2
     assert bus_bytes_per_s("all_reduce", 800, 8, 2) == 1400 / 2
+    assert bus_bytes_per_s("all_to_all", 800, 8, 2) == 700 / 2  # a rank keeps one shard of its own
 
 
 @pytest.mark.slow
@@ -43,6 +44,6 @@ def test_two_ranks_measure_the_machine(tmp_path, capfd):
     assert all(one["matmul_flops_per_s"] > 0 and one["memory_bytes_per_s"] > 0 for one in record.summary["ranks"])
     rows = {(row["collective"], row["bytes"]): row for row in record.summary["collectives"]}
     assert rows.keys() == {
-        (name, 2**n) for name in ("all_reduce", "all_gather", "reduce_scatter") for n in (14, 17, 20)
+        (name, 2**n) for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all") for n in (14, 17, 20)
     }
     assert rows["all_reduce", 2**20]["bus_bytes_per_s"] * rows["all_reduce", 2**20]["seconds"] == pytest.approx(2**20)

@@ -140,6 +140,13 @@ def test_the_word_models_give_their_shapes_too(alone, preset, layer):
     assert summary["parameters"] == 2 * 50 * 200 + sum(p.numel() for p in layer.parameters())
 
 
+@pytest.mark.parametrize(("name", "of_experts"), [("AdamW", 2), ("Muon", 8 * 3)])
+def test_experts_are_stacked_as_in_the_trainer_and_muon_takes_each_matrix(alone, name, of_experts):
+    config = config_of(name, **{"model.name": "mixtral"})
+    summary = time_optimizer(config, alone).summary
+    assert (summary["parameters"], summary["tensors"]) == (PARAMETERS + 7 * 3 * 12 * 8 + 8 * 8, 10 + of_experts)
+
+
 def test_an_option_that_the_optimizer_lacks_is_a_skip(alone):
     with pytest.raises(Skip, match=r"Rprop of torch .* has no amsgrad option"):
         time_optimizer(config_of("Rprop", "amsgrad"), alone)

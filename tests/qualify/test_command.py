@@ -173,6 +173,24 @@ def test_jobs_grow_with_the_same_work_for_each_rank(config, overrides, nproc, no
     assert all(work_of(job) == work_of(jobs[-1]) for job in jobs)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "degrees"),
+    [
+        ({}, {1: 1, 2: 2, 4: 4, 8: 8, 16: 8}),
+        ({"parallelism.tensor_parallel_degree": 2, "parallelism.expert_parallel_degree": 16}, {2: 2, 4: 4, 8: 8, 16: 16}),
+        ({"parallelism.pipeline_parallel_degree": 2}, {2: 1, 4: 2, 8: 4, 16: 8}),
+    ],
+)  # fmt: skip
+def test_the_expert_degree_grows_with_the_job_and_routing_is_balanced(overrides, degrees):
+    jobs = growing_jobs(whole_job("qwen3_30b_a3b", overrides, 8, 2, gpu=True))
+    layouts = [resolve_layout(config_of(job), job.nproc * job.nodes) for job in jobs]
+    assert {one.world_size: one.ep for one in layouts} == degrees
+    assert len({one.tokens_per_step / one.world_size for one in layouts}) == 1
+    assert all(config_of(job).debug.moe_force_load_balance for job in jobs)
+    learned = whole_job("qwen3_30b_a3b", overrides | {"debug.moe_force_load_balance": False}, 8, 2, gpu=True)
+    assert work_of(jobs[-1]).keys() - work_of(learned).keys() == {"debug.moe_force_load_balance"}
+
+
 def stand_ins(folder, **bodies):
     for name, body in bodies.items():
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")

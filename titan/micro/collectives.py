@@ -17,7 +17,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def bus_bytes_per_s(collective: str, message_bytes: int, ranks: int, seconds: float) -> float:
-    """What each link of a ring carries. `message_bytes` is the whole buffer, not one rank's shard."""
+    """What each rank's link carries. `message_bytes` is the whole buffer, not one rank's shard."""
     trips = 2 if collective == "all_reduce" else 1
     return trips * (ranks - 1) / ranks * message_bytes / seconds
 
@@ -30,10 +30,12 @@ def collective(
     # Zeros, since sums of anything else would overflow over the repeats.
     shard = torch.zeros(max(message_bytes // 4 // size, 1), device=device)
     whole = shard.repeat(size)
+    arrived = torch.empty_like(whole) if name == "all_to_all" else None
     operations: dict[str, Callable[[], object]] = {
         "all_reduce": lambda: dist.all_reduce(whole, group=group),
         "all_gather": lambda: _all_gather(whole, shard, group),
         "reduce_scatter": lambda: _reduce_scatter(shard, whole, group=group),
+        "all_to_all": lambda: dist.all_to_all_single(arrived, whole, group=group),
     }
     return operations[name], whole.nbytes
 

@@ -16,6 +16,7 @@ from titan import torch_private
 from titan.micro.steps import Measurement, Skip, summarize, time_windows, warm_up
 from titan.micro.timing import seconds_per_call
 from titan.micro.updates import UpdateCheck, sample
+from titan.models.experts import stacked_matrices
 from titan.runtime.world import World
 from titan.spec.micro import MicroCompile, OptimizerConfig, Variant
 from titan.spec.model import model_shape
@@ -59,10 +60,17 @@ def check_support(variant: Variant, world: World) -> None:
         raise
 
 
-def parameter_shapes(shape: Shape) -> dict[str, torch.Size]:
+def parameter_shapes(shape: Shape, by_matrix: bool = False) -> dict[str, torch.Size]:
+    """Experts are stacked, as the trainer stores them. `by_matrix` takes them apart, as its Muon does."""
     assert not isinstance(shape, CustomShape)
     model, _ = plain_model(shape)
-    return {name: parameter.shape for name, parameter in model.named_parameters()}
+    shapes: dict[str, torch.Size] = {}
+    for name, parameter in model.named_parameters():
+        if by_matrix and (count := stacked_matrices(shape, name)):
+            shapes |= {f"{name}.{number}": matrix.shape for number, matrix in enumerate(parameter.chunk(count))}
+        else:
+            shapes[name] = parameter.shape
+    return shapes
 
 
 def random_parameters(shapes: dict[str, torch.Size], world: World, variant: Variant) -> dict[str, nn.Parameter]:
@@ -134,7 +142,7 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 def time_optimizer(config: OptimizerConfig, world: World) -> Measurement:
     check_support(config.optimizer, world)
     shape = model_shape(config.model)
-    shapes = parameter_shapes(shape)
+    shapes = parameter_shapes(shape, by_matrix=config.optimizer.name == "Muon")
     stepper = Stepper(random_parameters(shapes, world, config.optimizer), config.optimizer, config.compile)
     graphs = _compiled_graphs()
     warmup_s, steps = warm_up(stepper.step, world, config.timing, stepper.after_window)

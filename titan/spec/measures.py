@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel, Field, PositiveFloat
 
 MIB = 2**20
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 SCOPES = {"within_nodes": "within nodes", "between_nodes": "between nodes", "all_ranks": "over all ranks"}
 
 

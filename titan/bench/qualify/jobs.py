@@ -1,5 +1,6 @@
 """The training job of a qualification, at growing rank counts with the same work for each rank."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,12 +21,16 @@ _MEASURING = {
     "profiling.enable_profiling": False,
     "profiling.enable_memory_snapshot": False,
 }
+_EXPERT_DEGREE, _BALANCE = "parallelism.expert_parallel_degree", "debug.moe_force_load_balance"
 _SIZE_KEYS = ("training.steps", "training.global_batch_size", "parallelism.data_parallel_")
 
 
 def whole_job(config: str | None, overrides: Mapping[str, Any], nproc: int, nodes: int, gpu: bool) -> BenchJob:
     ours = _MEASURING | ({} if config else {"training.global_batch_size": -1})
-    return BenchJob(config or ("llama_1b" if gpu else "debug_model"), ours | dict(overrides), nproc, nodes)
+    name = config or ("llama_1b" if gpu else "debug_model")
+    if load_config(name, overrides).parallelism.expert_parallel_degree > 1:
+        ours[_BALANCE] = True  # or a rank's work would depend on what the router has learnt
+    return BenchJob(name, ours | dict(overrides), nproc, nodes)
 
 
 def config_of(job: BenchJob) -> JobConfig:
@@ -33,7 +38,7 @@ def config_of(job: BenchJob) -> JobConfig:
 
 
 def growing_jobs(whole: BenchJob) -> list[BenchJob]:
-    """Data parallelism doubles, within a node and then over nodes, up to the whole job."""
+    """Data parallelism doubles, within a node and then over nodes, up to the whole job. So does the expert degree."""
     layout = resolve_layout(config_of(whole), whole.nproc * whole.nodes)
     replica = layout.world_size // layout.dp
     counts = {count << power for count in (replica, whole.nproc) for power in range(layout.world_size.bit_length())}
@@ -48,6 +53,8 @@ def growing_jobs(whole: BenchJob) -> list[BenchJob]:
             "training.local_batch_size": layout.local_batch_size,
             "training.global_batch_size": layout.global_batch_size // layout.dp * dp,
         }
+        if layout.ep > 1:
+            sizes[_EXPERT_DEGREE] = math.gcd(layout.ep, shard * layout.cp * layout.tp)
         job = BenchJob(
             whole.config, {**whole.overrides, **sizes}, min(count, whole.nproc), max(count // whole.nproc, 1)
         )
@@ -68,4 +75,5 @@ def work_of(job: BenchJob) -> dict[str, Any]:
     # Defaults are left out, so that a key which a later titan adds does not set its records apart.
     changed = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
     kept = {key: value for key, value in changed.items() if not key.startswith(_SIZE_KEYS) and "_path" not in key}
+    kept |= {_BALANCE: True} if config.debug.moe_force_load_balance else {}
     return kept | {"sequences a step and data-parallel rank": layout.global_batch_size // layout.dp}
