@@ -143,7 +143,7 @@ def test_rows_are_combined_without_adding_in_place():
 
     layer, x = randomized(MixtureOfExperts(shape_of(16, 8))), torch.randn(32, 8, requires_grad=True)
     with Scatters():
-        out, (balance, _) = layer(x, 16)
+        out, _ = layer(x, 16)
         grads = torch.autograd.grad(out.sum(), [x, *layer.experts.parameters()])
     assert all(grad.abs().sum() > 0 for grad in grads)
 

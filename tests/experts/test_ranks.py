@@ -56,7 +56,8 @@ def with_empty_experts(world):
     """A compiled run whose routing changes, until at step 3 every token goes to expert 0 and rank 1 gets nothing."""
     torch._dynamo.reset()
     compile_counters.clear()
-    trainer = trainer_of(world, "moe+ep+traced+full", {"model.n_active_experts": 1, "model.n_layers": 1})
+    one = {"model.n_active_experts": 1, "model.n_layers": 1, "compile.components": ["model"]}
+    trainer = trainer_of(world, "moe+ep+traced+full", one)
     shards = {shard.name: shard for shard in trainer.model.shards}
     loads = [trainer.train_step(next(trainer.loader)).routing[0, 1:].tolist() for _ in range(2)]
     for name in ("tok_embeddings.weight", "layers.0.ffn_norm.weight"):
@@ -90,9 +91,9 @@ def traffic_of_a_step(world, case):
     """The rows of each exchange, the copies to the host, and the other collectives by group."""
     trainer, rows, copies = trainer_of(world, case), [], []
     batch = next(trainer.loader)
-    with Watch() as watch, counting(expert, "all_to_all_op", rows, lambda x, *_: len(x)):
-        with counting(torch.Tensor, "cpu", copies):
-            trainer.train_step(batch)
+    exchanges = counting(expert, "all_to_all_op", rows, lambda x, *_: len(x))
+    with Watch() as watch, exchanges, counting(torch.Tensor, "cpu", copies):
+        trainer.train_step(batch)
     return rows, len(copies), {group for group, _ in watch.traffic.table()}, watch.readers
 
 

@@ -1,5 +1,5 @@
-"""The shape table: every model that titan knows by name. A family of decoders is a row here, and a table of weight
-names in `workloads/hf/names.py`.
+"""The shape table: every model that titan knows by name. A family of decoders is a row here, and one each in
+`workloads/hf/dialects.py` and `names.py`.
 """
 
 from dataclasses import replace

@@ -80,8 +80,9 @@ class DecoderShape:
     def resized(self, **changes: Any) -> Self:
         """Heads that shared out the width still do, and a model that loses its experts loses their settings."""
         follows: dict[str, Any] = {"head_dim": 0} if self.attention_dim == self.dim else {}
-        dense = {"n_active_experts": 0, "moe_aux_loss_weight": 0.0} if changes.get("n_experts") == 0 else {}
-        return replace(self, **follows | changes | dense)
+        if changes.get("n_experts") == 0:
+            changes |= {"n_active_experts": 0, "moe_aux_loss_weight": 0.0}
+        return replace(self, **follows | changes)
 
     @property
     def attention_dim(self) -> int:

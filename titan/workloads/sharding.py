@@ -81,7 +81,8 @@ def split_context(model: Decoder, group: dist.ProcessGroup) -> None:
 
 def split_experts(model: Decoder, mesh: Mesh) -> dict[str, int]:
     """An expert is never cut: each tensor-parallel rank routes its own slice of the tokens."""
-    layout, dims = mesh.layout, {}
+    layout = mesh.layout
+    dims: dict[str, int] = {}
     for path, layer in list(model.named_modules()):
         if not isinstance(layer, MixtureOfExperts):
             continue

@@ -8,6 +8,7 @@ import torch
 from titan.models.decoder import Decoder, initial_std
 from titan.models.rope import rope_table
 from titan.spec.config import JobConfig
+from titan.spec.errors import ConfigError
 from titan.spec.families import DEFAULT_NAME
 from titan.spec.load import changed
 from titan.spec.model import flavor_shape
@@ -16,6 +17,11 @@ from titan.spec.model import flavor_shape
 def build_decoder(config: JobConfig, name: str = DEFAULT_NAME) -> Any:
     """The model that `model.name = name` would train, on the meta device. Unchanged, it gives the same losses."""
     shape = flavor_shape(changed(config, {"model.name": name}).model)
+    if shape.n_experts:  # a user's module would get neither expert parallelism nor safe recomputation
+        raise ConfigError(
+            f"build_decoder makes dense models, and this {name} has {shape.n_experts} experts; "
+            f'set model.n_experts=0, or train it unchanged with model.name="{name}"'
+        )
     with torch.device("meta"):
         model = Decoder(shape, None, config.training.loss_chunks, "sdpa")
     with torch.device("cpu"):
