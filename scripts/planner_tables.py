@@ -127,6 +127,16 @@ def published() -> list[Block]:
     return [Table(["Hardware", "Run", "Throughput error", "Held out", "Memory error", "Held out"], rows)]
 
 
+def published_experts() -> list[Block]:
+    cluster, rows = describe_cluster("h100", ByHand()), []
+    for row in read_toml(DATA / "published_experts.toml")["rows"]:
+        one = predict(job_of(row), cluster)
+        speed, theirs = one.tokens_per_s_per_device, row["tokens_per_s"]
+        figures = [f"{theirs:,}", f"{speed:,.0f}", f"{speed / theirs - 1:+.1%}"]
+        rows.append([row["name"], layout_text(one), *figures, f"{one.seconds.expert_parallel / one.step_time_s:.0%}"])
+    return [Table(["Run", "Layout", "Published tokens/s/GPU", "Predicted", "Difference", "All-to-all's share"], rows)]
+
+
 def one_h100() -> list[Block]:
     cluster, rows = describe_cluster("h100", ByHand()), []
     for row in measured("h100"):
@@ -174,5 +184,5 @@ def cpu_times() -> list[Block]:
 
 
 BLOCKS: dict[str, Callable[[], list[Block]]] = {
-    one.__name__: one for one in (scaling, one_h100, tensor_memory, published, cpu_times)
+    one.__name__: one for one in (scaling, one_h100, tensor_memory, published, published_experts, cpu_times)
 }
