@@ -65,7 +65,7 @@ def test_outputs_balance_and_gradients_are_those_of_a_loop_over_tokens(experts, 
     active = min(active, experts)
     layer = randomized(MixtureOfExperts(shape_of(experts, active, ffn_dim=ffn_dim)), seed).double()
     x = torch.randn(batch * seq, 8, dtype=torch.float64, requires_grad=True)
-    out, (balance, rows) = layer(x, seq)
+    out, (_, balance, rows) = layer(x, seq)
     expected, expected_balance = by_hand(layer, x, seq, active)
     assert_close((out, balance), (expected, expected_balance))
     assert rows.sum() == batch * seq * active
@@ -77,28 +77,28 @@ def test_outputs_balance_and_gradients_are_those_of_a_loop_over_tokens(experts, 
 @pytest.mark.parametrize(("renormalize", "weights"), [(True, [4 / 7, 3 / 7]), (False, [0.4, 0.3])])
 def test_the_chosen_probabilities_are_the_weights(renormalize, weights):
     x = F.pad(torch.tensor([[0.2, 0.4, 0.1, 0.3]]).log(), (0, 4))
-    choices, found, _ = certain_router(4, 2, moe_renormalize=renormalize)(x, 1)
+    found, (choices, *_) = certain_router(4, 2, moe_renormalize=renormalize)(x, 1)
     assert choices.tolist() == [[1, 3]] and found[0].tolist() == pytest.approx(weights)
 
 
 def test_the_router_computes_in_float32_under_bfloat16():
     router = Router(shape_of(2, 1)).bfloat16()
     router.weight.data = torch.tensor([[1, 0] + [0] * 6, [1, 2**-10] + [0] * 6]).bfloat16()  # a tie in bfloat16
-    choices, weights, _ = router(torch.ones(1, 8).bfloat16(), 1)
+    weights, (choices, *_) = router(torch.ones(1, 8).bfloat16(), 1)
     assert choices.item() == 1 and weights.dtype == torch.float32
 
 
 def test_the_balance_loss_is_the_same_for_sequences_together_and_apart():
     """Each is certain of another of two experts. Over their batch, the load would look even, and give 1."""
     router, x = certain_router(2, 1), 50 * torch.eye(2, 8).repeat_interleave(4, 0)
-    together, apart = router(x, 4)[2][0], sum(router(sequence, 4)[2][0] for sequence in x.split(4))
+    together, apart = router(x, 4)[1][1], sum(router(sequence, 4)[1][1] for sequence in x.split(4))
     assert together / 8 == apart / 8 == 2
 
 
 def test_forced_balance_gives_every_expert_the_same_rows():
     router = certain_router(8, 3)
     router.forced = True
-    choices, _, (balance, rows) = router(50 * torch.eye(1, 8).expand(16, 8), 8)
+    _, (choices, balance, rows) = router(50 * torch.eye(1, 8).expand(16, 8), 8)
     assert rows.tolist() == [6] * 8 and all(len(set(row)) == 3 for row in choices.tolist())
     assert balance.item() / 16 == pytest.approx(3)
 

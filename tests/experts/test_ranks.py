@@ -12,9 +12,11 @@ from tests.parallel.layouts import PARTS, assert_same_training, case_config, tra
 from tests.parallel.watch import Watch
 from tests.ranks import run_ranks
 from titan.parallel import expert
-from titan.spec.load import with_overrides
+from titan.spec.load import load_config, with_overrides
+from titan.spec.model import flavor_shape
 from titan.torch_private import compile_counters
 from titan.train.build import build_trainer
+from titan.verify.judge import verify
 from titan.verify.trace import trace_trainer
 
 pytestmark = pytest.mark.slow
@@ -97,12 +99,33 @@ def traffic_of_a_step(world, case):
     return rows, len(copies), {group for group, _ in watch.traffic.table()}, watch.readers
 
 
+def choices_in_each_layout(world):
+    same = {"training.steps": 1, "model.n_layers": 4, "training.global_batch_size": 24}
+    cases = ("moe+ep+accumulation", "moe+tp+accumulation", "moe+cp", "moe+pp+interleaved+accumulation")
+    return [trace_trainer(trainer_of(world, case, same)).choices[0] for case in cases]
+
+
+def verdicts(world):
+    """In bfloat16, where with this seed rounding tips a choice; and with routers that pick the worst experts."""
+    mixtral = {"model.name": "mixtral", "model.flavor": "8x7B", "training.local_batch_size": 1, "job.device": "cpu"}
+    config = load_config(None, mixtral | EP | PARTS["bfloat16"])
+    sound, topk = verify(config, flavor_shape(config.model), world), torch.Tensor.topk
+
+    def wrong_in_the_trainer(scores, count):
+        return topk(-scores if len(scores) == 128 else scores, count)  # the reference takes both ranks' tokens
+
+    with mock.patch.object(torch.Tensor, "topk", wrong_in_the_trainer):
+        return sound, verify(config, flavor_shape(config.model), world)
+
+
 def on_two_ranks(world, root):
     watched = {"profiling.enable_profiling": True, "profiling.profile_freq": 9, "metrics.enable_tensorboard": True}
     return {
         "router gradients": router_gradients(world),
         "routers": [routers_after_three_steps(world, case) for case in ("moe+tp", "moe+tp+ep")],
         "empty": with_empty_experts(world),
+        "choices": choices_in_each_layout(world),
+        "verdicts": verdicts(world),
         "norm": norm_of_planted_gradients(world),
         "traffic": {case: traffic_of_a_step(world, f"moe+ep+forced+{case}") for case in ("plain", "op", "full")},
         "straight": train_in(world, root / "straight", MOE, EP, watched),
@@ -156,6 +179,16 @@ def test_empty_experts_and_an_empty_rank_get_zeros_from_the_one_compiled_graph(t
         loads, grads, graphs = rank["empty"]
         assert loads[0] != loads[1] and loads[2] == [12 * 32, 0, 0, 0] and graphs == 1
         assert grads[0].any() and not grads[1:].any()
+
+
+def test_verify_puts_the_choices_of_every_layout_in_the_order_of_the_global_batch(two):
+    first, *others = two[0]["choices"]
+    assert first.shape == (4, 24 * 32, 2) and all((other != first).sum() <= 4 for other in others)  # but for a tie
+
+
+def test_verify_forgives_a_choice_that_rounding_tipped_and_no_other(two):
+    sound, broken = two[0]["verdicts"]
+    assert sound["passed"] and not broken["passed"], sound["first_off"]
 
 
 def test_the_norm_spans_the_dense_and_the_expert_mesh(two):

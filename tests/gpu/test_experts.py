@@ -33,7 +33,7 @@ def test_eight_experts_a_token_give_the_same_bits_twice_and_never_stop_the_host(
     x = torch.randn(4096 if device == "cuda" else 64, 64).to(device, torch.bfloat16).requires_grad_()
 
     def run():
-        out, (balance, _) = layer(x, 32)
+        out, (_, balance, _) = layer(x, 32)
         return out, balance, torch.autograd.grad(out.square().sum() + balance, [x, *layer.parameters()])
 
     first = run()

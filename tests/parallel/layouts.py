@@ -125,7 +125,7 @@ def trace_cases(world, cases):
             own[case] = trace, trainer
     for case, (trace, trainer) in own.items():
         plain = (trainer.config, trainer.workload.shape, trainer.corpus, trainer.layout.global_batch_size)
-        traces[case] = trace, trace_plainly(*plain, world.device, torch.float32)
+        traces[case] = trace, trace_plainly(*plain, world.device, torch.float32, choices=trace.choices)
     return traces
 
 

@@ -55,6 +55,7 @@ class Decoder(nn.Module):
         self.context_ranks = 1  # that share each sequence
         self.loss_scale = torch.ones((), device="cpu")  # the loss's gradient, which a pipeline tells its earlier stages
         self.routing_totals: Tensor | None = None
+        self.choices: list[Tensor] | None = None  # if a list, it gets each training pass's [layers, tokens, active]
         self.stage = stage = stage or Stage(0, 1, range(shape.n_layers))
         if stage.first or (stage.last and shape.tie_embeddings):
             self.tok_embeddings: nn.Module = nn.Embedding(shape.vocab_size, shape.dim)
@@ -89,8 +90,11 @@ class Decoder(nn.Module):
     def _balance_loss(self, routings: dict[int, Routing]) -> Tensor:
         """Also adds to `routing_totals`, [layers, 1 + experts]. Here, outside the blocks, nothing is run twice."""
         shape = self.shape
-        balances, loads = (torch.stack(column) for column in zip(*routings.values(), strict=True))
-        rows = torch.cat([balances.detach()[:, None].double(), loads.double()], 1)
+        choices, losses, counts = zip(*routings.values(), strict=True)
+        if self.choices is not None:
+            self.choices.append(torch.stack(choices))
+        balances = torch.stack(losses)
+        rows = torch.cat([balances.detach()[:, None].double(), torch.stack(counts).double()], 1)
         rows = F.pad(rows, (0, 0, min(routings), shape.n_layers - 1 - max(routings)))
         self.routing_totals = rows if self.routing_totals is None else self.routing_totals + rows
         return balances.sum() * (shape.moe_aux_loss_weight / shape.n_layers)

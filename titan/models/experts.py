@@ -14,23 +14,25 @@ from torch import Tensor, nn
 from titan.kernels.grouped import grouped_mm
 from titan.spec.shapes import DecoderShape, Shape, has_experts
 
-Routing = tuple[Tensor, Tensor]  # the balance loss, summed over this rank's tokens, and their rows for each expert
+# Of this rank's tokens: their experts [tokens, active], their summed balance loss, and their rows for each expert.
+Routing = tuple[Tensor, Tensor, Tensor]
 
 
 class Router(nn.Module):
-    """Tokens [tokens, dim] -> their experts and those experts' weights, both [tokens, active], and the `Routing`."""
+    """Tokens [tokens, dim] -> the weights of their experts, [tokens, active], and the `Routing`."""
 
     def __init__(self, shape: DecoderShape) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape.n_experts, shape.dim))
         self.active, self.renormalize = shape.n_active_experts, shape.moe_renormalize
         self.forced = False  # the experts take turns, whatever the router says
+        self.favour: Tensor | None = None  # [tokens, experts]: scales the probabilities, for the choice alone
         # Where ranks share sequences: this rank's (number, count) among those that cut each one, and among those that
         # cut the tokens laid end to end; and a sum over them all.
         self.context_share, self.tensor_share = (0, 1), (0, 1)
         self.sum_over_shares: nn.Module = nn.Identity()
 
-    def forward(self, x: Tensor, seq: int) -> tuple[Tensor, Tensor, Routing]:
+    def forward(self, x: Tensor, seq: int) -> tuple[Tensor, Routing]:
         """`seq` is the length of a sequence's context share."""
         tokens, experts = len(x), len(self.weight)
         wide = torch.promote_types(x.dtype, torch.float32)
@@ -40,7 +42,8 @@ class Router(nn.Module):
             positions = places % seq + self.context_share[0] * seq
             choices = (positions[:, None] * self.active + torch.arange(self.active, device=x.device)) % experts
         else:
-            choices = probabilities.detach().topk(self.active).indices
+            scores = probabilities.detach()
+            choices = (scores if self.favour is None else scores * self.favour).topk(self.active).indices
         weights = probabilities.gather(1, choices)
         if self.renormalize:
             weights = weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(wide).tiny)
@@ -51,7 +54,7 @@ class Router(nn.Module):
         counts = counts.scatter_add(0, bins, torch.ones_like(bins)).view(-1, experts)
         # Shares of whole sequences: those of a batch would depend on which sequences meet on a rank.
         shares = self.sum_over_shares(counts).to(wide) / (seq * self.context_share[1])
-        return choices, weights, (experts * (shares[sequences] * probabilities).sum(), counts.sum(0))
+        return weights, (choices, experts * (shares[sequences] * probabilities).sum(), counts.sum(0))
 
 
 class Experts(nn.Module):
@@ -93,11 +96,12 @@ class MixtureOfExperts(nn.Module):
         self.round_trip: nn.Module = RoundTrip()
 
     def forward(self, x: Tensor, seq: int) -> tuple[Tensor, Routing]:
-        choices, weights, routing = self.router(x, seq)
+        weights, routing = self.router(x, seq)
+        choices, _, counts = routing
         order = choices.flatten().sort(stable=True).indices
         places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
         rows = _Spread.apply(x, order // choices.shape[1], places.view_as(choices))
-        rows = self.round_trip(rows, routing[1], self.experts.compute)
+        rows = self.round_trip(rows, counts, self.experts.compute)
         results = _Spread.apply(rows, places, order[:, None]).unflatten(0, choices.shape)
         return (results * weights[..., None]).sum(1).to(x.dtype), routing
 

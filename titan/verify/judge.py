@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from titan.spec.pipeline import split_stages
 from titan.spec.shapes import DecoderShape, Shape, WordShape
 from titan.train.agreement import job_facts, shape_facts
 from titan.train.build import build_trainer
+from titan.verify.routing import FLOAT32_SLACK, REDUCED_SLACK
 from titan.verify.trace import Trace, trace_plainly, trace_trainer
 from titan.workloads.custom.importing import explained
 
@@ -177,8 +179,9 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
     if trainer.workload.is_foreign:
         exact, reference, reduced = _references_of_a_users_model(plain, world.device, rounded)
     else:
-        reference = trace_plainly(*plain, torch.device("cpu"), exact := torch.float64)
-        reduced = trace_plainly(*plain, world.device, rounded, float8) if narrow else None
+        run = partial(trace_plainly, *plain, choices=trace.choices, slack=REDUCED_SLACK if narrow else FLOAT32_SLACK)
+        reference = run(torch.device("cpu"), exact := torch.float64)
+        reduced = run(world.device, rounded, float8) if narrow else None
     checks = judge(trace, reference, reduced, REDUCED_LOSS_FLOOR if narrow else LOSS_TOLERANCE)
     if trainer.workload.is_foreign:  # a model that does not repeat must not widen its own limits
         ceiling = _WIDEST_REDUCED if narrow else _WIDEST_FLOAT32

@@ -17,6 +17,7 @@ from titan.parallel.shards import draw_rows
 from titan.spec.config import JobConfig, Optimizer
 from titan.spec.shapes import CustomShape, Shape
 from titan.train.trainer import Trainer
+from titan.verify.routing import FLOAT32_SLACK, follow_choices, take_choices, watch_choices
 from titan.workloads.choose import plain_model
 from titan.workloads.custom.workload import CustomWorkload
 from titan.workloads.decoder import number_documents
@@ -32,6 +33,7 @@ class Trace:
     weights: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
     clipped: dict[str, Tensor] = field(default_factory=dict)
+    choices: list[Tensor] = field(default_factory=list)  # of experts, in every step of a trainer
 
 
 def trace_trainer(trainer: Trainer) -> Trace:
@@ -47,9 +49,12 @@ def trace_trainer(trainer: Trainer) -> Trace:
     if isinstance(trainer.workload, CustomWorkload) and trainer.workload.has_dropout:  # masks differ between layouts
         trainer.workload.module.eval()
     trace.weights = whole("weight")
+    watch_choices(trainer)
     for step in range(trainer.config.training.steps):
         shares = world.gather([float(part) for part in trainer.backward(next(trainer.loader))])
         trace.losses.append(sum(total for total, _ in shares) / sum(tokens for _, tokens in shares))
+        if (choices := take_choices(trainer)) is not None:
+            trace.choices.append(choices)
         if step == 0:
             trace.gradients = whole("grad")
         trace.grad_norms.append(float(trainer.update()[0]))
@@ -68,6 +73,8 @@ def trace_plainly(
     device: torch.device,
     dtype: torch.dtype,
     float8: bool = False,
+    choices: Sequence[Tensor] = (),
+    slack: float = FLOAT32_SLACK,
 ) -> Trace:
     """The same training as a textbook writes it: eager, whole batches, whole logits, computed in `dtype`."""
     training, seed = config.training, config.debug.seed
@@ -91,6 +98,8 @@ def trace_plainly(
     for step in range(1, training.steps + 1):
         tokens, labels = (tensor.to(device) for tensor in next(loader))
         documents = [number_documents(tokens, corpus)] if config.model.document_masking else []
+        if choices:
+            follow_choices(model, choices[step - 1], slack, device)
         cast = {name: _cast(weight, dtype) for name, weight in everything.items()}
         loss = functional_call(model, cast, (tokens, labels, *documents)) / labels.numel()
         grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
