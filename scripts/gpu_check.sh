@@ -6,11 +6,13 @@
 #     float8   one GPU: the 3B model in float8 and in bfloat16
 #     qualify  all GPUs of the node: `titan qualify` as it comes
 #     multi    2 to 8 GPUs: the layouts against one process, async TP, float8, a save and a resume, and on 8 the 8B job
+#     experts  one GPU: an expert model, a window, and Qwen3-30B-A3B as one of 8 simulated ranks; with more GPUs also
+#              expert parallelism, and on 8 NVIDIA's published case
 #   --rehearse runs the same lines on the CPU with narrowed shapes, and lists what that leaves unchecked.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi] [--rehearse]"
+usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi|experts] [--rehearse]"
 rehearse=false words=()
 for word in "$@"; do
     case $word in
@@ -21,7 +23,8 @@ for word in "$@"; do
 done
 [[ ${#words[@]} == [12] ]] || refuse "give a folder for the records, and at most one part: $usage"
 folder=${words[0]} part=${words[1]:-core}
-[[ $part =~ ^(core|versus|float8|qualify|multi)$ ]] || refuse "unknown part $part; use core, versus, float8, qualify or multi"
+[[ $part =~ ^(core|versus|float8|qualify|multi|experts)$ ]] ||
+    refuse "unknown part $part; use core, versus, float8, qualify, multi or experts"
 use_environment dev
 
 # What sets a rehearsal apart. A job's overrides end with `on_device`, so that it has the last word.
@@ -32,13 +35,15 @@ if $rehearse; then
         --model.ffn_dim 128 --model.vocab_size 512 --training.seq_len 32 --quantize.linear.float8.emulate true)
     bfloat16=(--training.mixed_precision_param bfloat16) backend=(--compile.backend aot_eager)
     async_tp=false save_mode=async peers=() layouts=(-k "2-fsdp or 2-cp or 2-pp+gpipe or bfloat16-tp")
+    window=(--model.sliding_window 8) experts=(--model.n_experts 16)
+    nvidia_batch=(--training.global_batch_size 8 --training.local_batch_size 1)
 else
     gpus=$("$python" -c 'import torch; print(torch.cuda.device_count() * torch.cuda.is_available())')
     ((gpus > 0)) || refuse "torch finds no GPU; run this on a GPU node with a CUDA build of torch, or add --rehearse"
     [[ $part != multi ]] || ((gpus > 1)) || refuse "multi needs several GPUs, and torch finds one; run core here"
     ranks=$((gpus >= 8 ? 8 : gpus >= 4 ? 4 : 2)) repeats=3 steps=12 test_workers=12
     on_device=(--job.device cuda) bfloat16=() backend=()
-    async_tp=true save_mode=async_with_pinned_mem peers=(--peer-python "$python") layouts=()
+    async_tp=true save_mode=async_with_pinned_mem peers=(--peer-python "$python") layouts=() window=() experts=() nvidia_batch=()
 fi
 mkdir -p "$folder"
 out=$(realpath --relative-to="$titan_root" "$folder")
@@ -60,13 +65,14 @@ train() {
         "${bfloat16[@]}" "${@:2}" "${on_device[@]}"
 }
 
-# The 1B preset with the given settings: a small model against one plain process, then a few steps at full size.
+# A job: a small model against one plain process, then a few steps at full size.
 verify_and_train() {
-    local job=(--config llama_1b --nproc "$ranks" --training.local_batch_size 2 --training.global_batch_size -1
+    local job=(--training.local_batch_size 2 --training.global_batch_size -1 --training.default_accumulation 1
         "${backend[@]}" "${@:2}")
     check "$1 against one process" "$python" -m titan verify "${job[@]}" "${bfloat16[@]}" "${on_device[@]}"
     check "$1" train "$1" "${job[@]}" --training.steps "$steps"
 }
+verify_and_train_1b() { verify_and_train "$1" --config llama_1b --nproc "$ranks" "${@:2}"; }
 
 # In float32, so that another rank count gives the same losses; and two layers, so that the checkpoints stay small.
 save_and_resume() {
@@ -120,14 +126,15 @@ multi)
     not_on_cpu "async TP, which needs GPUs: the steps async_tp and float8_tp run plain TP"
     not_on_cpu "inductor before the 8B job, for which aot_eager stands in"
     tp=(--parallelism.tensor_parallel_degree 2)
-    verify_and_train async_tp "${tp[@]}" --parallelism.enable_async_tensor_parallel "$async_tp"
+    verify_and_train_1b async_tp "${tp[@]}" --parallelism.enable_async_tensor_parallel "$async_tp"
     check "fused collectives" "$python" scripts/check_records.py async-tp "$out/async_tp"
 
     not_on_cpu "float8 matmuls, which are emulated"
-    verify_and_train float8_fsdp --model.converters float8 --quantize.linear.float8.enable_fsdp_float8_all_gather
-    verify_and_train float8_tp --model.converters float8 "${tp[@]}" --parallelism.enable_async_tensor_parallel "$async_tp"
+    verify_and_train_1b float8_fsdp --model.converters float8 --quantize.linear.float8.enable_fsdp_float8_all_gather
+    verify_and_train_1b float8_tp --model.converters float8 "${tp[@]}" \
+        --parallelism.enable_async_tensor_parallel "$async_tp"
     check "fused collectives in float8" "$python" scripts/check_records.py async-tp "$out/float8_tp"
-    verify_and_train float8_rowwise --model.converters float8 --quantize.linear.float8.recipe_name rowwise
+    verify_and_train_1b float8_rowwise --model.converters float8 --quantize.linear.float8.recipe_name rowwise
 
     not_on_cpu "saving through pinned memory"
     save_and_resume
@@ -137,6 +144,32 @@ multi)
             --job.dump_folder "$out/llama_8b_on_8" --training.steps "$steps" "${bfloat16[@]}" "${on_device[@]}"
     else
         not_checked "the 8B job, which needs 8 GPUs; this node has $gpus"
+    fi
+    ;;
+experts)
+    not_on_cpu "CUDA's grouped matmuls, FlexAttention, and inductor, for which aot_eager stands in"
+    # Four layers of the real width. Rounding sends some tokens elsewhere, so only forced routing has narrow limits.
+    short=(--config qwen3_30b_a3b --model.n_layers 4 "${experts[@]}")
+    check "forced balance against one process" "$python" -m titan verify "${short[@]}" --debug.moe_force_load_balance \
+        --parallelism.expert_parallel_degree 1 "${backend[@]}" "${bfloat16[@]}" "${on_device[@]}"
+    verify_and_train experts "${short[@]}" --parallelism.expert_parallel_degree 1
+    verify_and_train window --config qwen3_8b --model.name mistral --model.flavor 7B-v0.1 --model.n_layers 4 \
+        --training.seq_len 16384 "${window[@]}"
+    check qwen3_30b_a3b train qwen3_30b_a3b --config qwen3_30b_a3b --debug.moe_force_load_balance \
+        --training.global_batch_size 128 --training.steps 4 --nproc 8 --comm.mode fake_backend "${experts[@]}" \
+        "${backend[@]}"
+
+    if ((gpus > 1)); then
+        not_on_cpu "NCCL's all-to-all, for which gloo's stands in"
+        verify_and_train expert_parallel "${short[@]}" --nproc "$ranks" --parallelism.expert_parallel_degree "$ranks"
+    else
+        not_checked "expert parallelism, which needs several GPUs"
+    fi
+    if ((gpus >= 8)); then
+        check nvidia "$python" -m titan bench nvidia_qwen3_30b --case "bfloat16 weights" --out "$out/nvidia" \
+            --repeats 1 "${experts[@]}" "${nvidia_batch[@]}" "${backend[@]}" "${on_device[@]}"
+    else
+        not_checked "NVIDIA's published case, which needs 8 GPUs; this node has $gpus"
     fi
     ;;
 esac
