@@ -20,14 +20,12 @@ class ExpertExchange(nn.Module):
 
     def __init__(self, group: dist.ProcessGroup, simulated: bool) -> None:
         super().__init__()
-        self.size, self.group, self.simulated = group.size(), group.group_name, simulated
+        # A simulated rank names no group. It has no peers, and gets its own rows in place of theirs.
+        self.size, self.group = group.size(), "" if simulated else group.group_name
 
     def forward(self, rows: Tensor, counts: Tensor, compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        if self.simulated:  # with no peers, as many rows arrive as leave
-            arriving = counts.view(self.size, -1)
-            return compute(rows.clone(), arriving.sum(0)).clone()
         arriving, sizes, total = _trade_counts(counts, self.size, self.group)
-        arrived = total.item()
+        arrived = total.item() if self.group else len(rows)
         assume(arrived >= 0)
         results = compute(_trade_rows(rows, arriving, sizes, arrived, self.group, False), arriving.sum(0))
         return _trade_rows(results, arriving, sizes, len(rows), self.group, True)
@@ -36,7 +34,7 @@ class ExpertExchange(nn.Module):
 @torch.library.custom_op("titan::all_to_all_counts", mutates_args=())
 def _trade_counts(counts: Tensor, ranks: int, group: str) -> tuple[Tensor, Tensor, Tensor]:
     """The rows that arrive, [ranks, own experts]. On the host: [leaving and arriving, ranks], and all that arrive."""
-    arriving = all_to_all(counts, ranks, group).view(ranks, -1)
+    arriving = (all_to_all(counts, ranks, group) if group else counts.clone()).view(ranks, -1)
     sizes = torch.stack([counts.view(ranks, -1), arriving]).sum(2).cpu()  # the layer's one wait for the device
     return arriving, sizes, sizes[1].sum()
 
@@ -52,8 +50,12 @@ def _trade_rows(rows: Tensor, arriving: Tensor, sizes: Tensor, count: int, group
     """To the experts, where they end up sorted by expert, or `back`. The result has `count` rows."""
     leaving, coming = sizes.tolist()
     if back:
-        return wait(all_to_all_op(regroup(rows, arriving.T).contiguous(), leaving, coming, group))
-    return regroup(wait(all_to_all_op(rows.contiguous(), coming, leaving, group)), arriving)
+        return _send(regroup(rows, arriving.T), coming, leaving, group)
+    return regroup(_send(rows, leaving, coming, group), arriving)
+
+
+def _send(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    return wait(all_to_all_op(rows.contiguous(), received, sent, group)) if group else rows.clone()
 
 
 def regroup(rows: Tensor, counts: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from titan.data.corpus import open_corpus
 from titan.data.loader import Batch, TrainLoader
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
-from titan.parallel.expert import ExpertExchange
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
 from titan.spec.check import check_job
@@ -20,7 +19,7 @@ from titan.train.build import allocate
 from titan.train.journal import Journal
 from titan.train.resume.start import first_start
 from titan.train.trainer import Trainer
-from titan.verify.stand_ins import BalancedExchange, FusedNorm, inductor_without_kernels
+from titan.verify.stand_ins import FusedNorm, inductor_without_kernels
 from titan.verify.tracker import TensorTracker
 from titan.workloads.decoder import DecoderWorkload
 
@@ -67,8 +66,6 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     for module in (module for part in model.parts for module in part.modules()):
         if gpu and isinstance(module, nn.RMSNorm):
             module.__class__ = FusedNorm
-        elif isinstance(module, ExpertExchange):
-            module.__class__ = BalancedExchange
     no_data = {"training.dataset": "synthetic", "training.dataset_path": "", "training.mixture": ()}
     corpus = open_corpus(with_overrides(config, no_data), shape.vocab_size, "train")
     rows = layout.global_batch_size

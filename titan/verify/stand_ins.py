@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from titan.parallel.expert import ExpertExchange
 from titan.torch_private import aot_autograd, inductor_decompositions, min_cut_partition
 from titan.torch_private.patches import takes_a_list
 from titan.verify.tracker import TensorTracker
@@ -33,16 +32,6 @@ class _NormAllocations(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _grad: Tensor) -> tuple[Tensor, ...]:
         return tuple(map(torch.empty_like, ctx.saved_tensors[:2]))
-
-
-class BalancedExchange(ExpertExchange):
-    """The real operators, whose results recomputation keeps, with as many rows arriving as leave."""
-
-    def forward(self, rows: Tensor, counts: Tensor, compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        arriving, sizes, _ = torch.ops.titan.all_to_all_counts(counts, self.size, self.group)
-        plan = arriving, sizes, len(rows), self.group
-        results = compute(torch.ops.titan.all_to_all_rows(rows, *plan, False), arriving.sum(0))
-        return torch.ops.titan.all_to_all_rows(results, *plan, True)
 
 
 def inductor_without_kernels(tracker: TensorTracker) -> Callable[..., Any]:
