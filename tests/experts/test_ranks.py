@@ -93,7 +93,7 @@ def traffic_of_a_step(world, case):
     """The rows of each exchange, the copies to the host, and the other collectives by group."""
     trainer, rows, copies = trainer_of(world, case), [], []
     batch = next(trainer.loader)
-    exchanges = counting(expert, "all_to_all_op", rows, lambda x, *_: len(x))
+    exchanges = counting(expert, "all_to_all_op", rows, lambda x, *_: tuple(x.shape))
     with Watch() as watch, exchanges, counting(torch.Tensor, "cpu", copies):
         trainer.train_step(batch)
     return rows, len(copies), {group for group, _ in watch.traffic.table()}, watch.readers
@@ -195,10 +195,11 @@ def test_the_norm_spans_the_dense_and_the_expert_mesh(two):
     assert [rank["norm"] for rank in two] == pytest.approx([13, 13])
 
 
-@pytest.mark.parametrize(("case", "exchanges"), [("plain", 4), ("op", 4), ("full", 6)])
+@pytest.mark.parametrize(("case", "exchanges"), [("plain", 4), ("op", 4), ("full", 5)])
 def test_a_layer_reads_the_device_once_and_sends_each_row_there_and_back(two, case, exchanges):
     rows, copies, groups, readers = two[0]["traffic"][case]
-    assert len(rows) == 2 * exchanges and rows[0] == 12 * 32 * 2 and copies == 2
+    assert rows[0] == (12 * 32 * 2, 64) and [width for _, width in rows].count(64) == 2 * exchanges and copies == 2
+    assert len(rows) == 2 * (2 * exchanges - 2)  # the weights go one way only
     assert groups == {"default_pg", "fsdp"}  # no expert's weight or gradient travels
     # Beside the copy, these read what is on the host already.
     assert readers <= {"_trade_counts", "_trade_rows", "forward", "_spans"}
@@ -230,6 +231,16 @@ def test_the_record_and_tensorboard_tell_of_the_experts(root, two):
     tags = {"loss_metrics/balance_loss": "balance_loss", "experts/max_load": "expert_load_max"}
     for tag, key in (tags | {"experts/min_load": "expert_load_min"}).items():
         assert curves.Scalars(tag)[-1].value == pytest.approx(summary[key])
+
+
+def test_a_resume_points_out_another_balance_and_one_active_expert_gets_a_warning(tmp_path, caplog):
+    single = MOE | {"model.n_active_experts": 1}
+    train(tmp_path, single, {"training.steps": 1})
+    assert "only the balance loss trains the router" in caplog.text
+    train(
+        tmp_path, single, {"training.steps": 2, "model.moe_aux_loss_weight": 0.5, "debug.moe_force_load_balance": True}
+    )
+    assert "model.moe_aux_loss_weight was 1.0 and is now 0.5; debug.moe_force_load_balance was False" in caplog.text
 
 
 def test_the_loss_is_the_language_models_alone_and_forced_balance_is_recorded(tmp_path):

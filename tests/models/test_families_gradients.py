@@ -64,7 +64,9 @@ def test_the_balance_loss_is_that_of_transformers_for_each_layer_and_sequence(tm
     language = summed(output.logits)
     (loss + language + 0.7 * TOKENS.numel() * balances.mean()).backward()
     assert loss.item() == pytest.approx(language.item(), rel=1e-6)
-    assert (ours.routing_totals[:, 0] / TOKENS.numel()).tolist() == pytest.approx(balances.mean(1).tolist(), rel=1e-6)
+    assert (ours.routing_totals[:, 0] / ours.routing_totals[:, 1:].sum(1)).tolist() == pytest.approx(
+        balances.mean(1).tolist(), rel=1e-6
+    )
     assert max(gradient_errors(ours, theirs).values()) < 1e-5
 
     theirs.zero_grad()

@@ -52,7 +52,9 @@ def test_the_mask_for_a_gpu_has_the_same_keys_and_leaves_out_distant_blocks(docu
 
 @pytest.mark.parametrize("window", [64, 500, 1000, 5000])
 def test_causal_flops_follow_the_keys_that_are_seen(window):
-    assert attended_keys(1000, window, causal=True) == pytest.approx(visible(1000, window).sum().item() / 1000, abs=0.501)
+    assert attended_keys(1000, window, causal=True) == pytest.approx(
+        visible(1000, window).sum().item() / 1000, abs=0.501
+    )
 
 
 def test_mistrals_flops_stop_growing_at_its_window():

@@ -63,7 +63,7 @@ def test_the_ranks_hold_the_published_parameters(preset, ranks, case, parameters
 
 
 @pytest.mark.parametrize(("ep", "rate"), [(8, 0.8 * 450e9 * 8 / 7), (32, 0.8 * 50e9 * 32 / 24)])
-@pytest.mark.parametrize(("mode", "exchanges"), [("none", 4), ("full", 6)])
+@pytest.mark.parametrize(("mode", "exchanges"), [("none", 4), ("full", 5)])
 def test_the_rows_of_each_layer_go_there_and_back(ep, rate, mode, exchanges):
     one = predict(job_of(QWEN, 32, settings(ep=ep, local=16, batch=512, mode=mode)), H100)
     rows = 16 * 4096 * 8 * 2048 * 2

@@ -60,9 +60,9 @@ def _activate_flash3() -> None:
         ) from None
 
 
-def check_grouped_mm(shape: DecoderShape, device: torch.device, dtype: torch.dtype) -> None:
+def check_grouped_mm(shape: DecoderShape, device_type: str, dtype: torch.dtype) -> None:
     multiple = ALIGNMENT // dtype.itemsize
-    for key in ("dim", "ffn_dim") if shape.n_experts and device.type == "cuda" else ():
+    for key in ("dim", "ffn_dim") if shape.n_experts and device_type == "cuda" else ():
         if getattr(shape, key) % multiple:
             raise ConfigError(
                 f"model.{key}={getattr(shape, key)} does not fit the experts' grouped matmuls on a GPU; "

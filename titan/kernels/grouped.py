@@ -59,13 +59,18 @@ def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, use_onednn: bool, 
         if _fits_grouped_mm(left, right, use_onednn):
             # In this order of strides, the CUDA kernel takes groups of any size.
             out = F.grouped_mm(left.T, right, offs=ends)
-            return zero_empty_groups(out, ends) if out.is_cuda else out
+            return zero_empty_groups(out, ends) if out.is_cuda and not _is_hopper(out.device) else out
         out = left.new_empty(len(ends), left.shape[1], right.shape[1])
         if not len(left):
             return out.zero_()
         for span, product in zip(_spans(ends), out, strict=True):
             _multiply(left[span].T, right[span], product, use_onednn)
         return out
+
+
+def _is_hopper(device: torch.device) -> bool:
+    """Its kernel writes the zeros itself."""
+    return torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def zero_empty_groups(products: Tensor, ends: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class RankWindow:
     attention_span: float
     memory: Memory
     latencies_s: dict[str, list[float]] = field(default_factory=dict)  # of each "train" and "eval" batch
-    routing: np.ndarray | None = None  # [layers, the summed balance loss and each expert's rows]
+    routing: np.ndarray | None = None  # [layers, the balance loss summed over rows, and each expert's rows]
 
 
 @dataclass(frozen=True)

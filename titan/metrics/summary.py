@@ -24,7 +24,7 @@ def _routing(window: Window) -> dict[str, float]:
     layers = np.sum(totals, axis=0)
     layers = layers[layers[:, 1:].any(1)]  # a simulated rank has only its own stages
     loads = layers[:, 1:] / layers[:, 1:].mean(1, keepdims=True)
-    balance = layers[:, 0].mean() / max(sum(rank.tokens for rank in window.ranks), 1)
+    balance = layers[:, 0].sum() / layers[:, 1:].sum()
     return dict(zip(_ROUTING_KEYS, map(float, (balance, loads.max(), loads.min())), strict=True))
 
 

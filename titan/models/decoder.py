@@ -88,13 +88,17 @@ class Decoder(nn.Module):
         return loss if balance is None else loss + (balance - balance.detach())
 
     def _balance_loss(self, routings: dict[int, Routing]) -> Tensor:
-        """Also adds to `routing_totals`, [layers, 1 + experts]. Here, outside the blocks, nothing is run twice."""
+        """Also adds to `routing_totals`: for each layer, the balance loss summed over rows, and each expert's rows.
+        Here, outside the blocks, nothing is run twice.
+        """
         shape = self.shape
         choices, losses, counts = zip(*routings.values(), strict=True)
         if self.choices is not None:
             self.choices.append(torch.stack(choices))
         balances = torch.stack(losses)
-        rows = torch.cat([balances.detach()[:, None].double(), torch.stack(counts).double()], 1)
+        rows = torch.cat(
+            [balances.detach()[:, None].double() * shape.n_active_experts, torch.stack(counts).double()], 1
+        )
         rows = F.pad(rows, (0, 0, min(routings), shape.n_layers - 1 - max(routings)))
         self.routing_totals = rows if self.routing_totals is None else self.routing_totals + rows
         return balances.sum() * (shape.moe_aux_loss_weight / shape.n_layers)

@@ -74,18 +74,19 @@ class Experts(nn.Module):
         """Runs the whole block, so that FSDP's hooks on this module stay outside what is compiled and recomputed."""
         return block(*inputs)
 
-    def compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+    def compute(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """The router's `weights` act before the last matmul, so the backward pass needs nothing that comes after it."""
         ends = counts.cumsum(0).int()
         w13, w2 = (weight.unflatten(0, (len(counts), -1)).mT for weight in (self.w13, self.w2))
         gate, up = grouped_mm(rows, w13, ends, self.use_onednn, self.uneven).chunk(2, 1)
-        return grouped_mm(F.silu(gate) * up, w2, ends, self.use_onednn, self.uneven)
+        return grouped_mm(F.silu(gate) * up * weights, w2, ends, self.use_onednn, self.uneven)
 
 
 class RoundTrip(nn.Module):
     """The rows' way to their experts and back, which expert parallelism replaces."""
 
-    def forward(self, rows: Tensor, counts: Tensor, compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        return compute(rows, counts)
+    def forward(self, rows: Tensor, weights: Tensor, counts: Tensor, compute: Callable[..., Tensor]) -> Tensor:
+        return compute(rows, weights, counts)
 
 
 class MixtureOfExperts(nn.Module):
@@ -100,10 +101,10 @@ class MixtureOfExperts(nn.Module):
         choices, _, counts = routing
         order = choices.flatten().sort(stable=True).indices
         places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
-        rows = _Spread.apply(x, order // choices.shape[1], places.view_as(choices))
-        rows = self.round_trip(rows, counts, self.experts.compute)
-        results = _Spread.apply(rows, places, order[:, None]).unflatten(0, choices.shape)
-        return (results * weights[..., None]).sum(1).to(x.dtype), routing
+        of_tokens = order // choices.shape[1], places.view_as(choices)
+        weights = _Spread.apply(weights.to(x.dtype).view(-1, 1), order, places[:, None])
+        results = self.round_trip(_Spread.apply(x, *of_tokens), weights, counts, self.experts.compute)
+        return _Collect.apply(results, *of_tokens), routing
 
 
 def force_balance(model: nn.Module, forced: bool) -> None:
@@ -128,9 +129,24 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (places,) = ctx.saved_tensors
-        copies = grad.index_select(0, places.flatten())
-        return copies if places.shape[1] == 1 else copies.unflatten(0, places.shape).sum(1), None, None
+        return _sum_of_copies(grad, *ctx.saved_tensors), None, None
+
+
+class _Collect(torch.autograd.Function):
+    """The way back: for each source, the sum of its rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.sources = sources  # were it saved, recomputation would run all the way to here
+        return _sum_of_copies(rows, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad.index_select(0, ctx.sources), None, None
+
+
+def _sum_of_copies(rows: Tensor, places: Tensor) -> Tensor:
+    return rows.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
 
 
 class _WithSideLoss(torch.autograd.Function):

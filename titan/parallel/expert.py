@@ -13,21 +13,23 @@ from torch import Tensor, nn
 
 from titan.parallel.collectives import all_to_all, wait
 from titan.torch_private import all_to_all_op, assume
+from titan.torch_private.waits import as_a_wait
 
 
 class ExpertExchange(nn.Module):
-    """Takes rows sorted by expert with their `counts`, has each rank `compute` its own experts', and returns them."""
+    """Has each rank `compute` its own experts' rows, which come sorted by expert, and brings the results back."""
 
     def __init__(self, group: dist.ProcessGroup, simulated: bool) -> None:
         super().__init__()
         # A simulated rank names no group. It has no peers, and gets its own rows in place of theirs.
         self.size, self.group = group.size(), "" if simulated else group.group_name
 
-    def forward(self, rows: Tensor, counts: Tensor, compute: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def forward(self, rows: Tensor, weights: Tensor, counts: Tensor, compute: Callable[..., Tensor]) -> Tensor:
         arriving, sizes, total = _trade_counts(counts, self.size, self.group)
         arrived = total.item() if self.group else len(rows)
         assume(arrived >= 0)
-        results = compute(_trade_rows(rows, arriving, sizes, arrived, self.group, False), arriving.sum(0))
+        here = [_trade_rows(one, arriving, sizes, arrived, self.group, False) for one in (rows, weights)]
+        results = compute(*here, arriving.sum(0))
         return _trade_rows(results, arriving, sizes, len(rows), self.group, True)
 
 
@@ -35,7 +37,8 @@ class ExpertExchange(nn.Module):
 def _trade_counts(counts: Tensor, ranks: int, group: str) -> tuple[Tensor, Tensor, Tensor]:
     """The rows that arrive, [ranks, own experts]. On the host: [leaving and arriving, ranks], and all that arrive."""
     arriving = (all_to_all(counts, ranks, group) if group else counts.clone()).view(ranks, -1)
-    sizes = torch.stack([counts.view(ranks, -1), arriving]).sum(2).cpu()  # the layer's one wait for the device
+    with as_a_wait():  # the layer's one wait for the device, and so for the slowest peer
+        sizes = torch.stack([counts.view(ranks, -1), arriving]).sum(2).cpu()
     return arriving, sizes, sizes[1].sum()
 
 
@@ -70,12 +73,12 @@ def regroup(rows: Tensor, counts: Tensor) -> Tensor:
 
 def _save_plan(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     rows, arriving, sizes, _, group, back = inputs
-    ctx.save_for_backward(arriving, sizes)
-    ctx.way_back = rows.shape[0], group, not back
+    # Were the tensors saved, recomputation would run all the way to the last exchange.
+    ctx.way_back = arriving, sizes, rows.shape[0], group, not back
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _trade_rows(grad, *ctx.saved_tensors, *ctx.way_back), None, None, None, None, None
+    return _trade_rows(grad, *ctx.way_back), None, None, None, None, None
 
 
 _trade_rows.register_fake(lambda rows, _arriving, _sizes, count, *_: rows.new_empty(count, rows.shape[1]))

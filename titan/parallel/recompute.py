@@ -30,9 +30,9 @@ def _selective_contexts(every: int) -> Any:
     """Saves attention, communication and one of `every` matmuls; recomputes the rest."""
     matmuls = {False: 0, True: 0}
 
-    def policy(context: Any, op: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
+    def policy(context: Any, op: Any, *args: Any, **_kwargs: Any) -> CheckpointPolicy:
         save = op in _ALWAYS_SAVED or op is torch.ops.higher_order.flex_attention
-        save |= op.name() in _ROUTING or op.name() == "titan::all_to_all_rows"
+        save |= op.name() in _ROUTING or (op.name() == "titan::all_to_all_rows" and not args[-1])  # on the way there
         if op.name() in _MATMULS:
             save = matmuls[context.is_recompute] % every == 0
             matmuls[context.is_recompute] += 1

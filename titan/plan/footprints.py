@@ -71,21 +71,19 @@ def _experts(part: Slice, recomputation: str) -> _SecondHalf:
     shape, stream, routed, gate = part.shape, part.stream, part.routed, part.gate
     matrix = part.own_experts * shape.dim * shape.ffn_dim * part.width
     before = _routing_keeps(part) + routed  # what the first grouped matmul finds
-    gates = (3 if part.fused else 4) * gate
-    kept = before + gates + routed
-    # Eager mode weighs the results in float32, and makes two such products in the backward pass.
-    wide = 0 if part.fused else 4 * routed // part.width
-    narrowing = (part.width < 4) * (wide // shape.n_active_experts + routed)
+    gates = (3 if part.fused else 5) * gate  # eager mode also keeps the activation, and the product before its weights
+    kept = before + gates
     later = part.fused * {"op": gates, "pointwise": gate}.get(recomputation, 0)  # not yet computed again
     backward = (
-        Moment(kept - later + (routed * (1 + (part.ep > 1)) if part.fused else 2 * wide + narrowing)),
-        Moment(before + gates + routed + gate, gradients=matrix),
-        Moment(before + gates + 2 * gate, gradients=matrix),
+        Moment(kept - later + routed * (1 + (part.ep > 1))),
+        Moment(kept + routed + gate * (not part.fused or recomputation == "none"), gradients=matrix),
+        Moment(kept + 2 * gate, gradients=matrix),
         Moment(before + 2 * gate + routed, gradients=3 * matrix),
     )
-    temporaries = max(wide + 2 * stream, routed)
+    results = routed * (1 if part.fused and part.ep == 1 else 2)  # before and after their exchange or their gather
     weights = 3 * matrix + shape.n_experts * shape.dim * part.width
-    return _SecondHalf(kept, weights, backward, (temporaries, temporaries + (recomputation == "full") * routed))
+    unkept = max(results, routed + gates) if part.fused else results + routed + gates
+    return _SecondHalf(kept, weights, backward, (results + 2 * stream, unkept))
 
 
 @cache
@@ -154,10 +152,10 @@ def _kept(part: Slice, recomputation: str, budget: float, attention: int, whole:
         return stream + budget * (whole - stream), 0
     every, first_half = recomputation == "pointwise", _selected(part, recomputation, attention)
     if part.shape.n_experts:
-        # Both exchanges are kept. So is the last matmul's result, which the compiler drops for the exchanged one.
-        copies = 1 if part.ep == 1 else 2 if part.fused else 3
+        # The rows that arrived are kept. Eager mode also keeps the last matmul's result, which nothing asks for.
+        arrived, unused = (part.ep > 1) * part.routed, (not part.fused) * part.routed
         scores = 4 * part.tokens // part.tp * part.shape.n_experts
-        return first_half + scores + choices + copies * part.routed + every * 2 * part.gate, 0
+        return first_half + scores + choices + arrived + every * 2 * part.gate + unused, unused
     # Eager mode also keeps the block's last results, which the backward pass never asks for.
     unused = 0 if part.fused else gathered + stream * (part.tp > 1)
     return first_half + part.gate * (2 if every else 1) + unused, unused

@@ -100,9 +100,9 @@ def block(part: Slice, recomputation: str, budget: float, rates: Rates) -> tuple
     if recomputation == "none":
         return forward, backward
     if recomputation in ("full", "memory_budget"):
-        # It stops before a dense block's last matmul. The experts' results are needed for the router's gradient.
-        again = forward.plus(Seconds(matmul=0 if shape.n_experts else matmuls["w2"]), -1)
-        again = again._replace(tensor_parallel=exposed[2], expert_parallel=rows)
+        # It stops before the last matmul, whose result nothing needs; in eager mode, just after that of experts.
+        again = forward.plus(Seconds(matmul=0 if shape.n_experts and not part.fused else matmuls["w2"]), -1)
+        again = again._replace(tensor_parallel=exposed[2], expert_parallel=rows / 2)
         return forward, backward.plus(again, 1 if recomputation == "full" else 1 - budget)
     # The compiler skips a matmul whose result is kept in another form.
     skipped = {"wo": part.fused and part.tp > 1, "wk": part.fused and part.cp > 1}
@@ -185,10 +185,9 @@ def _row_traffic(part: Slice) -> tuple[float, float]:
     shape, wide = part.shape, 4 / part.width
     routing = 2 * wide * part.stream + 24 * part.tokens / part.tp * shape.n_experts
     regrouping = 4 * (part.ep > 1 and own > 1)
-    moves = (3, 4) if part.fused else (5 + 2 * wide, 7 + 5 * wide)
-    zeroing = part.gpu * 2 * own * shape.ffn_weights * part.width  # a pass over the gradients, for empty experts
-    forward, backward = (routing + (regrouping + passes) * part.routed for passes in moves)
-    return forward, backward + zeroing
+    moved = routing + (regrouping + (3 if part.fused else 5)) * part.routed
+    weighing = (not part.fused) * part.gate
+    return moved + 2 * weighing, moved + 6 * weighing
 
 
 def _operators(part: Slice) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from torch import nn
 
 from titan.data.corpus import open_corpus
 from titan.data.loader import Batch, TrainLoader
+from titan.kernels.choose import check_grouped_mm
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -56,6 +57,7 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
     tracker = TensorTracker(fake_mode)
     layout = check_job(config, world.size, shape)
+    check_grouped_mm(shape, "cuda" if gpu else "cpu", dtype)
     # Inductor's kernels need real memory; its stand-in goes where the backend's name would.
     backend = inductor_without_kernels(tracker) if config.compile.backend == "inductor" else config.compile.backend
     running = changed(config, {"compile.backend": backend})

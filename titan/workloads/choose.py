@@ -45,7 +45,12 @@ def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dt
     if isinstance(shape, WordShape):
         # The stock layer leaves the kernel to `scaled_dot_product_attention`.
         return WordWorkload(config, shape, None if shape.recurrent else "sdpa", matmul)
-    check_grouped_mm(shape, mesh.world.device, dtype)
+    check_grouped_mm(shape, mesh.world.device.type, dtype)
+    if shape.n_active_experts == 1 and shape.moe_renormalize:
+        log.warning(
+            "with model.n_active_experts=1 the chosen expert's weight is always one, so only the balance loss trains "
+            "the router; use 2 or more, unless the run is for timing"
+        )
     attention = choose_attention(config, shape, mesh.layout, mesh.world, dtype)
     return DecoderWorkload(config, shape, attention, matmul, layout=mesh.layout)
 
@@ -61,7 +66,8 @@ def count_model(workload: Workload) -> Counts:
     whole = replace(shape, sliding_window=0)
     counts = checked_counts(whole, plain_model(whole)[0], workload.config.training.seq_len)
     idle = shape.parameters - shape.active_parameters
-    return replace(counts, idle_parameters=idle, sliding_window=shape.sliding_window)
+    counted = None if 0 < shape.sliding_window < workload.config.training.seq_len else counts.counted_flops
+    return replace(counts, idle_parameters=idle, sliding_window=shape.sliding_window, counted_flops=counted)
 
 
 def plain_model(

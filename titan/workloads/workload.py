@@ -51,7 +51,7 @@ class Workload(Recipe):
         return stacked_matrices(self.shape, name)
 
     def take_routing(self, parts: Sequence[Any]) -> Tensor | None:
-        """What this rank's routers did since the last call: [layers, the balance loss and each expert's rows]."""
+        """What this rank's routers did since the last call: [layers, the summed balance loss and experts' rows]."""
         return None
 
     def gather_units(self, part: Any) -> list[nn.Module]:

@@ -23,7 +23,8 @@ _STEERING = {
     "training": ("steps", "max_norm"),
     "optimizer": ("lr", "beta1", "beta2", "eps", "weight_decay"),
     "lr_scheduler": ("warmup_steps", "total_steps", "decay_ratio", "decay_type", "min_lr_factor"),
-    "model": ("document_masking",),
+    "model": ("document_masking", "moe_aux_loss_weight"),
+    "debug": ("moe_force_load_balance",),
 }
 _NOT_OF_A_MODEL = ("hf_assets_path", "tokenizer_path", "vocab_size")
 
@@ -137,7 +138,8 @@ def _fill(checkpoint: Checkpoint, trainer: Trainer, prefix: str, pieces: dict[st
 def _differences(trainer: Trainer, saved: Manifest) -> list[str]:
     if saved.shape.family != trainer.workload.shape.family:
         return _settings_changes(trainer, saved, "model", ("name",))
-    found = _changes("model", asdict(saved.shape), asdict(trainer.workload.shape))
+    fixed = {key: value for key, value in asdict(saved.shape).items() if key not in _STEERING["model"]}
+    found = _changes("model", fixed, asdict(trainer.workload.shape))
     if trainer.workload.is_foreign:  # its function may read any key; the tensors themselves are compared on loading
         found = _settings_changes(
             trainer, saved, "model", tuple(key for key in Model.model_fields if key not in _NOT_OF_A_MODEL)
