@@ -74,8 +74,9 @@ def _experts(part: Slice, recomputation: str) -> _SecondHalf:
     gates = (3 if part.fused else 5) * gate  # eager mode also keeps the activation, and the product before its weights
     kept = before + gates
     later = part.fused * {"op": gates, "pointwise": gate}.get(recomputation, 0)  # not yet computed again
+    again = not part.fused and recomputation == "full"  # the last matmul's result too, beside its gradient
     backward = (
-        Moment(kept - later + routed * (1 + (part.ep > 1))),
+        Moment(kept - later + routed * (1 + (part.ep > 1) + again)),
         Moment(kept + routed + gate * (not part.fused or recomputation == "none"), gradients=matrix),
         Moment(kept + 2 * gate, gradients=matrix),
         Moment(before + 2 * gate + routed, gradients=3 * matrix),

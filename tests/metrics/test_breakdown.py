@@ -1,0 +1,36 @@
+"""A GPU's step breakdown, from a trace that is written out by hand."""
+
+from types import SimpleNamespace
+
+import pytest
+from torch.autograd import DeviceType
+
+from titan.metrics.breakdown import STEP_LABEL, step_breakdown
+
+
+def event(name, start, end, device=DeviceType.CPU, parent=None, kernels=()):
+    times = {
+        "time_range": SimpleNamespace(start=start, end=end),
+        "cpu_time_total": end - start,
+        "duration": end - start,
+    }
+    return SimpleNamespace(
+        name=name, device_type=device, cpu_parent=parent, kernels=kernels, is_user_annotation=False, **times
+    )
+
+
+def test_the_experts_exchange_is_told_apart_from_other_communication():
+    step = event(STEP_LABEL, 0, 100)
+    exchange = event("titan::all_to_all_rows", 0, 1, parent=step)
+    launches = [
+        ("record_param_comms", exchange, "ncclDevKernel_SendRecv", 0, 20),
+        ("aten::index_select", exchange, "gather", 20, 25),
+        ("titan::grouped_mm", step, "cutlass", 25, 65),
+        ("c10d::allgather_", step, "ncclDevKernel_AllGather", 55, 75),  # half of it hidden
+        ("c10d::send", step, "ncclDevKernel_SendRecv", 75, 90),
+    ]
+    events = [step, exchange]
+    for name, parent, *kernel in launches:
+        events += [on_gpu := event(*kernel, DeviceType.CUDA), event(name, 0, 1, parent=parent, kernels=[on_gpu])]
+    found = {part: seconds * 1e6 for part, seconds in step_breakdown(events, on_gpu=True).items() if seconds}
+    assert found == pytest.approx({"all_to_all": 25, "matmul": 40, "communication": 25, "idle": 10})
