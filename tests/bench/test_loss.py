@@ -117,6 +117,11 @@ def test_a_model_that_may_have_dropout_is_judged_in_one_layout(judged, tp, code)
     assert judged(trained(**own), trained(FALLING * 1.1, applied__layout__tp=tp, **own))[0] == code
 
 
+def test_forced_routing_is_not_held_against_learned_routing(judged):
+    code, found = judged(trained(), trained(FALLING * 2, config__debug__moe_force_load_balance=True))
+    assert code == 3 and "moe_force_load_balance" in found["not_judged"]["loss"]
+
+
 def test_seeds_are_paired_and_one_bad_launch_counts(tmp_path, capsys):
     for side in "ab":
         for seed in range(3):

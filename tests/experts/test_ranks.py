@@ -11,6 +11,7 @@ from tests.checkpoint.jobs import curve, train, train_in
 from tests.parallel.layouts import PARTS, assert_same_training, case_config, trace_cases
 from tests.parallel.watch import Watch
 from tests.ranks import run_ranks
+from titan.cli.main import main
 from titan.parallel import expert
 from titan.spec.load import load_config, with_overrides
 from titan.spec.model import flavor_shape
@@ -250,3 +251,5 @@ def test_the_loss_is_the_language_models_alone_and_forced_balance_is_recorded(tm
     assert strong["applied"]["routing"] == "forced_balance"
     figures = [strong["summary"][key] for key in ("balance_loss", "expert_load_max", "expert_load_min")]
     assert figures == pytest.approx([2, 1, 1])
+    assert main(["report", str(tmp_path / "1"), "--out", str(tmp_path / "report.md")]) == 0
+    assert "| forced balance |" in (tmp_path / "report.md").read_text()

@@ -34,11 +34,26 @@ MIXTRAL, EP, TP = {"model.name": "mixtral"}, "parallelism.expert_parallel_degree
         ({"model.moe_aux_loss_weight": 0.1}, 1, "set model.n_experts"),
         ({"debug.moe_force_load_balance": True}, 1, "with experts"),
         ({"model.head_dim": 7}, 1, "odd"),
+        ({"model.name": "qwen3_moe"}, 1, 'use "qwen3", and choose the model with model.flavor'),
+        ({"model.num_experts_per_tok": 2}, 1, "did you mean model.n_active_experts"),
     ],
 )
 def test_what_cannot_work_is_refused_with_a_remedy(settings, ranks, message):
     with pytest.raises(ConfigError, match=message):
         check_job(tiny_config(settings), ranks)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--model.name mixtral --model.ffn_dim 100", "model.ffn_dim=100 does not fit"),
+        ("--model.name mistral --training.seq_len 256 --training.attention_backend cudnn", "runs on FlexAttention"),
+    ],
+)
+@pytest.mark.parametrize("command", ["config --job.device cuda", "plan --gpus 1 --device h100 --as-is"])
+def test_what_a_gpu_would_refuse_is_refused_without_one(command, words, message, capsys):
+    assert main([*command.split(), *words.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("key", ["head_dim", "sliding_window", "n_experts", "n_active_experts", "moe_aux_loss_weight"])

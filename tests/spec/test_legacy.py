@@ -55,7 +55,7 @@ def test_the_keys_of_april_2024_set_todays(tmp_path, caplog):
 
 def test_a_feature_that_we_lack_is_accepted_when_off(tmp_path):
     text = 'parallelism.expert_parallel_degree = 1\ntraining.fp8_linear = ""\nfault_tolerance.enable = false'
-    assert from_text(tmp_path, text) == JobConfig()
+    assert from_text(tmp_path, text + '\nquantize.grouped_mm.float8.fqns = ["experts"]') == JobConfig()
 
 
 PERIODS = {
@@ -147,6 +147,7 @@ def test_a_choice_that_titan_makes_otherwise_gets_a_notice(caplog):
     [
         ({"float8.scaling_type_input": "delayed"}, "does not support float8.scaling_type_input='delayed'"),
         ({"training.fp8_linear": "delayed"}, "should be 'float8'"),
+        ({"model.converters": ["quantize.grouped_mm.float8"]}, "should be 'float8'"),
         ({"float8.enable_float8_linear": "dynamic"}, "should be true or false"),
         ({"float8.enable_float8_linear": False, "model.converters": ["float8"]}, "are one setting"),
         ({"training.data_parallel_type": "ddp"}, "DDP is parallelism.data_parallel_replicate_degree"),

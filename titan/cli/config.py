@@ -48,11 +48,13 @@ def run(argv: list[str]) -> int:
 
 def _is_telling(key: str, value: object) -> bool:
     """The sizes, and the features that the model has."""
-    return isinstance(value, int) and key != "moe_renormalize" and (bool(value) or key == "tie_embeddings")
+    if key == "moe_renormalize":
+        return not value
+    return isinstance(value, int) and (bool(value) or key == "tie_embeddings")
 
 
 def _fitting_any_layout(config: JobConfig, ranks: int) -> DecoderShape:
     """Stands in for a shape that only the network could tell, so that everything else is still checked."""
-    dense = DecoderShape(2 * ranks, 8 * ranks, ranks, ranks, ranks, ranks)
+    dense = DecoderShape(8 * ranks, 8 * ranks, ranks, ranks, 8 * ranks, ranks)
     routes = config.parallelism.expert_parallel_degree > 1 or config.debug.moe_force_load_balance
     return dense.resized(n_experts=ranks, n_active_experts=1) if routes else dense

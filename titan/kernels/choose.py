@@ -7,8 +7,8 @@ from torch.nn.attention import activate_flash_attention_impl
 
 from titan.kernels import onednn
 from titan.kernels.attention import seconds_per_pass
-from titan.kernels.grouped import ALIGNMENT
 from titan.runtime.world import World
+from titan.spec.check import check_gpu_kernels, needs_flex
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
@@ -22,10 +22,8 @@ def choose_attention(config: JobConfig, shape: DecoderShape, layout: Layout, wor
         if asked not in ("auto", "flash", "math"):
             raise ConfigError(f'training.attention_backend="{asked}" needs a GPU; use "auto", "flash" or "math"')
         return "flash" if asked == "auto" else asked
-    if config.model.document_masking or 0 < shape.sliding_window < layout.seq_len:
-        if asked != "auto":
-            key = "document_masking" if config.model.document_masking else "sliding_window"
-            raise ConfigError(f'model.{key} runs on FlexAttention; set training.attention_backend="auto"')
+    check_gpu_kernels(config, shape)
+    if needs_flex(config, shape):
         return "flex"
     if asked == "flash3":
         _activate_flash3()
@@ -58,16 +56,6 @@ def _activate_flash3() -> None:
         raise ConfigError(
             f'training.attention_backend="flash3" needs FlashAttention 3 ({error}); install it, or use "auto"'
         ) from None
-
-
-def check_grouped_mm(shape: DecoderShape, device_type: str, dtype: torch.dtype) -> None:
-    multiple = ALIGNMENT // dtype.itemsize
-    for key in ("dim", "ffn_dim") if shape.n_experts and device_type == "cuda" else ():
-        if getattr(shape, key) % multiple:
-            raise ConfigError(
-                f"model.{key}={getattr(shape, key)} does not fit the experts' grouped matmuls on a GPU; "
-                f"use a multiple of {multiple}"
-            )
 
 
 def choose_matmul(asked: str, device: torch.device, dtype: torch.dtype, float8: bool, recomputation: str) -> str:

@@ -17,11 +17,11 @@ from torch.utils.flop_counter import register_flop_formula
 from titan.kernels import onednn
 from titan.torch_private.waits import as_a_wait
 
-ALIGNMENT = 16  # the bytes that `grouped_mm` wants a row to be a multiple of
+_ALIGNMENT = 16  # the bytes that `grouped_mm` wants a row to be a multiple of
 
 
 def _fits_grouped_mm(a: Tensor, b: Tensor, use_onednn: bool) -> bool:
-    aligned = all(size * a.element_size() % ALIGNMENT == 0 for size in (a.shape[-1], b.shape[-1]))
+    aligned = all(size * a.element_size() % _ALIGNMENT == 0 for size in (a.shape[-1], b.shape[-1]))
     return aligned and len(a) > 0 and a.dtype != torch.float64 and not use_onednn
 
 

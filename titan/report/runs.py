@@ -79,12 +79,15 @@ def results_table(report: Report) -> list[Block]:
             "Peak TFLOP/s": [_peak(group) for group in groups],
             "Memory GiB": [_cell(group, MEMORY, ".2f", 1 / GIB) for group in groups],
             "Straggler": [_straggler(group) for group in groups],
+            "Routing": [group.facts.get("applied.routing", "-").replace("_", " ") for group in groups],
         }
         blocks += [
             _table(columns),
             Paragraph(
                 "Measured: the median over launches, with its 95% interval. WPS is tokens a second for each device. "
                 "MFU counts 6N + 12LdS FLOPs a token, and causal MFU 6N + 6LdS. Memory is the worst rank's peak."
+                + " With experts, N counts only those that a token goes to."
+                * (set(columns["Routing"]) != {"-"})
             ),
         ]
         sources = {group.label: group.record.summary.get("flops_source", "formula") for group in groups}
@@ -263,7 +266,6 @@ def environment_table(report: Report) -> list[Block]:
     columns["Parameters"] = [number(max(g.values("parameters"), default=None), ",.0f") for g in report.groups]
     if any("applied.routing" in group.facts for group in report.groups):
         columns["Active"] = [number(max(g.values("active_parameters"), default=None), ",.0f") for g in report.groups]
-        columns["Routing"] = [group.facts.get("applied.routing", "-") for group in report.groups]
     shared = [[title, cells[0]] for title, cells in columns.items() if len(set(cells)) == 1 and cells[0] != "-"]
     varying = {title: cells for title, cells in columns.items() if len(set(cells)) > 1}
     blocks: list[Block] = [Table(["All cases", "Value"], shared)] if shared else []

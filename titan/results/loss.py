@@ -28,6 +28,7 @@ _DEFINING = (
     "applied.first_step",
     "applied.shape.",
     "applied.weights_dtype",
+    "debug.moe_force_load_balance",
     "optimizer.name",
     "checkpoint.initial_load_",
 )

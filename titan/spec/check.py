@@ -28,7 +28,27 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) ->
         _check_pipeline(config, layout, shape)
     if "float8" in config.model.converters:
         _check_float8(config, layout)
+    if config.job.device == "cuda":
+        check_gpu_kernels(config, shape)
     return layout
+
+
+def needs_flex(config: JobConfig, shape: DecoderShape) -> bool:
+    """Whether attention on a GPU needs more of a mask than the causal one."""
+    return config.model.document_masking or 0 < shape.sliding_window < config.training.seq_len
+
+
+def check_gpu_kernels(config: JobConfig, shape: DecoderShape) -> None:
+    if needs_flex(config, shape) and (backend := config.training.attention_backend) != "auto":
+        key = "document_masking" if config.model.document_masking else "sliding_window"
+        raise ConfigError(
+            f'on a GPU model.{key} runs on FlexAttention, not on training.attention_backend="{backend}"; use "auto"'
+        )
+    for key in ("dim", "ffn_dim") if shape.n_experts else ():
+        if (size := getattr(shape, key)) % 8:  # rows are multiples of 16 bytes
+            raise ConfigError(
+                f"model.{key}={size} does not fit the experts' grouped matmuls on a GPU; use a multiple of 8"
+            )
 
 
 def fsdp_levers(settings: Parallelism) -> list[str]:
@@ -56,7 +76,7 @@ def _check_experts(config: JobConfig, shape: Shape) -> None:
     ):
         if asked:
             raise ConfigError(
-                f"{setting} is for titan's decoders with experts, and this {shape.family} model is none; remove it, "
+                f"{setting} is for titan's decoders with experts, not for this {shape.family} model; remove it, "
                 'or use a model such as model.name="qwen3" with model.flavor="debugmodel_moe"'
             )
 

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from titan.spec.families import DEFAULT_NAME, FLAVORS, WORD_SHAPES
+from titan.spec.families import DEFAULT_NAME, FAMILIES, FLAVORS, WORD_SHAPES
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -40,6 +40,9 @@ def _or_minus_one(value: int) -> int:
 def _model_name(name: str) -> str:
     module, colon, function = name.partition(":")
     is_code = colon and all(word.isidentifier() for word in (*module.split("."), *function.split(".")))
+    if name not in FLAVORS and name in FAMILIES:
+        names = " or ".join(f'"{one}"' for one in FAMILIES[name].flavors)
+        raise ValueError(f"is a model type of transformers; use {names}, and choose the model with model.flavor")
     if not is_code and name not in (known := [*FLAVORS, *WORD_SHAPES]):
         raise ValueError(f'should be one of {known}, or name a function as in "my_package.my_module:build"')
     return name

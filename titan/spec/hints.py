@@ -4,6 +4,19 @@ import re
 from collections.abc import Collection, Iterable
 
 _LISTED = 40
+# What a Hugging Face config.json calls the model's settings.
+_ELSEWHERE = {
+    "model.hidden_size": "model.dim",
+    "model.num_hidden_layers": "model.n_layers",
+    "model.num_attention_heads": "model.n_heads",
+    "model.num_key_value_heads": "model.n_kv_heads",
+    "model.intermediate_size": "model.ffn_dim",
+    "model.moe_intermediate_size": "model.ffn_dim",
+    "model.num_experts": "model.n_experts",
+    "model.num_local_experts": "model.n_experts",
+    "model.num_experts_per_tok": "model.n_active_experts",
+    "model.router_aux_loss_coef": "model.moe_aux_loss_weight",
+}
 
 
 def unknown_keys(
@@ -23,6 +36,8 @@ def unknown_keys(
 
 def _meant(key: str, known: Collection[str], older: Collection[str]) -> str | None:
     """The known key that it is a slip of the finger away from, or that it names in the wrong section or in none."""
+    if _ELSEWHERE.get(key) in known:
+        return _ELSEWHERE[key]
     section, _, leaf = key.rpartition(".")
     found = [other for other in known if is_slip(key, other)] or [other for other in older if is_slip(key, other)]
     # A one-word name such as `eps` or `steps` means something else in each section, and so does any in these.

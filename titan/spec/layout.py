@@ -145,6 +145,6 @@ def check_split(shape: DecoderShape, layout: Layout) -> None:
     if shape.n_experts and math.gcd(shape.n_experts, lenders) % layout.ep:
         raise ConfigError(
             f"parallelism.expert_parallel_degree={layout.ep} must divide model.n_experts={shape.n_experts}, and the "
-            f"{lenders} rank{'s' if lenders > 1 else ''} of FSDP x CP x TP that it borrows; use one of "
-            f"{divisors(math.gcd(shape.n_experts, lenders))}, or change the number of ranks"
+            f"{lenders} rank{'s' if lenders > 1 else ''} of FSDP x CP x TP that it borrows (not those of DDP or PP); "
+            f"use one of {divisors(math.gcd(shape.n_experts, lenders))}, or change the number of ranks"
         )

@@ -129,7 +129,7 @@ INERT: dict[str, tuple[Any, ...]] = {
     f"{_MX}.mxfp8_dim1_cast_kernel_choice": ("triton",),
     f"{_MX}.recipe_name": ("mxfp8_cublas", "mxfp8"),
     f"{_MX}.filter_fqns": ([], ["output"]),
-    "quantize.grouped_mm.float8.fqns": ([],),
+    "quantize.grouped_mm.float8.fqns": ([], ["experts"]),  # only its converter, which is refused, would act on it
     "quantize.grouped_mm.mx.fqns": ([],),
     "quantize.grouped_mm.mx.recipe_name": ("mxfp8",),
     "metrics.save_for_all_ranks": _OFF,

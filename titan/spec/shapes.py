@@ -69,8 +69,9 @@ class DecoderShape:
     def _check_experts(self) -> None:
         experts, active = self.n_experts, self.n_active_experts
         if experts and not 0 < active <= experts:
+            fault = f"={active} is more than" if active else " is needed with"
             raise ConfigError(
-                f"model.n_active_experts={active} does not fit model.n_experts={experts}; "
+                f"model.n_active_experts{fault} model.n_experts={experts}; "
                 f"set it to the experts that a token goes to, from 1 to {experts}"
             )
         for key in ("n_active_experts", "moe_aux_loss_weight"):

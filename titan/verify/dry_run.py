@@ -5,12 +5,11 @@ from torch import nn
 
 from titan.data.corpus import open_corpus
 from titan.data.loader import Batch, TrainLoader
-from titan.kernels.choose import check_grouped_mm
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
-from titan.spec.check import check_job
+from titan.spec.check import check_gpu_kernels, check_job
 from titan.spec.config import JobConfig
 from titan.spec.hardware import GIB
 from titan.spec.load import changed, with_overrides
@@ -57,7 +56,8 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
     tracker = TensorTracker(fake_mode)
     layout = check_job(config, world.size, shape)
-    check_grouped_mm(shape, "cuda" if gpu else "cpu", dtype)
+    if gpu:
+        check_gpu_kernels(config, shape)
     # Inductor's kernels need real memory; its stand-in goes where the backend's name would.
     backend = inductor_without_kernels(tracker) if config.compile.backend == "inductor" else config.compile.backend
     running = changed(config, {"compile.backend": backend})

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from titan.data.corpus import Corpus
-from titan.kernels.choose import check_grouped_mm, choose_attention, choose_matmul
+from titan.kernels.choose import choose_attention, choose_matmul
 from titan.models import decoder, word
 from titan.parallel.mesh import Mesh
 from titan.runtime.agreement import require_same
@@ -45,7 +45,6 @@ def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dt
     if isinstance(shape, WordShape):
         # The stock layer leaves the kernel to `scaled_dot_product_attention`.
         return WordWorkload(config, shape, None if shape.recurrent else "sdpa", matmul)
-    check_grouped_mm(shape, mesh.world.device.type, dtype)
     if shape.n_active_experts == 1 and shape.moe_renormalize:
         log.warning(
             "with model.n_active_experts=1 the chosen expert's weight is always one, so only the balance loss trains "
