@@ -166,6 +166,16 @@ def test_a_grouped_matmul_is_a_loop_and_writes_all_of_its_results(counts, width,
     assert_close(*(torch.autograd.grad(y.square().sum(), (rows, weights)) for y in (out, expected)))
 
 
+@pytest.mark.skipif(not onednn.available(), reason="needs oneDNN")
+def test_onednn_meets_few_shapes_however_the_counts_vary(monkeypatch):
+    shapes = set()
+    monkeypatch.setattr(onednn, "mm", lambda a, b: shapes.add(a.shape) or a @ b)
+    counts = torch.arange(1, 256)
+    rows, weights = torch.ones(int(counts.sum()), 2, requires_grad=True), torch.ones(255, 2, 3, requires_grad=True)
+    grouped_mm(rows, weights, counts.cumsum(0).int(), True, False).sum().backward()
+    assert len(shapes) == 3 * 8 and weights.grad[:, 0, 0].tolist() == counts.tolist()
+
+
 def test_what_a_kernel_left_in_an_empty_group_is_cleared():
     products = zero_empty_groups(torch.full((4, 1, 1), torch.nan), torch.tensor([0, 3, 3, 4]))
     assert products.flatten().isnan().tolist() == [False, True, False, True]

@@ -2,7 +2,7 @@
 
 They are operators of titan's because PyTorch's `grouped_mm` is traced only in bfloat16, fails on no rows, and on some
 GPUs leaves an empty group's gradient unwritten (pytorch/pytorch#192497, #172439). It also skips the rows past the last
-group (#193633), so callers never pad: `ends[-1]` is the number of rows.
+group (#193633), so callers pass no spare rows: `ends[-1]` is the number of rows.
 """
 
 from contextlib import nullcontext
@@ -29,11 +29,28 @@ def _spans(ends: Tensor) -> list[slice]:
     return [slice(*bounds) for bounds in pairwise([0, *ends.tolist()])]
 
 
-def _multiply(a: Tensor, b: Tensor, out: Tensor, use_onednn: bool) -> None:
-    if use_onednn and a.numel():
-        out.copy_(onednn.mm(a, b))
+def _padded(group: Tensor, dim: int = 0) -> Tensor:
+    """With zeros along `dim`, up to one of few sizes.
+
+    oneDNN generates a kernel for each shape, which takes as long as a small matmul and stays in memory.
+    """
+    size = list(group.shape)
+    size[dim] = -size[dim] % max(32, 2 ** size[dim].bit_length() // 32)
+    return torch.cat([group, group.new_zeros(size)], dim)
+
+
+def _multiply(rows: Tensor, weight: Tensor, out: Tensor, use_onednn: bool) -> None:
+    if use_onednn and len(rows):
+        out.copy_(onednn.mm(_padded(rows), weight)[: len(rows)])
     else:
-        torch.mm(a, b, out=out)
+        torch.mm(rows, weight, out=out)
+
+
+def _sum_of_outer(left: Tensor, right: Tensor, out: Tensor, use_onednn: bool) -> None:
+    if use_onednn and len(left):
+        out.copy_(onednn.mm(_padded(left.T, 1), _padded(right)))
+    else:
+        torch.mm(left.T, right, out=out)
 
 
 @torch.library.custom_op("titan::grouped_mm", mutates_args=())
@@ -64,7 +81,7 @@ def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, use_onednn: bool, 
         if not len(left):
             return out.zero_()
         for span, product in zip(_spans(ends), out, strict=True):
-            _multiply(left[span].T, right[span], product, use_onednn)
+            _sum_of_outer(left[span], right[span], product, use_onednn)
         return out
 
 
