@@ -29,28 +29,32 @@ def _spans(ends: Tensor) -> list[slice]:
     return [slice(*bounds) for bounds in pairwise([0, *ends.tolist()])]
 
 
-def _padded(group: Tensor, dim: int = 0) -> Tensor:
-    """With zeros along `dim`, up to one of few sizes.
+def _rounded_up(rows: Tensor, span: slice) -> Tensor:
+    """A group with as many of the next rows, or of zeros, as give it one of few sizes.
 
     oneDNN generates a kernel for each shape, which takes as long as a small matmul and stays in memory.
     """
-    size = list(group.shape)
-    size[dim] = -size[dim] % max(32, 2 ** size[dim].bit_length() // 32)
-    return torch.cat([group, group.new_zeros(size)], dim)
+    size = span.stop - span.start
+    size += -size % max(32, 2 ** size.bit_length() // 32)
+    group = rows[span.start : span.start + size]
+    return group if len(group) == size else F.pad(group, (0, 0, 0, size - len(group)))
 
 
-def _multiply(rows: Tensor, weight: Tensor, out: Tensor, use_onednn: bool) -> None:
-    if use_onednn and len(rows):
-        out.copy_(onednn.mm(_padded(rows), weight)[: len(rows)])
+def _multiply(rows: Tensor, span: slice, weight: Tensor, out: Tensor, use_onednn: bool) -> None:
+    if use_onednn and len(out):
+        out.copy_(onednn.mm(_rounded_up(rows, span), weight)[: len(out)])
     else:
-        torch.mm(rows, weight, out=out)
+        torch.mm(rows[span], weight, out=out)
 
 
-def _sum_of_outer(left: Tensor, right: Tensor, out: Tensor, use_onednn: bool) -> None:
+def _sum_of_outer(left: Tensor, right: Tensor, span: slice, out: Tensor, use_onednn: bool) -> None:
+    left = left[span]
     if use_onednn and len(left):
-        out.copy_(onednn.mm(_padded(left.T, 1), _padded(right)))
+        right = _rounded_up(right, span)
+        zeros = left.new_zeros(left.shape[1], len(right) - len(left))
+        out.copy_(onednn.mm(torch.cat([left.T, zeros], 1), right))
     else:
-        torch.mm(left.T, right, out=out)
+        torch.mm(left.T, right[span], out=out)
 
 
 @torch.library.custom_op("titan::grouped_mm", mutates_args=())
@@ -64,7 +68,7 @@ def grouped_mm(rows: Tensor, weights: Tensor, ends: Tensor, use_onednn: bool, un
             return F.grouped_mm(rows, weights, offs=ends)
         out = rows.new_empty(len(rows), weights.shape[2])
         for span, weight in zip(_spans(ends), weights, strict=True) if len(rows) else ():
-            _multiply(rows[span], weight, out[span], use_onednn)
+            _multiply(rows, span, weight, out[span], use_onednn)
         return out
 
 
@@ -81,7 +85,7 @@ def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, use_onednn: bool, 
         if not len(left):
             return out.zero_()
         for span, product in zip(_spans(ends), out, strict=True):
-            _sum_of_outer(left[span], right[span], product, use_onednn)
+            _sum_of_outer(left, right, span, product, use_onednn)
         return out
 
 

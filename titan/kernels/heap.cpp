@@ -20,7 +20,7 @@ namespace {
 // Smaller tensors fill malloc's holes well. Larger ones would leave large holes here, so they go back to the kernel.
 constexpr size_t kSmallest = 64 << 10, kTooLarge = 32 << 20;
 constexpr size_t kSegment = 256 << 20;  // its pages count only once they are written
-constexpr size_t kLine = 64;
+constexpr size_t kLine = 64, kHugePage = 2 << 20;
 
 using Holes = std::map<char*, size_t>;
 
@@ -43,7 +43,7 @@ class Heap final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     // The spare line keeps tensors whose size is a power of two off each other's cache sets.
     char* data = enabled && bytes >= kSmallest && bytes < kTooLarge ? take((bytes / kLine + 1) * kLine) : nullptr;
-    if (data == nullptr) return system_->allocate(bytes);  // which also words the error when memory runs out
+    if (data == nullptr) return from_system(bytes);
     c10::profiledCPUMemoryReporter().New(data, bytes);
     return {data, data, &release, c10::Device(c10::kCPU)};
   }
@@ -69,6 +69,17 @@ class Heap final : public c10::Allocator {
   c10::Allocator* const system_ = c10::GetCPUAllocator();
   std::deque<Holes> segments_;
   std::unordered_map<void*, Block> blocks_;
+
+  c10::DataPtr from_system(size_t bytes) {
+    c10::DataPtr block = system_->allocate(bytes);  // which also words the error when memory runs out
+#ifdef MADV_HUGEPAGE
+    if (enabled && bytes >= kTooLarge) {  // it is faulted in anew at each step, so ask for few faults
+      const uintptr_t at = reinterpret_cast<uintptr_t>(block.get()), spare = -at % kHugePage;
+      madvise(reinterpret_cast<void*>(at + spare), (bytes - spare) / kHugePage * kHugePage, MADV_HUGEPAGE);
+    }
+#endif
+    return block;
+  }
 
   char* take(size_t size) {
     std::lock_guard<std::mutex> guard(mutex);
