@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from titan.spec.check import check_gpu_kernels, check_job, fsdp_levers
+from titan.spec.check import check_job, fsdp_levers
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.exchange import Exchange, choose_exchange
@@ -69,7 +69,7 @@ class Slice:
     @property
     def window(self) -> int:
         """0 where it hides nothing."""
-        return self.shape.sliding_window * (self.shape.sliding_window < self.seq_len)
+        return self.shape.window_within(self.seq_len)
 
     @property
     def band(self) -> tuple[int, int]:
@@ -223,9 +223,7 @@ def check_plannable(config: JobConfig, pipelined: bool) -> None:
 
 def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) -> PlannedJob:
     """Raises the `ConfigError` that the trainer would."""
-    layout = check_job(config, ranks, shape)
-    if gpu:
-        check_gpu_kernels(config, shape)
+    layout = check_job(config, ranks, shape, gpu)
     parallelism, training = config.parallelism, config.training
     width = BYTES[training.compute_dtype(gpu)]
     microbatches = microbatch_count(parallelism, layout) if layout.pp > 1 else 1

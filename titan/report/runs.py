@@ -81,15 +81,13 @@ def results_table(report: Report) -> list[Block]:
             "Straggler": [_straggler(group) for group in groups],
             "Routing": [group.facts.get("applied.routing", "-").replace("_", " ") for group in groups],
         }
-        blocks += [
-            _table(columns),
-            Paragraph(
-                "Measured: the median over launches, with its 95% interval. WPS is tokens a second for each device. "
-                "MFU counts 6N + 12LdS FLOPs a token, and causal MFU 6N + 6LdS. Memory is the worst rank's peak."
-                + " With experts, N counts only those that a token goes to."
-                * (set(columns["Routing"]) != {"-"})
-            ),
-        ]
+        note = (
+            "Measured: the median over launches, with its 95% interval. WPS is tokens a second for each device. "
+            "MFU counts 6N + 12LdS FLOPs a token, and causal MFU 6N + 6LdS. Memory is the worst rank's peak."
+        )
+        if set(columns["Routing"]) != {"-"}:
+            note += " With experts, N counts only those that a token goes to."
+        blocks += [_table(columns), Paragraph(note)]
         sources = {group.label: group.record.summary.get("flops_source", "formula") for group in groups}
         if own := [f"{label} ({source})" for label, source in sources.items() if source != "formula"]:
             blocks.append(Paragraph(f"Not the formula but the module itself gives the FLOPs of {'; '.join(own)}."))

@@ -10,8 +10,8 @@ from titan.spec.pipeline import microbatch_count, schedule_name, split_stages
 from titan.spec.shapes import DecoderShape, Shape, has_experts
 
 
-def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) -> Layout:
-    """The job's layout, or a `ConfigError` for the first thing that cannot work."""
+def check_job(config: JobConfig, world_size: int, shape: Shape | None = None, gpu: bool = False) -> Layout:
+    """The job's layout, or a `ConfigError` for the first thing that cannot work; `gpu` says that it runs on one."""
     shape = shape or model_shape(config.model)
     _check_experts(config, shape)
     if not isinstance(shape, DecoderShape):
@@ -28,14 +28,14 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None) ->
         _check_pipeline(config, layout, shape)
     if "float8" in config.model.converters:
         _check_float8(config, layout)
-    if config.job.device == "cuda":
+    if gpu or config.job.device == "cuda":
         check_gpu_kernels(config, shape)
     return layout
 
 
 def needs_flex(config: JobConfig, shape: DecoderShape) -> bool:
     """Whether attention on a GPU needs more of a mask than the causal one."""
-    return config.model.document_masking or 0 < shape.sliding_window < config.training.seq_len
+    return config.model.document_masking or shape.window_within(config.training.seq_len) > 0
 
 
 def check_gpu_kernels(config: JobConfig, shape: DecoderShape) -> None:

@@ -17,8 +17,18 @@ from titan.spec.toml import find_toml, presets_folder, read_toml
 Benchmark = Literal["train", "optimizer", "embeddings"]
 
 # The keys of [model] that change a parameter's shape. The others would do nothing here.
-_SIZES: tuple[str, ...] = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "vocab_size", "tie_embeddings")
-_SIZES += ("head_dim", "n_experts", "n_active_experts")
+_SIZES = (
+    "dim",
+    "n_layers",
+    "n_heads",
+    "n_kv_heads",
+    "ffn_dim",
+    "vocab_size",
+    "tie_embeddings",
+    "head_dim",
+    "n_experts",
+    "n_active_experts",
+)
 _SWITCHES = ("foreach", "no_foreach", "fused", "capturable", "differentiable", "amsgrad", "maximize", "nesterov")
 _MOMENTUM = re.compile(r"momentum=0\.\d*[1-9]")
 _EXCLUSIVE = (

@@ -85,6 +85,10 @@ class DecoderShape:
             changes |= {"n_active_experts": 0, "moe_aux_loss_weight": 0.0}
         return replace(self, **follows | changes)
 
+    def window_within(self, seq_len: int) -> int:
+        """The sliding window, or 0 if it hides no key of so long a sequence."""
+        return self.sliding_window if self.sliding_window < seq_len else 0
+
     @property
     def attention_dim(self) -> int:
         """Of all query heads."""

@@ -9,7 +9,7 @@ from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
-from titan.spec.check import check_gpu_kernels, check_job
+from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.hardware import GIB
 from titan.spec.load import changed, with_overrides
@@ -55,9 +55,7 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     dtype = getattr(torch, config.training.compute_dtype(gpu))
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
     tracker = TensorTracker(fake_mode)
-    layout = check_job(config, world.size, shape)
-    if gpu:
-        check_gpu_kernels(config, shape)
+    layout = check_job(config, world.size, shape, gpu)
     # Inductor's kernels need real memory; its stand-in goes where the backend's name would.
     backend = inductor_without_kernels(tracker) if config.compile.backend == "inductor" else config.compile.backend
     running = changed(config, {"compile.backend": backend})

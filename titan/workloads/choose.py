@@ -65,7 +65,7 @@ def count_model(workload: Workload) -> Counts:
     whole = replace(shape, sliding_window=0)
     counts = checked_counts(whole, plain_model(whole)[0], workload.config.training.seq_len)
     idle = shape.parameters - shape.active_parameters
-    counted = None if 0 < shape.sliding_window < workload.config.training.seq_len else counts.counted_flops
+    counted = None if shape.window_within(workload.config.training.seq_len) else counts.counted_flops
     return replace(counts, idle_parameters=idle, sliding_window=shape.sliding_window, counted_flops=counted)
 
 
