@@ -238,7 +238,10 @@ def train_from_hub(world, hub, home):
     with trainer.loader:
         batch = next(trainer.loader)
         trainer.train_step(batch)
-        counts = [sum(float(loss.tokens) for loss in trainer.validation_losses()) for _ in range(2)]
+        counts = [
+            sum(float(loss.tokens) for loss in trainer.losses(trainer.validation_loader, trainer.validation_corpus))
+            for _ in range(2)
+        ]
     return whole_rows(batch), counts
 
 

@@ -15,7 +15,7 @@ from titan.data.text import documents
 from titan.data.text.builtin import MAX_VOCAB_SIZE, builtin_documents
 from titan.data.tokenizers.files import named_tokenizer
 from titan.data.tokenizers.tokenizer import LLAMA3_PATTERN, load_tokenizer
-from titan.data.tokens.packing import pack
+from titan.data.tokens.packing import pack_each
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 
@@ -106,7 +106,7 @@ def test_a_long_file_read_in_parts_gives_the_ids_of_the_whole(made, kind, tmp_pa
     folder, reference = made[kind]
     tokenizer, passages = load_tokenizer(folder), list(documents.read_passages(tmp_path / "long.txt"))
     assert len(passages) > 3
-    assert pack(passages, tokenizer).tolist() == [tokenizer.bos_id, *reference(TEXT.strip()), tokenizer.eos_id]
+    assert pack_each(passages, tokenizer)[0].tolist() == [tokenizer.bos_id, *reference(TEXT.strip()), tokenizer.eos_id]
 
 
 def test_tiktoken_takes_a_very_long_run_of_spaces(made):

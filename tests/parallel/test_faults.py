@@ -122,7 +122,15 @@ def validation_between_steps_leaves_training_alone(world):
             curves.append([])
             for _ in range(3):
                 if validate:
-                    found.append(mean_loss(trainer, map(sum, zip(*trainer.validation_losses(), strict=True))))
+                    found.append(
+                        mean_loss(
+                            trainer,
+                            map(
+                                sum,
+                                zip(*trainer.losses(trainer.validation_loader, trainer.validation_corpus), strict=True),
+                            ),
+                        )
+                    )
                 curves[-1].append(mean_loss(trainer, trainer.train_step(next(trainer.loader)).loss))
         assert curves[0] == curves[1], case
     assert found == pytest.approx([math.log(256)] * 15, abs=0.1)

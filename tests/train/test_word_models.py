@@ -153,7 +153,9 @@ def test_verify_passes_in_each_precision(name, dtype, device):
 def test_dropout_acts_in_training_only_and_recomputation_repeats_its_masks(small, name):
     def losses(overrides):
         trainer = build_trainer(load_config(name, small | {"training.steps": 2} | overrides), world)
-        return [float(loss.total) for loss in trainer.validation_losses()], trace_trainer(trainer)
+        return [
+            float(loss.total) for loss in trainer.losses(trainer.validation_loader, trainer.validation_corpus)
+        ], trace_trainer(trainer)
 
     with one_rank() as world:
         (validation, trace), (validation_without, without) = losses({}), losses({"model.dropout": 0})

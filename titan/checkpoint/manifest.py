@@ -48,6 +48,7 @@ class Manifest(BaseModel):
     data_position: dict[str, Any]
     config: dict[str, Any]
     generation: dict[str, dict[str, Any]] = {}  # what the first model said about stopping, for an export
+    stop_ids: list[int] = []  # that ended the answers of its conversations
     model_code: str | None = None
     files: dict[str, Checksum] = {}
 

@@ -18,8 +18,9 @@ from titan.spec.errors import TitanError
 COMMANDS = {
     "qualify": "say whether a cluster is good, and name what is at fault",
     "train": "train a model and measure it",
+    "validate": "evaluate a checkpoint or a Hugging Face model, without training",
     "config": "check a config and print it resolved",
-    "prepare": "tokenize text into the token cache",
+    "prepare": "tokenize text or conversations into the token cache",
     "export": "write a checkpoint as a Hugging Face model",
     "verify": "check a config's layout and optimizations against one plain process",
     "plan": "predict memory and speed, and find the best layout",

@@ -111,6 +111,10 @@ def run(argv: list[str]) -> int:
     elif not (candidates := search.best(args.top or 5)):
         least = search.least_ranks()
         candidates = [search.smallest() or _explain_no_layout(search, least)]
+    if args.price and not args.tokens and config.training.epochs:
+        raise InputError(
+            "--price needs the run's length, which under training.epochs follows from the data; give --tokens"
+        )
     whole_run = config.training.steps * candidates[0].prediction.job.layout.tokens_per_step
     tokens = args.tokens or (whole_run if args.price else None)
     plan = plan_report.Plan(config, given, candidates, not args.as_is, least, tokens, args.price, args.config)

@@ -4,10 +4,12 @@ import argparse
 import logging
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from titan.cli.arguments import CONFIG_OPTIONS, new_parser, print_json, split_overrides
+from titan.cli.arguments import CONFIG_OPTIONS, at_least, new_parser, print_json, split_overrides
+from titan.data.precheck import check_kinds
 from titan.data.sources import MANIFEST, Source, Split, is_dataset_name
 from titan.data.tokenizers.files import named_tokenizer
 from titan.spec.config import JobConfig, TokenDtype
@@ -25,6 +27,8 @@ SHORTCUTS = {
     "text_column": "training.text_column",
     "text_unit": "training.text_unit",
     "token_dtype": "training.token_dtype",
+    "dataset_format": "training.dataset_format",
+    "chat_template": "training.chat_template",
 }
 
 
@@ -43,6 +47,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--text-column", help='the column that holds the text (default: "text", or the only one)')
     parser.add_argument("--text-unit", choices=("file", "paragraph", "line"), help="one document of a plain text file")
     parser.add_argument("--token-dtype", choices=get_args(TokenDtype), help="of token files that do not state it")
+    parser.add_argument("--dataset-format", choices=("text", "chat"), help="default: the config's, or text")
+    parser.add_argument("--chat-template", help="chatml, llama3, plain, a file or a tokenizer (default: its own)")
+    parser.add_argument(
+        "--show",
+        type=at_least(1),
+        nargs="?",
+        const=3,
+        default=0,
+        metavar="N",
+        help="print N conversations (3), with what is trained marked",
+    )
     parser.add_argument("--out", type=Path, help="a new folder to write, instead of the cache")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
@@ -62,36 +77,47 @@ def run(argv: Sequence[str]) -> int:
         key = "training.dataset" if is_dataset_name(args.source) else "training.dataset_path"
         settings |= {"training.mixture": [], "training.dataset_path": "", key: args.source, "validation.enable": False}
     config = load_config(args.config, settings)
+    if (args.show or args.chat_template) and not config.is_chat:
+        parser.error("--show and --chat-template are for conversations; add --dataset-format chat")
     shape = model_shape(config.model)
     if named_tokenizer(config) in (None, "builtin"):  # the first weights may bring one, or the size for one
         start = first_start(config, thorough=False)
         config, shape = start.config, start.shape
-    splits: list[Split] = ["train", "validation"] if config.validation.enable and not args.out else ["train"]
+    validates = config.validation.enable and not (args.out or config.validation.reads_holdout)
+    splits: list[Split] = ["train", "validation"] if validates else ["train"]
     wanted = _sources(config, splits, args.out)
     if args.out:
         _check_out(args.out, len(wanted))
-    results = [_prepare(config, shape.vocab_size, split, source, args.out) for split, source in wanted]
+    prepare = partial(_prepare_chat, show=args.show) if config.is_chat else _prepare
+    results = [prepare(config, shape.vocab_size, split, source, args.out) for split, source in wanted]
     if args.json:
         print_json({"prepared": results})
         return 0
+    chat = " --training.dataset_format chat" * config.is_chat
     for result in results:
         section = "training" if result["split"] == "train" else "validation"
+        for number, conversation in enumerate(result.get("shown", ()), 1):
+            from titan.data.chat.preview import CLOSE, OPEN, as_marked_text
+
+            print(f"--- conversation {number}; {OPEN}this{CLOSE} is trained ---\n{as_marked_text(conversation)}\n")
         print(f"{result['source']}: {result['size']}")
         if result["tokenizer_name"]:
             print(f"  tokenizer {result['tokenizer_name']}")
-        print(f"  use it with --{section}.dataset_path {shlex.quote(result['path'])}")
+        print(f"  use it with --{section}.dataset_path {shlex.quote(result['path'])}{chat}")
     return 0
 
 
 def _sources(config: JobConfig, splits: list[Split], out: Path | None) -> list[tuple[Split, Source]]:
-    from titan.data.corpus import examined_sources, report_unused_dtype
+    from titan.data.corpus import examined_sources, report_unused_settings
 
     jobs: list[tuple[Split, Source]] = []
     for split in splits:
         sources = [source for _, source in examined_sources(config, split)]
-        report_unused_dtype(config, split, sources)
+        if config.is_chat:
+            check_kinds(config, split, sources)
+        report_unused_settings(config, split, sources)
         jobs += [(split, source) for source in sources]
-    kinds = ("builtin", "text", "hub") if out else ("builtin", "text", "hub", "tokens")
+    kinds = ("builtin", "text", "hub") if out else ("builtin", "text", "hub", "tokens", *["prepared"] * config.is_chat)
     if wanted := [(split, source) for split, source in jobs if source.kind in kinds]:
         return wanted
     raise InputError(f"{jobs[0][1].name} holds tokens already; train on it as it is")
@@ -126,3 +152,30 @@ def _prepare(config: JobConfig, vocab_size: int, split: Split, source: Source, o
     for loss in manifest.losses(tokenizer):
         log.warning("%s: %s", source.name, loss)
     return manifest.model_dump() | {"source": source.name, "size": manifest.size(), "split": split, "path": str(folder)}
+
+
+def _prepare_chat(
+    config: JobConfig, vocab_size: int, split: Split, source: Source, out: Path | None, show: int
+) -> dict[str, Any]:
+    from titan.data.chat.corpus import job_templates, open_prepared_chat, pack, report_losses
+    from titan.data.chat.preview import first_conversations
+    from titan.data.corpus import choose_tokenizer, configured_reading, report_files
+
+    report_files(source, split)
+    tokenizer = choose_tokenizer(config, vocab_size, [source])
+    assert tokenizer is not None
+    templates = job_templates(config, [source], tokenizer)
+    folder, prepared = open_prepared_chat(source, configured_reading(config, split), tokenizer, templates, out)
+    report_losses(prepared, source.name, templates, tokenizer)
+    packing = pack(prepared, source.name, config, None)
+    return prepared.manifest.model_dump() | {
+        "source": source.name,
+        "size": f"{packing.size()} at training.seq_len={config.training.seq_len}",
+        "split": split,
+        "path": str(folder),
+        "trained_tokens": prepared.facts.trained_tokens,
+        "rows": packing.rows.n_rows,
+        "padding": packing.padding,
+        "too_long": packing.too_long,
+        **({"shown": first_conversations(prepared, tokenizer, show)} if show else {}),
+    }

@@ -12,6 +12,7 @@ from titan.cli.arguments import at_least
 from titan.runtime import torchrun
 from titan.runtime.launch import launch
 from titan.runtime.torchrun import Nodes
+from titan.spec.config import JobConfig
 from titan.spec.disks import WriteError
 from titan.spec.errors import InputError, TitanError
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, read_record, run_folder
@@ -53,6 +54,18 @@ def count_local_ranks(nproc: int | str, device: str) -> int:
     from titan.runtime.world import device_type
 
     return torch.cuda.device_count() if device_type(device) == "cuda" else 2
+
+
+def count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bool) -> tuple[int, int]:
+    """The ranks on this node, and in the job."""
+    if under_torchrun:
+        place = torchrun.place()
+        if config.comm.mode != "default" and place.size > 1:
+            raise InputError(f'comm.mode="{config.comm.mode}" stands for all ranks in one process; drop torchrun')
+        return place.local_size or place.size, place.size
+    nodes_of(args, must_meet=config.comm.mode == "default")
+    nproc = count_local_ranks(args.nproc or 1, config.job.device)
+    return nproc, nproc * args.nnodes
 
 
 @contextmanager

@@ -5,14 +5,14 @@ import logging
 import os
 
 from titan.cli.arguments import job_parser, parse_job
-from titan.cli.ranks import add_node_options, count_local_ranks, launch_recorded, nodes_of, said_once
+from titan.cli.ranks import add_node_options, count_ranks, launch_recorded, nodes_of, said_once
 from titan.data.precheck import check_inputs
 from titan.data.sources import is_hub_name
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError, InputError
+from titan.spec.errors import ConfigError
 from titan.spec.idle import warn_of_idle_overrides
 from titan.spec.record import RUN_ID_VARIABLE
 from titan.spec.toml import as_toml
@@ -35,7 +35,7 @@ def run(argv: list[str]) -> int:
         args, config = parse_job(_parser(), argv)
         warn_of_idle_overrides(config, args.overrides)
         under_torchrun = torchrun.is_worker(args.nproc or args.nnodes > 1)
-        local_ranks, world_size = _count_ranks(args, config, under_torchrun)
+        local_ranks, world_size = count_ranks(args, config, under_torchrun)
         simulated = config.comm.mode != "default"
         first_node = (args.node_rank if place.node is None else place.node) == 0
         start = find_start(config, world_size, thorough=False, first_node=first_node)
@@ -78,15 +78,3 @@ def _check_means(config: JobConfig, start: Start, local_ranks: int, first_node: 
     check_folders(config, first_node)
     if config.job.numa_binding and device != "cuda":
         raise ConfigError("job.numa_binding keeps each rank beside its GPU, and this job runs on the CPU; turn it off")
-
-
-def _count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bool) -> tuple[int, int]:
-    """The ranks on this node, and in the job."""
-    if under_torchrun:
-        place = torchrun.place()
-        if config.comm.mode != "default" and place.size > 1:
-            raise InputError(f'comm.mode="{config.comm.mode}" stands for all ranks in one process; drop torchrun')
-        return place.local_size or place.size, place.size
-    nodes_of(args, must_meet=config.comm.mode == "default")
-    nproc = count_local_ranks(args.nproc or 1, config.job.device)
-    return nproc, nproc * args.nnodes

@@ -9,17 +9,31 @@ from fractions import Fraction
 from pathlib import Path
 
 from titan.data.cache import fingerprint_of
+from titan.data.chat import corpus as chat
+from titan.data.chat.packing import PackedConversations, SyntheticConversations
+from titan.data.chat.templates import Templates
 from titan.data.folders import SPLIT_NAMES
 from titan.data.peers import ALONE, Peers
-from titan.data.sources import TOKEN_FORMATS, Source, Split, configured_sources, format_of, is_hub_name, named_source
-from titan.data.text.hub import HubDataset
+from titan.data.precheck import check_kinds
+from titan.data.sources import (
+    TOKEN_FORMATS,
+    Source,
+    Split,
+    configured_sources,
+    format_of,
+    is_hub_name,
+    named_source,
+    origin_of,
+)
+from titan.data.text.hub import HubDataset, HubRecords
 from titan.data.tokenizers.files import named_tokenizer
 from titan.data.tokenizers.tokenizer import Tokenizer, load_tokenizer, read_bare
 from titan.data.tokenizers.words import word_tokenizer
 from titan.data.tokens.files import StoredTokens, survey
 from titan.data.tokens.formats import open_token_file
+from titan.data.tokens.holdout import DOCUMENT, ChosenShards, ChosenTokens, Holdout
 from titan.data.tokens.id_tables import id_column, joined_ids
-from titan.data.tokens.prepared import TOKENIZER_FOLDER, open_prepared
+from titan.data.tokens.prepared import DOCUMENTS_FILE, TOKENIZER_FOLDER, TokenManifest, mapped_part, open_prepared
 from titan.data.tokens.preparing import Reading, prepare
 from titan.data.tokens.sampling import Mixture, Synthetic, Tokens
 from titan.data.tokens.stream import Stream
@@ -42,25 +56,32 @@ class Corpus:
     needed_vocab_size: int
     is_endless: bool = False
     is_streamed: bool = False  # In whole or in part.
+    is_chat: bool = False
+    n_rows: int | None = None  # Of an epoch of conversations.
+    templates: Templates | None = None
+    stop_ids: tuple[int, ...] = ()  # That end its answers.
 
     @property
     def document_start_id(self) -> int | None:
-        return self.tokenizer.bos_id if self.tokenizer else None
+        return self.tokenizer.bos_id if self.tokenizer and self.tokenizer.adds_bos else None
 
     @property
     def document_end_id(self) -> int | None:
         """Set only where documents have no start marker."""
-        return self.tokenizer.eos_id if self.tokenizer and self.tokenizer.bos_id is None else None
+        tokenizer = self.tokenizer
+        return tokenizer.eos_id if tokenizer and tokenizer.adds_eos and self.document_start_id is None else None
 
 
 def open_corpus(config: JobConfig, vocab_size: int, split: Split, peers: Peers = ALONE) -> Corpus:
     """Every rank may call this at once: one tokenizes, and the others wait. Of `peers`, only one asks the hub."""
-    sources, reading = examined_sources(config, split), configured_reading(config, split)
+    origin = origin_of(config, split)
+    sources, reading = examined_sources(config, origin), configured_reading(config, split)
     unweighted = [source for _, source in sources]
-    report_unused_dtype(config, split, unweighted)
+    check_kinds(config, origin, unweighted)
+    report_unused_settings(config, origin, unweighted)
     tokenizer, datasets = peers.once(lambda: _from_the_hub(config, vocab_size, unweighted, reading))
     tokenizer = tokenizer or choose_tokenizer(config, vocab_size, unweighted)
-    if any(source.kind == "builtin" for _, source in sources):
+    if origin == "validation" and any(source.kind == "builtin" for _, source in sources):
         texts = [source for _, source in configured_sources(config, "train") if source.kind != "synthetic"]
         if texts and all(text.kind != "builtin" for text in texts):
             log.warning(
@@ -68,10 +89,21 @@ def open_corpus(config: JobConfig, vocab_size: int, split: Split, peers: Peers =
                 "set validation.dataset_path",
                 texts[0].name,
             )
-    parts = [
-        (weight, _open(source, reading, tokenizer, vocab_size, config.debug.seed, datasets.get(source.name)))
-        for weight, source in sources
-    ]
+    templates = None
+    if config.is_chat and tokenizer:
+        training = [source for _, source in configured_sources(config, "train")]
+        templates = peers.once(lambda: chat.job_templates(config, training + unweighted, tokenizer))
+    parts = []
+    for weight, source in sources:
+        if not _is_second_reading(reading):
+            report_files(source, origin)
+        if source.kind == "synthetic":
+            corpus = _synthetic(config, vocab_size, origin)
+        elif tokenizer and templates:
+            corpus = _open_chat(config, source, reading, tokenizer, templates, datasets.get(source.name))
+        else:
+            corpus = _open(source, reading, tokenizer, datasets.get(source.name))
+        parts.append((weight, corpus))
     if not vocabulary_follows_data(config):
         parts = [(weight, _with_ids_in_use(corpus, vocab_size)) for weight, corpus in parts]
     return parts[0][1] if len(parts) == 1 else _mix(parts, tokenizer)
@@ -79,30 +111,43 @@ def open_corpus(config: JobConfig, vocab_size: int, split: Split, peers: Peers =
 
 def _with_ids_in_use(corpus: Corpus, vocab_size: int) -> Corpus:
     """Some models' tokenizers add a token, such as for padding, that the weights lack and no text holds."""
-    if corpus.needed_vocab_size <= vocab_size or not isinstance(corpus.tokens, StoredTokens):
+    if corpus.needed_vocab_size <= vocab_size or not isinstance(corpus.tokens, StoredTokens | PackedConversations):
         return corpus
     return replace(corpus, needed_vocab_size=corpus.tokens.largest() + 1)
 
 
 def _from_the_hub(
     config: JobConfig, vocab_size: int, sources: list[Source], reading: Reading
-) -> tuple[Tokenizer | None, dict[str, HubDataset]]:
+) -> tuple[Tokenizer | None, dict[str, HubRecords]]:
     """What takes requests to the hub. Each rank opens local files itself, so that a node with others is found out."""
     texts = [source for _, source in configured_sources(config, "train")] if config.model.name in WORD_SHAPES else []
     needs_hub = is_hub_name(named_tokenizer(config) or "") or any(source.is_remote for source in texts)
     tokenizer = choose_tokenizer(config, vocab_size, sources) if needs_hub else None
     names = dict.fromkeys(source.name for source in sources if source.is_remote)
-    return tokenizer, {name: HubDataset(name, reading.split, reading.column) for name in names}
+    return tokenizer, {name: _open_hub(name, reading, config.is_chat) for name in names}
+
+
+def _open_hub(name: str, reading: Reading, is_chat: bool) -> HubRecords:
+    return HubRecords(name, reading.split) if is_chat else HubDataset(name, reading.split, reading.column)
 
 
 def configured_reading(config: JobConfig, split: Split) -> Reading:
-    own, training = config.validation if split == "validation" else config.training, config.training
+    origin, training, share = origin_of(config, split), config.training, config.validation.holdout
+    own = config.validation if origin == "validation" else training
     column, token_dtype = own.text_column or training.text_column, own.token_dtype or training.token_dtype
-    return Reading(split, column, training.text_unit, token_dtype)
+    holdout = Holdout(share, is_held=split != origin) if share and origin == "train" else None
+    return Reading(origin, column, training.text_unit, token_dtype, holdout)
+
+
+def _is_second_reading(reading: Reading) -> bool:
+    """What concerns the whole source has been said for its training side."""
+    return reading.holdout is not None and reading.holdout.is_held
 
 
 def examined_sources(config: JobConfig, split: Split) -> list[tuple[Fraction, Source]]:
     """The configured sources, after a look inside: a table of ids counts as tokens."""
+    if config.is_chat:  # ids beside the turns are of no account
+        return configured_sources(config, split)
     column = configured_reading(config, split).column
     return [
         (
@@ -113,10 +158,13 @@ def examined_sources(config: JobConfig, split: Split) -> list[tuple[Fraction, So
     ]
 
 
-def report_unused_dtype(config: JobConfig, split: Split, sources: list[Source]) -> None:
+def report_unused_settings(config: JobConfig, split: Split, sources: list[Source]) -> None:
     section = "training" if split == "train" else split
     if getattr(config, section).token_dtype and not any(map(_is_token_files, sources)):
         log.warning("%s.token_dtype does not apply to the %s data, which has no token files", section, section)
+    for key in ("add_bos", "add_eos"):
+        if not getattr(config.training, key) and all(source.kind in ("tokens", "synthetic") for source in sources):
+            log.warning("training.%s does not apply to the %s data, whose ids are read as they are", key, section)
 
 
 def _is_token_files(source: Source) -> bool:
@@ -124,6 +172,16 @@ def _is_token_files(source: Source) -> bool:
 
 
 def choose_tokenizer(config: JobConfig, vocab_size: int, sources: list[Source]) -> Tokenizer | None:
+    """With the markers that the job puts around a document, or that its prepared training data has."""
+    if (tokenizer := _find_tokenizer(config, vocab_size, sources)) and not config.is_chat:
+        training = [source for _, source in configured_sources(config, "train")]
+        manifests = [open_prepared(source.files[0])[0] for source in training if source.kind == "prepared"]
+        tokenizer.adds_bos = config.training.add_bos and all(manifest.adds_bos for manifest in manifests)
+        tokenizer.adds_eos = config.training.add_eos and all(manifest.adds_eos for manifest in manifests)
+    return tokenizer
+
+
+def _find_tokenizer(config: JobConfig, vocab_size: int, sources: list[Source]) -> Tokenizer | None:
     """The named tokenizer, else that of prepared training data, else for text the builtin one or a word vocabulary."""
     kinds = {source.kind for source in sources}
     if kinds == {"synthetic"}:
@@ -151,31 +209,65 @@ def choose_tokenizer(config: JobConfig, vocab_size: int, sources: list[Source]) 
     return word_tokenizer(texts, configured_reading(config, "train"), vocab_size)
 
 
-def _open(
-    source: Source,
-    reading: Reading,
-    tokenizer: Tokenizer | None,
-    vocab_size: int,
-    seed: int,
-    dataset: HubDataset | None,
-) -> Corpus:
-    report_files(source, reading.split)
-    if source.kind == "synthetic":
-        description = f"synthetic (random ids below {vocab_size:,})"
-        fingerprint = fingerprint_of("synthetic", vocab_size, reading.split)
-        return Corpus(Synthetic(vocab_size, seed), description, fingerprint, None, None, vocab_size, is_endless=True)
+def _synthetic(config: JobConfig, vocab_size: int, split: Split) -> Corpus:
+    seq_len, seed, is_chat = config.training.seq_len, config.debug.seed, config.is_chat
+    tokens: Tokens = Synthetic(vocab_size, seed)
+    if is_chat:
+        tokens = SyntheticConversations(vocab_size, seq_len, seed, config.packs_conversations)
+    description = f"synthetic{' conversations' * is_chat} (random ids below {vocab_size:,})"
+    fingerprint = fingerprint_of("synthetic", vocab_size, split, *["chat"] * is_chat)
+    return Corpus(tokens, description, fingerprint, None, None, vocab_size, is_endless=True, is_chat=is_chat)
+
+
+def _open(source: Source, reading: Reading, tokenizer: Tokenizer | None, dataset: HubRecords | None) -> Corpus:
     if source.kind == "tokens":
         return open_ids(source, reading, tokenizer)
     assert tokenizer is not None
     if source.kind == "hub":
-        dataset = dataset or HubDataset(source.name, reading.split, reading.column)
+        if not isinstance(dataset, HubDataset):
+            dataset = HubDataset(source.name, reading.split, reading.column)
+        holdout = reading.holdout
         revision = f" at revision {dataset.revision}" if dataset.revision else ""
-        description = f"{source.name} (streamed{revision}, {dataset.n_shards:,} shards; tokenizer {tokenizer.name})"
-        fingerprint = fingerprint_of(dataset.fingerprint, tokenizer.fingerprint)
-        stream = Stream(dataset, tokenizer)
+        size = f"streamed{revision}, {dataset.n_shards:,} shards"
+        fingerprint = fingerprint_of(dataset.fingerprint, tokenizer.fingerprint, *tokenizer.markers_off, *holdout or ())
+        stream = Stream(ChosenShards(dataset, holdout) if holdout else dataset, tokenizer)
+        description = _describe(source.name, size, holdout, tokenizer)
         return Corpus(stream, description, fingerprint, tokenizer, None, tokenizer.vocab_size, is_streamed=True)
     folder = source.files[0] if source.kind == "prepared" else prepare(source, reading, tokenizer)
-    return _open_folder(folder, source, tokenizer)
+    return _open_folder(folder, source, reading, tokenizer)
+
+
+def _describe(name: str, size: str, holdout: Holdout | None, tokenizer: Tokenizer) -> str:
+    return f"{name} ({f'{holdout.describe()}: ' if holdout else ''}{size}; tokenizer {tokenizer.name})"
+
+
+def _open_chat(
+    config: JobConfig,
+    source: Source,
+    reading: Reading,
+    tokenizer: Tokenizer,
+    templates: Templates,
+    dataset: HubRecords | None,
+) -> Corpus:
+    folder, prepared = chat.open_prepared_chat(source, reading, tokenizer, templates, dataset=dataset)
+    manifest, holdout = prepared.manifest, reading.holdout
+    _check_tokenizer(manifest, folder, source, tokenizer)
+    if not _is_second_reading(reading):
+        chat.report_losses(prepared, source.name, templates, tokenizer)
+    packing = chat.pack(prepared, source.name, config, holdout)
+    content = [manifest.sha256, prepared.facts.trained_sha256, manifest.documents_sha256]
+    return Corpus(
+        packing.rows,
+        _describe(source.name, packing.size(), holdout, tokenizer),
+        fingerprint_of(content, tokenizer.fingerprint, *holdout or ()),
+        tokenizer,
+        packing.tokens,
+        tokenizer.vocab_size,
+        is_chat=True,
+        n_rows=packing.rows.n_rows,
+        templates=templates,
+        stop_ids=tuple(prepared.facts.stop_ids),
+    )
 
 
 def report_files(source: Source, split: Split) -> None:
@@ -197,8 +289,7 @@ def report_files(source: Source, split: Split) -> None:
         log.warning("%s: the %s data includes %s; a glob can keep it out", source.name, data, some(strays, 5, ", "))
 
 
-def _open_folder(folder: Path, source: Source, tokenizer: Tokenizer) -> Corpus:
-    manifest, file = open_prepared(folder)
+def _check_tokenizer(manifest: TokenManifest, folder: Path, source: Source, tokenizer: Tokenizer) -> None:
     if (bare := read_bare(tokenizer, manifest.tokenizer_fingerprint)) and bare.markers == tokenizer.markers:
         log.warning("%s was prepared without the settings beside %s, and is used as it is", source.name, tokenizer.name)
     elif manifest.tokenizer_fingerprint != tokenizer.fingerprint:
@@ -207,15 +298,36 @@ def _open_folder(folder: Path, source: Source, tokenizer: Tokenizer) -> Corpus:
             f"but the run uses {tokenizer.name} ({tokenizer.fingerprint}); prepare it again, or set "
             f"model.tokenizer_path to {folder / TOKENIZER_FOLDER}"
         )
-    name = source.name
+
+
+def _open_folder(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer) -> Corpus:
+    manifest, file = open_prepared(folder)
+    if manifest.chat:
+        raise InputError(f'{source.name} was prepared from conversations; set training.dataset_format="chat"')
+    _check_tokenizer(manifest, folder, source, tokenizer)
+    if (manifest.adds_bos, manifest.adds_eos) != (tokenizer.adds_bos, tokenizer.adds_eos):
+        raise InputError(
+            f"{source.name} was prepared with training.add_bos={manifest.adds_bos} and add_eos={manifest.adds_eos}, "
+            f"and the run has {tokenizer.adds_bos} and {tokenizer.adds_eos}; prepare it again, or set those keys"
+        )
+    name, holdout = source.name, reading.holdout
     if source.kind == "builtin":
         name = f"builtin text of Python {platform.python_version()}"
-    if source.kind != "builtin" or tokenizer.of_words:
+    if (source.kind != "builtin" or tokenizer.of_words) and not _is_second_reading(reading):
         for loss in manifest.losses(tokenizer):
             log.warning("%s: %s", name, loss)
-    description = f"{name} ({manifest.size()}; tokenizer {tokenizer.name})"
-    fingerprint = fingerprint_of(manifest.sha256, tokenizer.fingerprint)
     tokens = StoredTokens(source.name, [file])
+    fingerprint = fingerprint_of(manifest.sha256, tokenizer.fingerprint, *holdout or ())
+    if holdout:
+        if not manifest.documents_sha256:
+            raise InputError(
+                f"validation.holdout needs a list of the documents, and {name} is from before those were kept; "
+                "prepare it again, or name other data in validation.dataset_path"
+            )
+        index = mapped_part(folder, DOCUMENTS_FILE, manifest.documents_sha256, DOCUMENT)
+        tokens = ChosenTokens(source.name, file, index["end"], chosen := holdout.choose(index["hash"], name))
+        manifest = manifest.model_copy(update={"documents": int(chosen.sum()), "tokens": tokens.count})
+    description = _describe(name, manifest.size(), holdout, tokenizer)
     return Corpus(tokens, description, fingerprint, tokenizer, tokens.count, tokenizer.vocab_size)
 
 
@@ -240,7 +352,7 @@ def open_ids(source: Source, reading: Reading, tokenizer: Tokenizer | None) -> C
 
 def _mix(parts: list[tuple[Fraction, Corpus]], tokenizer: Tokenizer | None) -> Corpus:
     total = sum(weight for weight, _ in parts)
-    counts = [corpus.n_tokens for _, corpus in parts]
+    counts, rows = [corpus.n_tokens for _, corpus in parts], [corpus.n_rows for _, corpus in parts]
     return Corpus(
         tokens=Mixture([(weight, corpus.tokens) for weight, corpus in parts]),
         description=" + ".join(f"{float(weight / total):.1%} {corpus.description}" for weight, corpus in parts),
@@ -250,4 +362,8 @@ def _mix(parts: list[tuple[Fraction, Corpus]], tokenizer: Tokenizer | None) -> C
         needed_vocab_size=max(corpus.needed_vocab_size for _, corpus in parts),
         is_endless=any(corpus.is_endless for _, corpus in parts),
         is_streamed=any(corpus.is_streamed for _, corpus in parts),
+        is_chat=parts[0][1].is_chat,
+        n_rows=None if None in rows else sum(filter(None, rows)),
+        templates=next((corpus.templates for _, corpus in parts if corpus.templates), None),
+        stop_ids=tuple(dict.fromkeys(number for _, corpus in parts for number in corpus.stop_ids)),
     )

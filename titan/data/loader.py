@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,15 +11,15 @@ import torch
 from torch import Tensor
 from torchdata.nodes import IterableWrapper, Prefetcher
 
+from titan.data.chat.packing import row_of
 from titan.data.corpus import Corpus
 from titan.data.peers import ALONE, Peers
-from titan.data.tokens.sampling import Rows
+from titan.data.tokens.sampling import IGNORE_INDEX, Contents, Rows
 from titan.data.tokens.stream import Stream
 from titan.spec.errors import ConfigError, InputError, TitanError
 
 log = logging.getLogger(__name__)
 
-IGNORE_INDEX = -100
 STEPS_AHEAD = 8
 
 
@@ -27,6 +28,22 @@ class Batch(NamedTuple):
 
     tokens: Tensor
     labels: Tensor
+
+    @property
+    def contents(self) -> None:
+        """Every position is real, and trained."""
+
+
+class ChatBatch(NamedTuple):
+    """`documents` numbers each position's conversation within its row, from 1. Padding has 0."""
+
+    tokens: Tensor
+    labels: Tensor
+    documents: Tensor
+    contents: Contents | None = None  # of a training step's whole global batch
+
+
+AnyBatch = Batch | ChatBatch
 
 
 class Team(NamedTuple):
@@ -37,7 +54,7 @@ class Team(NamedTuple):
 
 
 class _Step(NamedTuple):
-    batch: Batch
+    batch: AnyBatch
     rows_done: int
     bookmark: Any
     repeated: list[str]
@@ -60,7 +77,9 @@ class TrainLoader:
         seed: int,
         pin_memory: bool = False,
         team: Team | None = None,
+        total_rows: int | None = None,
     ) -> None:
+        """Rows of conversations after `total_rows` are padding, so that the last epoch ends where it should."""
         if global_batch_size % dp_size:
             raise ConfigError(
                 f"training.global_batch_size={global_batch_size} cannot be split over {dp_size} data-parallel ranks; "
@@ -70,6 +89,7 @@ class TrainLoader:
         self._corpus = corpus
         self._seq_len = seq_len
         self._seed = seed
+        self._total_rows = total_rows if corpus.is_chat and total_rows else sys.maxsize
         self._global_batch_size = global_batch_size
         self._own_rows = range(dp_rank * share, (dp_rank + 1) * share)
         self._peers, dp_ranks = team or Team(ALONE, [dp_rank])
@@ -85,7 +105,7 @@ class TrainLoader:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> AnyBatch:
         if self._ahead is None:
             rows = self._corpus.tokens.shuffled(self._seq_len, self._seed, self._peers)
             if self._bookmark is not None:
@@ -109,16 +129,27 @@ class TrainLoader:
                     return
                 firsts = [first + place for place in self._first_rows]
                 rows.fetch(firsts, [row + len(self._own_rows) for row in firsts])
-                block = np.stack([rows.row(first + place) for place in self._own_rows], dtype=np.int64)
-                batch = Batch(torch.from_numpy(block[:, :-1].copy()), torch.from_numpy(block[:, 1:].copy()))
-                if self._pin_device is not None:
-                    torch.cuda.set_device(self._pin_device)
-                    batch = Batch(batch.tokens.pin_memory(), batch.labels.pin_memory())
-                end = first + self._global_batch_size
-                yield _Step(batch, end, rows.bookmark(end), rows.repeated(end))
+                end = min(first + self._global_batch_size, self._total_rows)
+                yield _Step(self._batch(rows, first, end), end, rows.bookmark(end), rows.repeated(end))
         except TitanError as error:
             # Raised in the thread, it would come back with a traceback inside its message.
             yield error
+
+    def _batch(self, rows: Rows, first: int, end: int) -> AnyBatch:
+        own = [rows.row(first + place) for place in self._own_rows if first + place < end]
+        if not self._corpus.is_chat:
+            block = np.stack(own, dtype=np.int64)
+            return Batch(self._tensor(block[:, :-1].copy()), self._tensor(block[:, 1:].copy()))
+        everyone = [rows.contents(index) for index in range(first, end)]
+        contents = Contents([n for row in everyone for n in row.lengths], sum(row.trained for row in everyone))
+        tokens, labels, documents = map(self._tensor, _filled(own, len(self._own_rows), self._seq_len))
+        return ChatBatch(tokens, labels, documents, contents)
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        if self._pin_device is None:
+            return torch.from_numpy(values)
+        torch.cuda.set_device(self._pin_device)
+        return torch.from_numpy(values).pin_memory()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far: JSON values, the same on every rank."""
@@ -158,7 +189,8 @@ class TrainLoader:
 
 
 class ValidationLoader:
-    """The corpus in order, for at most `steps` batches (-1: all). Every token but the first is a label once.
+    """The corpus in order, for at most `steps` batches (-1: all). Every token but the first is a label once, or
+    every trained token of conversations.
 
     All ranks get equally many batches of full shape; where the data has ended, the labels are IGNORE_INDEX.
     A stream is read once, by the `team` together, and each rank keeps its own ids for later passes.
@@ -184,7 +216,9 @@ class ValidationLoader:
             peers, dp_ranks = team or Team(ALONE, [dp_rank])
             self._kept = itertools.islice(corpus.tokens.runs(self._share, dp_ranks, dp_size, peers), self._steps)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[AnyBatch]:
+        if self._corpus.is_chat:
+            return itertools.islice(self._conversations(), self._steps)
         if self._kept is not None:
             self._kept, runs = itertools.tee(self._kept)
             return map(self._batch, runs)
@@ -192,12 +226,24 @@ class ValidationLoader:
         windows = _windows(self._corpus.tokens.in_order(), self._dp_size * self._share)
         return (self._batch(window[own]) for window in itertools.islice(windows, self._steps))
 
+    def _conversations(self) -> Iterator[ChatBatch]:
+        rows, count = self._corpus.tokens.in_order(), self._share // self._seq_len
+        while window := list(itertools.islice(rows, count * self._dp_size)):
+            own = window[self._dp_rank * count :][:count]
+            tokens, labels, documents = torch.from_numpy(_filled(own, count, self._seq_len))
+            yield ChatBatch(tokens, labels, documents)
+
     def _batch(self, run: np.ndarray) -> Batch:
         own = torch.from_numpy(run.astype(np.int64))
         real = max(len(own) - 1, 0)
         tokens, labels = torch.zeros(self._share, dtype=torch.int64), torch.full((self._share,), IGNORE_INDEX)
         tokens[:real], labels[:real] = own[:real], own[1:]
         return Batch(tokens.view(-1, self._seq_len), labels.view(-1, self._seq_len))
+
+
+def _filled(rows: list[np.ndarray], count: int, seq_len: int) -> np.ndarray:
+    """Rows of conversations, and rows of padding up to `count`: [3, count, seq_len]."""
+    return np.stack(rows + [row_of([], seq_len)] * (count - len(rows)), axis=1)
 
 
 def _windows(chunks: Iterator[np.ndarray], labels: int) -> Iterator[np.ndarray]:

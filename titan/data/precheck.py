@@ -1,19 +1,44 @@
 """Finds missing data and tokenizers before any rank starts: no torch, no network, no tokenizing."""
 
-from titan.data.sources import configured_sources, is_hub_name
+from titan.data.sources import Source, Split, configured_sources, is_hub_name, origin_of
 from titan.data.tokenizers.files import local_tokenizer_file, named_tokenizer
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 
 
-def check_inputs(config: JobConfig) -> None:
-    training = {source.kind for _, source in configured_sources(config, "train")}
-    validation = (
-        {source.kind for _, source in configured_sources(config, "validation")} if config.validation.enable else set()
-    )
-    if "synthetic" in validation and config.validation.steps == -1:
+def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
+    splits = splits or (["train", "validation"] if config.validation.enable else ["train"])
+    kinds = {}
+    for split in splits:
+        origin = origin_of(config, split)
+        sources = [source for _, source in configured_sources(config, origin)]
+        check_kinds(config, origin, sources)
+        kinds[split] = {source.kind for source in sources}
+    if "synthetic" in kinds.get("validation", ()) and config.validation.steps == -1:
         raise ConfigError("validation.steps=-1 reads the whole set, and synthetic data has no end; give a count")
     tokenizer = named_tokenizer(config)
-    is_needed = (training | validation) != {"synthetic"}
+    is_needed = set().union(*kinds.values()) != {"synthetic"}
     if is_needed and tokenizer and tokenizer != "builtin" and not is_hub_name(tokenizer):
         local_tokenizer_file(tokenizer)
+
+
+def check_kinds(config: JobConfig, split: Split, sources: list[Source]) -> None:
+    """Refuses a kind of source that cannot give what the settings ask of it."""
+    training, share = config.training, config.validation.holdout
+    for source in sources:
+        if config.is_chat and source.kind in ("builtin", "tokens"):
+            remedy = "training.dataset_path" if split == "train" else "validation.dataset_path or validation.holdout"
+            what = "the builtin text" if source.kind == "builtin" else f"{source.name}, which holds ids,"
+            raise ConfigError(f'training.dataset_format="chat" needs conversations, and {what} has none; set {remedy}')
+        if split == "train" and share and source.kind in ("synthetic", "tokens"):
+            raise ConfigError(
+                f"validation.holdout={share:g} sets documents aside, and {source.name} has ids without a list of "
+                "documents; set it to 0, and name other data in validation.dataset_path"
+            )
+        is_endless = source.kind == "synthetic" or (source.kind == "hub" and not config.is_chat)
+        if split == "train" and training.epochs and is_endless:
+            copy = ", or train on a copy from `titan prepare --out`" * (source.kind == "hub")
+            raise ConfigError(
+                f"training.epochs={training.epochs:g} needs data of a known length, which {source.name} is not; "
+                f"set training.steps{copy}"
+            )

@@ -57,6 +57,11 @@ def configured_sources(config: JobConfig, split: Split) -> list[tuple[Fraction, 
     return [(Fraction(1), source)]
 
 
+def origin_of(config: JobConfig, split: Split) -> Split:
+    """The split whose settings name the data."""
+    return "train" if config.validation.reads_holdout else split
+
+
 def _weighted(entry: str) -> tuple[Fraction, Source]:
     parts = re.fullmatch(r"\s*(\d*\.?\d+)\s*:\s*(\S.*?)\s*", entry)
     if not parts or not Fraction(parts[1]):

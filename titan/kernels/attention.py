@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from titan.kernels.masks import Band, Mask, compiled
+from titan.kernels.documents import document_attention
+from titan.kernels.masks import Band, Documents, Mask, compiled
 
 BACKENDS: dict[str, SDPBackend | list[SDPBackend]] = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -33,6 +34,10 @@ class CausalAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None) -> Tensor:
         if isinstance(mask, Band):
             return self._within_band(q, k, v, mask)
+        if isinstance(mask, Documents):
+            if self.backend == "flash":
+                return document_attention(q, k, v, mask.numbers)[0]
+            mask = mask.dense()
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if isinstance(mask, BlockMask):
             flex = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)

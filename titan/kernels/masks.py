@@ -38,7 +38,15 @@ class Band:
         return F.pad(x, (0, 0) * (x.ndim - 2) + (0, (self.window - x.shape[1]) % self.block))
 
 
-Mask = Tensor | BlockMask | Band | None
+@dataclass
+class Documents:
+    numbers: Tensor  # [batch, seq]
+
+    def dense(self) -> Tensor:
+        return _same(self.numbers, self.numbers).tril()
+
+
+Mask = Tensor | BlockMask | Band | Documents | None
 
 
 @cache
@@ -58,7 +66,7 @@ def attention_mask(documents: Tensor | None, window: int, seq: int, device: torc
     if window:
         return _band(documents, window, device)
     assert documents is not None
-    return _same(documents, documents).tril()
+    return Documents(documents)
 
 
 def block_mask(documents: Tensor | None, window: int, seq: int, device: torch.device) -> BlockMask:

@@ -22,30 +22,48 @@ class ConsoleSink(Sink):
         self._console = Console(soft_wrap=True, color_system="auto" if color else None)
 
     def write(self, row: dict[str, Any]) -> None:
-        step = f"step {row['step']:>{len(str(self._total))}}/{self._total}"
         left = timedelta(seconds=round((self._total - row["step"]) * row["step_time_s"]))
         float8 = f" (of float8 {row['mfu_float8']:.1%})" if "mfu_float8" in row else ""
         parts = [
-            (step, "bold"),
+            (self._step(row["step"]), "bold"),
             (f"loss {row['loss']:7.4f}", "green"),
             *([(f"busiest expert {row['expert_load_max']:.2f}x", "")] if "expert_load_max" in row else []),
             (f"grad norm {row['grad_norm']:6.3f}", ""),
             (f"{row['tokens_per_s_per_device']:>7,.0f} tok/s/device", "blue"),
+            *(
+                [(f"({row['trained_tokens_per_s_per_device']:,.0f} trained, {row['padding']:.1%} padding)", "blue")]
+                if "padding" in row
+                else []
+            ),
             (f"MFU {row['mfu']:5.1%}{float8}", "magenta"),
             (f"memory {row['peak_memory_bytes'] / GIB:.2f} GiB", "yellow"),
             (f"{left} left" if row["steady"] else "(not timed)", "dim"),
         ]
         self._console.print(Text("  ").join(Text(text, style) for text, style in parts))
         if "validation_loss" in row:
-            figures = f"loss {row['validation_loss']:.4f}  perplexity {row['validation_perplexity']:,.2f}"
-            self._console.print(Text(f"{step}  validation {figures}", "cyan"))
+            self._write_validation(row["step"], row)
+
+    def write_start(self, figures: dict[str, Any]) -> None:
+        self._write_validation(0, figures)
+
+    def _write_validation(self, step: int, figures: dict[str, Any]) -> None:
+        self._console.print(Text(f"{self._step(step)}  {validation_line(figures)}", "cyan"))
+
+    def _step(self, step: int) -> str:
+        return f"step {step:>{len(str(self._total))}}/{self._total}"
 
     def close(self) -> None:
         self._console.file.flush()
 
 
+def validation_line(figures: dict[str, Any]) -> str:
+    line = f"validation loss {figures['validation_loss']:.4f}  perplexity {figures['validation_perplexity']:,.2f}"
+    bits = figures.get("validation_bits_per_byte")
+    return line if bits is None else f"{line}  {bits:.4f} bits a byte"
+
+
 def summary_lines(summary: dict[str, Any]) -> list[str]:
-    if not summary["steps"]:
+    if not summary.get("steps"):
         return []
     lines = [
         f"final loss {summary['final_loss']:.4f} after {summary['tokens_seen']:,} tokens; "
@@ -62,6 +80,11 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
         f"MFU {summary['mfu']:.1%} (causal {summary['mfu_causal']:.1%}) of {_PEAK_NAMES[summary['peak_source']]}, "
         f"{summary['peak_flops'] / 1e12:,.4g} TFLOP/s",
     ]
+    if "padding" in summary:
+        lines.append(
+            f"those are real tokens, of which {summary['trained_tokens_per_s_per_device']:,.0f} a second are trained; "
+            f"padding took {summary['padding']:.1%} of the positions"
+        )
     if summary.get("peak_disturbed"):
         lines.append(
             "that ceiling was disturbed by other work on the same cores, so the MFU may be too high; "

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -36,6 +36,17 @@ class RankWindow:
     routing: np.ndarray | None = None  # [layers, the balance loss summed over rows, and each expert's rows]
 
 
+class Fill(NamedTuple):
+    """The tokens of some steps of conversations, on all ranks."""
+
+    steps: int = 0
+    real: int = 0
+    trained: int = 0
+
+    def plus(self, other: "Fill") -> "Fill":
+        return Fill(*map(sum, zip(self, other, strict=True)))
+
+
 @dataclass(frozen=True)
 class Window:
     step: int
@@ -43,6 +54,7 @@ class Window:
     grad_norm: float
     lr: float
     ranks: list[RankWindow]
+    fills: dict[str, Fill] = field(default_factory=dict)  # by kind; text has none
 
     def seconds(self, *kinds: str) -> float:
         """The slowest rank's time in these kinds of work, or with none given in all."""
@@ -57,10 +69,13 @@ class Window:
         return sum(rank.loss_total for rank in self.ranks) / max(sum(rank.tokens for rank in self.ranks), 1)
 
     @property
+    def timed(self) -> list[str]:
+        """The steady steps, if the window has any."""
+        return [STEADY] if STEADY in self.steps else list(self.steps)
+
+    @property
     def step_time_s(self) -> float:
-        """Of the steady steps, if the window has any."""
-        kinds = [STEADY] if STEADY in self.steps else list(self.steps)
-        return self.seconds(*kinds) / sum(self.steps[kind] for kind in kinds)
+        return self.seconds(*self.timed) / sum(self.steps[kind] for kind in self.timed)
 
 
 class Meter:
@@ -89,6 +104,7 @@ class Meter:
         self._steps: dict[str, int] = defaultdict(int)
         self._statistics: list[Tensor] = []
         self._spans: list[float] = []
+        self._fills: dict[str, Fill] = defaultdict(Fill)
         self._routing: Tensor | None = None
         self._data_s = 0.0
         self._latencies_s: dict[str, list[float]] = defaultdict(list)
@@ -119,7 +135,10 @@ class Meter:
         grad_norm: Tensor,
         attention_span: float,
         routing: Tensor | None = None,
+        fill: Fill | None = None,
     ) -> None:
+        if fill is not None:
+            self._fills[self._kind] = self._fills[self._kind].plus(fill)
         if routing is not None:
             self._routing = routing if self._routing is None else self._routing + routing
         self._statistics.append(torch.stack([loss_total.double(), tokens.double(), grad_norm.double()]))
@@ -187,6 +206,6 @@ class Meter:
         stretches = None if self._own_time is None else self._own_time.stretches()
         routing = None if self._routing is None else self._routing.cpu().numpy()
         own = RankWindow(seconds, self._data_s, stretches, sum(losses), sum(tokens), span, memory, latencies, routing)
-        window = Window(step, dict(self._steps), grad_norms[-1], lr, self._gather(own))
+        window = Window(step, dict(self._steps), grad_norms[-1], lr, self._gather(own), dict(self._fills))
         self._reset()
         return window

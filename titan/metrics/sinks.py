@@ -20,6 +20,9 @@ class Sink:
     def write(self, row: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    def write_start(self, figures: dict[str, Any]) -> None:
+        """Those of a validation at step 0."""
+
     def close(self) -> None:
         pass
 
@@ -56,6 +59,8 @@ _TAGS: dict[str, tuple[str, float]] = {
     "experts/min_load": ("expert_load_min", 1),
     "wps": ("tokens_per_s_per_device", 1),
     "throughput(tps)": ("tokens_per_s_per_device", 1),
+    "throughput/trained(tps)": ("trained_tokens_per_s_per_device", 1),
+    "throughput/padding(%)": ("padding", 100),
     "mfu(%)": ("mfu", 100),
     "mfu_causal(%)": ("mfu_causal", 100),
     "mfu_float8(%)": ("mfu_float8", 100),
@@ -70,11 +75,16 @@ _TAGS: dict[str, tuple[str, float]] = {
     "memory/num_ooms": ("ooms", 1),
     "validation_metrics/loss": ("validation_loss", 1),
     "validation_metrics/perplexity": ("validation_perplexity", 1),
+    "validation_metrics/bits_per_byte": ("validation_bits_per_byte", 1),
 }
 
 
+def _renamed(row: dict[str, Any]) -> dict[str, float]:
+    return {tag: row[key] * factor for tag, (key, factor) in _TAGS.items() if key in row}
+
+
 def tagged(row: dict[str, Any]) -> dict[str, float]:
-    values = {tag: row[key] * factor for tag, (key, factor) in _TAGS.items() if key in row}
+    values = _renamed(row)
     values["time_metrics/data_loading(%)"] = 100 * row["data_s"] / row["step_time_s"]
     on_gpu = "active_memory_bytes" in row
     sizes = (
@@ -104,8 +114,13 @@ class TensorBoardSink(Sink):
         self._add(step=first_step, summary=text("config", textwrap.indent(json.dumps(config, indent=2), "    ")))
 
     def write(self, row: dict[str, Any]) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in tagged(row).items()]
-        self._add(step=row["step"], summary={"value": values})
+        self._add_scalars(row["step"], tagged(row))
+
+    def write_start(self, figures: dict[str, Any]) -> None:
+        self._add_scalars(0, _renamed(figures))
+
+    def _add_scalars(self, step: int, values: dict[str, float]) -> None:
+        self._add(step=step, summary={"value": [{"tag": tag, "simple_value": one} for tag, one in values.items()]})
 
     def _add(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -125,6 +140,9 @@ class WandbSink(Sink):
 
     def write(self, row: dict[str, Any]) -> None:
         self._run.log(tagged(row), step=row["step"])
+
+    def write_start(self, figures: dict[str, Any]) -> None:
+        self._run.log(_renamed(figures), step=0)
 
     def close(self) -> None:
         self._run.finish()

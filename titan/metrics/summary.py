@@ -1,13 +1,14 @@
 """From the meter's windows to the rows of `metrics.jsonl` and the record's summary."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from titan.metrics.ceiling import Peak
-from titan.metrics.meter import STEADY, WARMUP, Window
+from titan.metrics.meter import STEADY, WARMUP, Fill, Window
 from titan.metrics.straggler import Finding, Seat, find_straggler
 from titan.spec.hardware import utilization
 from titan.spec.layout import Layout
@@ -28,6 +29,10 @@ def _routing(window: Window) -> dict[str, float]:
     return dict(zip(_ROUTING_KEYS, map(float, (balance, loads.max(), loads.min())), strict=True))
 
 
+def _total(fills: dict[str, Fill], kinds: Iterable[str]) -> Fill:
+    return reduce(Fill.plus, (fills.get(kind, Fill()) for kind in kinds), Fill())
+
+
 class Tally:
     def __init__(
         self,
@@ -37,10 +42,13 @@ class Tally:
         float8: bool,
         seats: Sequence[Seat] = (),
         on_cpu: bool = True,
+        head_flops: int = 0,
     ) -> None:
+        """`head_flops` are those of a token's logits, which a token that is not trained does not need."""
+        self._head_flops = head_flops
+        self._fills: dict[str, Fill] = defaultdict(Fill)
         self._seats, self._on_cpu = seats, on_cpu
         self._counts, self._layout, self._peak, self._float8 = counts, layout, peak, float8
-        self._tokens_per_device = layout.tokens_per_step / layout.world_size
         self._steps: Counter[str] = Counter()
         self._seconds: dict[str, float] = defaultdict(float)
         self._wall_s = 0.0
@@ -55,6 +63,8 @@ class Tally:
         ranks, steps = window.ranks, sum(window.steps.values())
         span = sum(rank.attention_span for rank in ranks) / len(ranks)
         self._steps.update(window.steps)
+        for kind, fill in window.fills.items():
+            self._fills[kind] = self._fills[kind].plus(fill)
         self._span_total += span * steps
         self._wall_s += window.seconds()
         for kind in {kind for rank in ranks for kind in rank.seconds}:
@@ -81,7 +91,7 @@ class Tally:
             "lr": window.lr,
             "tokens_seen": tokens_seen,
             "steady": STEADY in window.steps,
-            **self._speed(window.step_time_s, span),
+            **self._speed(window.step_time_s, span, _total(window.fills, window.timed)),
             "data_s": max(rank.data_s for rank in ranks) / steps,
             **memory,
             "memory_capacity_bytes": ranks[fullest].memory.capacity_bytes,
@@ -89,10 +99,28 @@ class Tally:
         }
         return dict(self._last)
 
-    def _speed(self, step_time_s: float | None, span: float) -> dict[str, Any]:
-        rate = step_time_s and self._tokens_per_device / step_time_s
-        full, causal = (self._counts.flops_per_token(span, causal) for causal in (False, True))
+    def tokens(self, *kinds: str) -> int:
+        """The real tokens of these kinds of step, or with none given of all."""
+        kinds = kinds or tuple(self._steps)
+        return (
+            _total(self._fills, kinds).real or sum(self._steps[kind] for kind in kinds) * self._layout.tokens_per_step
+        )
+
+    def _flops(self, span: float, fill: Fill, causal: bool) -> int:
+        spared = self._head_flops * (1 - fill.trained / fill.real) if fill.steps else 0
+        return self._counts.flops_per_token(span, causal) - round(spared)
+
+    def _speed(self, step_time_s: float | None, span: float, fill: Fill) -> dict[str, Any]:
+        positions = self._layout.tokens_per_step
+        tokens = fill.real / fill.steps if fill.steps else positions
+        rate = step_time_s and tokens / self._layout.world_size / step_time_s
+        full, causal = (self._flops(span, fill, causal) for causal in (False, True))
         speed = {"step_time_s": step_time_s, "tokens_per_s_per_device": rate, "tflops": rate and full * rate / 1e12}
+        if rate and fill.steps:
+            speed |= {
+                "trained_tokens_per_s_per_device": rate * fill.trained / fill.real,
+                "padding": 1 - tokens / positions,
+            }
         peaks = {"": self._peak.flops_per_s, "_float8": self._float8 and self._peak.float8_flops_per_s}
         for suffix, peak in peaks.items():
             if peak:
@@ -119,7 +147,7 @@ class Tally:
         """Speed is that of the steady steps alone, and None if there was none."""
         steps, steady = self._steps.total(), self._steps[STEADY]
         span = self._span_total / steps if steps else self._layout.seq_len
-        finding = self.finding()
+        finding, fill = self.finding(), _total(self._fills, [STEADY])
         return {
             "parameters": self._counts.parameters,
             "active_parameters": self._counts.active_parameters,
@@ -128,13 +156,15 @@ class Tally:
             "tokens_seen": self._last.get("tokens_seen"),
             "final_loss": self._last.get("loss"),
             **{key: self._last[key] for key in _ROUTING_KEYS if key in self._last},
-            **self._speed(self._seconds[STEADY] / steady if steady else None, span),
-            "end_to_end_tokens_per_s_per_device": self._tokens_per_device * steps / self._wall_s if steps else None,
+            **self._speed(self._seconds[STEADY] / steady if steady else None, span, fill),
+            "end_to_end_tokens_per_s_per_device": self.tokens() / self._layout.world_size / self._wall_s
+            if steps
+            else None,
             **self._latency(),
             "warmup_s": self._seconds.get(WARMUP, 0.0),
             "excluded_s": {kind: seconds for kind, seconds in sorted(self._seconds.items()) if kind != STEADY},
-            "flops_per_token": self._counts.flops_per_token(span),
-            "flops_per_token_causal": self._counts.flops_per_token(span, causal=True),
+            "flops_per_token": self._flops(span, fill, causal=False),
+            "flops_per_token_causal": self._flops(span, fill, causal=True),
             "peak_flops": self._peak.flops_per_s,
             "peak_source": self._peak.source,
             "peak_disturbed": self._peak.disturbed,

@@ -40,7 +40,7 @@ class Attention(nn.Module):
         self.leave: nn.Module = Leave()
 
     def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
-        seq, _, head_dim = rope.shape
+        seq, _, head_dim = rope.shape[-3:]
         q, k, v = self.enter(x, self.wq, self.wk, self.wv)
         # Infer the head count: under tensor parallelism this rank holds only some heads.
         q, k, v = (y.view(len(y) // seq, seq, -1, head_dim) for y in (self.bq(q), self.bk(k), self.bv(v)))

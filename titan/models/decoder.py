@@ -9,7 +9,7 @@ from titan.models.attention import Attention
 from titan.models.experts import MixtureOfExperts, Routing, with_side_loss
 from titan.models.lm_head import LMHead
 from titan.models.residual import Enter, Leave
-from titan.models.rope import rope_table
+from titan.models.rope import frequencies, positions_within, rope_table, table_at
 from titan.spec.pipeline import Stage
 from titan.spec.shapes import DecoderShape
 
@@ -36,10 +36,12 @@ class Block(nn.Module):
         self.ffn_norm = nn.RMSNorm(shape.dim, shape.norm_eps)
         self.feed_forward = MixtureOfExperts(shape) if shape.n_experts else FeedForward(shape)
 
-    def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor | tuple[Tensor, Routing]:
+    def forward(
+        self, x: Tensor, rope: Tensor, mask: Mask, real: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Routing]:
         x = x + self.attention(self.attention_norm(x), rope, mask)
         if isinstance(self.feed_forward, MixtureOfExperts):
-            update, routing = self.feed_forward(self.ffn_norm(x), len(rope))
+            update, routing = self.feed_forward(self.ffn_norm(x), rope.shape[-3], real)
             return x + update, routing
         return x + self.feed_forward(self.ffn_norm(x))
 
@@ -54,6 +56,8 @@ class Decoder(nn.Module):
         self.shape = shape
         self.context_ranks = 1  # that share each sequence
         self.loss_scale = torch.ones((), device="cpu")  # the loss's gradient, which a pipeline tells its earlier stages
+        self.reads_conversations = False
+        self.balance_scale = 1.0  # the step's trained tokens over its real ones, as the loss is divided by the former
         self.routing_totals: Tensor | None = None
         self.choices: list[Tensor] | None = None  # if a list, it gets each training pass's [layers, tokens, active]
         self.stage = stage = stage or Stage(0, 1, range(shape.n_layers))
@@ -65,18 +69,34 @@ class Decoder(nn.Module):
             self.enter: nn.Module = nn.Identity()
             self.output = LMHead(shape.dim, shape.vocab_size, loss_chunks, shape.tie_embeddings)
 
+    def expect_conversations(self) -> None:
+        """Positions then restart in each document, document 0 is padding, and many labels are -100."""
+        self.reads_conversations = True
+        if self.stage.last:
+            self.output.skips_unlabelled = True
+
     def set_positions(self, positions: range, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         """Builds the RoPE table. It is no buffer, so nothing can leave it allocated but unfilled."""
         self.rope = rope_table(self.shape, positions).to(device, dtype)
+        if self.reads_conversations:
+            self.own_positions, self.radians = (
+                slice(positions.start, positions.stop),
+                frequencies(self.shape).to(device),
+            )
 
     def forward(self, x: Tensor, labels: Tensor, documents: Tensor | None = None) -> Tensor:
         """Tokens and labels [batch, seq] -> the summed loss. Between stages, hidden states go in and out."""
         if self.stage.first:
             x = self.tok_embeddings(x.flatten())
         mask = attention_mask(documents, self.shape.sliding_window, len(self.rope) * self.context_ranks, x.device)
-        routings = {}
+        rope, real, routings = self.rope, [], {}
+        if self.reads_conversations:
+            assert documents is not None
+            positions = positions_within(documents)[:, self.own_positions]
+            rope = table_at(self.shape, positions, self.radians).to(rope.dtype)
+            real = [documents[:, self.own_positions].flatten() > 0] if self.shape.n_experts else []
         for number, block in self.layers.items():
-            x = block(x, self.rope, mask)
+            x = block(x, rope, mask, *real)
             if isinstance(x, tuple):
                 x, routings[int(number)] = x
         balance = self._balance_loss(routings) if routings and torch.is_grad_enabled() else None
@@ -101,7 +121,7 @@ class Decoder(nn.Module):
         )
         rows = F.pad(rows, (0, 0, min(routings), shape.n_layers - 1 - max(routings)))
         self.routing_totals = rows if self.routing_totals is None else self.routing_totals + rows
-        return balances.sum() * (shape.moe_aux_loss_weight / shape.n_layers)
+        return balances.sum() * (shape.moe_aux_loss_weight * self.balance_scale / shape.n_layers)
 
 
 def initial_std(shape: DecoderShape, name: str) -> float | None:

@@ -32,18 +32,22 @@ class Router(nn.Module):
         self.context_share, self.tensor_share = (0, 1), (0, 1)
         self.sum_over_shares: nn.Module = nn.Identity()
 
-    def forward(self, x: Tensor, seq: int) -> tuple[Tensor, Routing]:
-        """`seq` is the length of a sequence's context share."""
+    def forward(self, x: Tensor, seq: int, real: Tensor | None = None) -> tuple[Tensor, Routing]:
+        """`seq` is the length of a sequence's context share. What is not `real` of those shares is padding, which the
+        experts take in turns, since it would all go to the same ones, and which no count or loss includes.
+        """
         tokens, experts = len(x), len(self.weight)
         wide = torch.promote_types(x.dtype, torch.float32)
         probabilities = (x.to(wide) @ self.weight.to(wide).T).softmax(1)
         places = torch.arange(tokens, device=x.device) + self.tensor_share[0] * tokens
         if self.forced:
-            positions = places % seq + self.context_share[0] * seq
-            choices = (positions[:, None] * self.active + torch.arange(self.active, device=x.device)) % experts
+            choices = self._in_turns(places, seq)
         else:
             scores = probabilities.detach()
             choices = (scores if self.favour is None else scores * self.favour).topk(self.active).indices
+        if real is not None:
+            real = real[places, None]
+            choices = torch.where(real, choices, self._in_turns(places, seq))
         weights = probabilities.gather(1, choices)
         if self.renormalize:
             weights = weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(wide).tiny)
@@ -51,10 +55,22 @@ class Router(nn.Module):
         sequences = places // seq
         bins = (sequences[:, None] * experts + choices).flatten()
         counts = bins.new_zeros(tokens * self.tensor_share[1] // seq * experts)
-        counts = counts.scatter_add(0, bins, torch.ones_like(bins)).view(-1, experts)
+        ones = torch.ones_like(bins) if real is None else real.expand_as(choices).flatten().long()
+        counts = counts.scatter_add(0, bins, ones).view(-1, experts)
         # Shares of whole sequences: those of a batch would depend on which sequences meet on a rank.
-        shares = self.sum_over_shares(counts).to(wide) / (seq * self.context_share[1])
+        shares = self.sum_over_shares(counts).to(wide)
+        if real is None:
+            shares = shares / (seq * self.context_share[1])
+        else:
+            shares, probabilities = (
+                shares * self.active / shares.sum(1, keepdim=True).clamp(min=1),
+                probabilities * real,
+            )
         return weights, (choices, experts * (shares[sequences] * probabilities).sum(), counts.sum(0))
+
+    def _in_turns(self, places: Tensor, seq: int) -> Tensor:
+        positions = places % seq + self.context_share[0] * seq
+        return (positions[:, None] * self.active + torch.arange(self.active, device=places.device)) % len(self.weight)
 
 
 class Experts(nn.Module):
@@ -96,9 +112,11 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(shape)
         self.round_trip: nn.Module = RoundTrip()
 
-    def forward(self, x: Tensor, seq: int) -> tuple[Tensor, Routing]:
-        weights, routing = self.router(x, seq)
+    def forward(self, x: Tensor, seq: int, real: Tensor | None = None) -> tuple[Tensor, Routing]:
+        weights, routing = self.router(x, seq, real)
         choices, _, counts = routing
+        if real is not None:  # padding travels too
+            counts = torch.zeros_like(counts).scatter_add(0, choices.flatten(), torch.ones_like(choices.flatten()))
         order = choices.flatten().sort(stable=True).indices
         places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
         of_tokens = order // choices.shape[1], places.view_as(choices)

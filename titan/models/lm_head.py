@@ -61,6 +61,7 @@ class LMHead(nn.Module):
         super().__init__()
         self.weight = None if tied else nn.Parameter(torch.empty(vocab_size, dim))
         self.chunks = chunks
+        self.skips_unlabelled = False
         self.mm: Callable[[Tensor, Tensor], Tensor] = torch.mm
         # For a weight that holds only some rows of the vocabulary: the first of them, and a function
         # from these rows' statistics to those of all rows.
@@ -85,15 +86,22 @@ class LMHead(nn.Module):
         with torch.profiler.record_function("titan::loss"):
             if self.is_plain:
                 return self.plain_loss(self.mm(hidden, weight.T), labels)
-            return _ChunkedLoss.apply(hidden, weight, labels, self, torch.is_grad_enabled())
+            size = -(-len(labels) // max(self.chunks, 1))
+            if self.skips_unlabelled and self.chunks > 1:
+                # Whole chunks, so that compiled kernels keep their shapes. For the count, the host has to wait.
+                chunks = max(-(-int((labels >= 0).sum()) // size), 1)
+                kept = (labels < 0).int().argsort(stable=True)[: chunks * size]
+                hidden, labels = hidden.index_select(0, kept), labels[kept]
+            return _ChunkedLoss.apply(hidden, weight, labels, self, size, torch.is_grad_enabled())
 
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LMHead, training: bool) -> Tensor:
-        chunks = max(head.chunks, 1)
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LMHead, size: int, training: bool
+    ) -> Tensor:
         losses, hidden_grads, weight_grad = [], [], None
-        for rows, wanted in zip(hidden.detach().chunk(chunks), labels.chunk(chunks), strict=True):
+        for rows, wanted in zip(hidden.detach().split(size), labels.split(size), strict=True):
             real, columns = wanted >= 0, wanted - head.first_row
             logits = head.mm(rows, weight.T)
             statistics = head.row_statistics(logits, columns)
@@ -118,4 +126,4 @@ class _ChunkedLoss(torch.autograd.Function):
             torch.mul(g, scale.reshape(1), out=g if spent and g.dtype == dtype else torch.empty_like(g, dtype=dtype))
             for g in ctx.saved_tensors
         ]
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None

@@ -39,14 +39,25 @@ def _kept_by_yarn(shape: DecoderShape, scaling: RopeScaling) -> Tensor:
 
 def rope_table(shape: DecoderShape, positions: range) -> Tensor:
     """[seq, 2, head_dim]: the cosines, and the sines with the sign that each half of a head needs."""
-    angles = torch.arange(positions.start, positions.stop, dtype=torch.float64).outer(frequencies(shape))
+    return table_at(shape, torch.arange(positions.start, positions.stop), frequencies(shape))
+
+
+def table_at(shape: DecoderShape, positions: Tensor, radians: Tensor) -> Tensor:
+    """The same for positions of any shape, given the `frequencies` on their device."""
+    angles = positions[..., None] * radians
     gain = shape.rope_scaling.attention_factor if shape.rope_scaling else 1.0
     cos, sin = gain * angles.cos(), gain * angles.sin()
-    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], 1)
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], -2)
+
+
+def positions_within(documents: Tensor) -> Tensor:
+    """[batch, seq] numbers of documents -> each token's distance from the start of its own."""
+    places = torch.arange(documents.shape[1], device=documents.device)
+    return places - (places * (documents != documents.roll(1, 1))).cummax(1).values
 
 
 def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """[batch, seq, heads, head_dim], turned in the table's precision."""
+    """[batch, seq, heads, head_dim], turned in the table's precision. Each sequence may have its own."""
     halves = x.unflatten(-1, (2, -1)).to(table.dtype)
-    cos, sin = table.unflatten(-1, (2, -1)).unsqueeze(2).unbind(1)
+    cos, sin = table.unflatten(-1, (2, -1)).unsqueeze(-3).unbind(-4)
     return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(x.dtype)

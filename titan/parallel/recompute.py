@@ -32,6 +32,7 @@ def _selective_contexts(every: int) -> Any:
 
     def policy(context: Any, op: Any, *args: Any, **_kwargs: Any) -> CheckpointPolicy:
         save = op in _ALWAYS_SAVED or op is torch.ops.higher_order.flex_attention
+        save |= op.name() == "titan::document_attention"
         save |= op.name() in _ROUTING or (op.name() == "titan::all_to_all_rows" and not args[-1])  # on the way there
         if op.name() in _MATMULS:
             save = matmuls[context.is_recompute] % every == 0

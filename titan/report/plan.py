@@ -126,7 +126,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
 def _assumptions(plan: Plan) -> list[str]:
     whole = "attention is counted over whole sequences; with model.document_masking it is faster"
     routes = plan.candidates[0].prediction.job.shape.n_experts > 0
-    return [whole] * plan.config.model.document_masking + [_BALANCED] * routes
+    packed = "every position is counted as a trained token of one long text; conversations take less work"
+    return [whole] * plan.config.model.document_masking + [packed] * plan.config.is_chat + [_BALANCED] * routes
 
 
 def _ranked_costs(prediction: Prediction) -> list[tuple[str, float]]:
@@ -212,6 +213,7 @@ def _dry_run(one: Prediction) -> str:
     words += [f"--comm.simulated_rank={rank}"] * (rank != config.comm.simulated_rank)
     words += ["--job.device=cpu"] * (not one.cluster.gpu)
     words += [f"--{key}=false" for key in _NOT_ON_FAKE_TENSORS if setting_of(config, key)]
+    words += ["--training.dataset_format=text"] * config.is_chat
     return f"To check the first's {one.memory.tensors / GIB:,.2f} GiB of tensors, train it with {' '.join(words)}"
 
 

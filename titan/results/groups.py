@@ -26,6 +26,7 @@ WORK = (
     "applied.layout.seq_len",
     "applied.layout.global_batch_size",
     "training.seq_len",
+    "training.dataset_format",
     "optimizer.name",
 )
 _INCIDENTAL = ("job.dump_folder", "job.description", "job.print_config")
@@ -87,6 +88,7 @@ def facts_of(record: RunRecord) -> dict[str, str]:
     facts = config | flatten({"kind": record.kind, "applied": record.applied, "environment": record.environment})
     if record.kind == "train":
         facts = {"applied.weights_dtype": "float32", "debug.moe_force_load_balance": False} | facts
+        facts = {"training.dataset_format": "text"} | facts
     for sign, defaults in _TABLE_DEFAULTS.items():
         facts = defaults | facts if sign in facts else facts
     width, heads = facts.get(f"{_SHAPE}dim"), facts.get(f"{_SHAPE}n_heads")

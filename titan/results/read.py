@@ -17,7 +17,7 @@ from titan.results.acceptance.baseline import QUALIFICATION_NAME
 from titan.results.manifest import MANIFEST_NAME, read_manifest
 from titan.spec.errors import InputError
 from titan.spec.files import read_json
-from titan.spec.record import REMEDY, RunRecord, parse_record
+from titan.spec.record import REMEDY, VALIDATION, RunRecord, parse_record
 
 THROUGHPUT = "tokens_per_s_per_device"
 SAMPLE_RATE = "samples_per_s"
@@ -102,7 +102,7 @@ def load_results(source: Path) -> Results:
         except InputError as error:
             results.problems.append(Problem(str(error)))
             continue
-        if record is None:
+        if record is None or record.kind == VALIDATION:  # which times nothing
             continue
         if record.kind == TORCHBENCH and record.config.get("name") == EXPORT_NAME:
             exports.append((path, record))

@@ -33,6 +33,7 @@ _BY_CONTENT = {
     "training.dataset",
     "training.dataset_path",
     "training.mixture",
+    "training.chat_template",
     "validation.dataset",
     "validation.dataset_path",
     "checkpoint.initial_load_path",

@@ -35,14 +35,15 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None, gp
 
 def needs_flex(config: JobConfig, shape: DecoderShape) -> bool:
     """Whether attention on a GPU needs more of a mask than the causal one."""
-    return config.model.document_masking or shape.window_within(config.training.seq_len) > 0
+    return config.masks_documents or shape.window_within(config.training.seq_len) > 0
 
 
 def check_gpu_kernels(config: JobConfig, shape: DecoderShape) -> None:
     if needs_flex(config, shape) and (backend := config.training.attention_backend) != "auto":
-        key = "document_masking" if config.model.document_masking else "sliding_window"
+        key = "model.document_masking" if config.model.document_masking else "model.sliding_window"
+        key = 'training.dataset_format="chat"' if config.is_chat else key
         raise ConfigError(
-            f'on a GPU model.{key} runs on FlexAttention, not on training.attention_backend="{backend}"; use "auto"'
+            f'on a GPU {key} runs on FlexAttention, not on training.attention_backend="{backend}"; use "auto"'
         )
     for key in ("dim", "ffn_dim") if shape.n_experts else ():
         if (size := getattr(shape, key)) % 8:  # rows are multiples of 16 bytes
@@ -84,7 +85,6 @@ def _check_experts(config: JobConfig, shape: Shape) -> None:
 def _check_features(config: JobConfig, layout: Layout) -> None:
     inductor = config.compile.covers("model") and config.compile.backend == "inductor"
     needs_inductor = 'needs compile.enable=true with "model" in compile.components and the inductor backend'
-    warmup, steps = config.metrics.warmup_steps, config.training.steps
     if (config.training.dtype, config.training.mixed_precision_param) == ("bfloat16", "float32"):
         raise ConfigError(
             'training.mixed_precision_param="float32" would compute in more precision than training.dtype="bfloat16" '
@@ -110,22 +110,26 @@ def _check_features(config: JobConfig, layout: Layout) -> None:
             "parallelism.enable_fsdp_symm_mem and parallelism.enable_async_tensor_parallel need different backends of "
             "symmetric memory, and a process has one; turn one of them off"
         )
-    if warmup is not None and warmup >= steps:
-        raise ConfigError(
-            f"metrics.warmup_steps={warmup} leaves none of training.steps={steps} to measure; lower it, or run longer"
-        )
     profiling = config.profiling
     if profiling.enable_profiling and profiling.profiler_warmup + profiling.profiler_active > profiling.profile_freq:
         raise ConfigError(
             f"profiling.profiler_warmup={profiling.profiler_warmup} and profiler_active={profiling.profiler_active} "
             f"steps do not fit into profile_freq={profiling.profile_freq}; raise that or lower them"
         )
-    total = config.lr_scheduler.total_steps
-    if total is not None and total < steps:
-        raise ConfigError(
-            f"lr_scheduler.total_steps={total} ends before training.steps={steps}; raise it or leave it unset"
-        )
+    if config.training.epochs is None:  # or the data has yet to say how many steps they are
+        check_length(config)
     _check_simulation(config, layout)
+
+
+def check_length(config: JobConfig) -> None:
+    warmup, total, training = config.metrics.warmup_steps, config.lr_scheduler.total_steps, config.training
+    length = f"training.steps={training.steps}"
+    if training.epochs is not None:
+        length = f"the {training.steps} steps of training.epochs={training.epochs:g}"
+    if warmup is not None and warmup >= training.steps:
+        raise ConfigError(f"metrics.warmup_steps={warmup} leaves none of {length} to measure; lower it, or run longer")
+    if total is not None and total < training.steps:
+        raise ConfigError(f"lr_scheduler.total_steps={total} ends before {length}; raise it or leave it unset")
 
 
 def _check_simulation(config: JobConfig, layout: Layout) -> None:
@@ -146,6 +150,7 @@ def _check_simulation(config: JobConfig, layout: Layout) -> None:
     for key, asked in (
         (f"model.name={config.model.name!r}", config.model.name not in FLAVORS),
         ("model.document_masking=true", config.model.document_masking),
+        ('training.dataset_format="chat"', config.is_chat),
         ("training.enable_cpu_offload=true", config.training.enable_cpu_offload),
         ('training.attention_backend="math"', config.training.attention_backend == "math"),
     ):

@@ -129,6 +129,10 @@ class Model(Section):
 class Training(Section):
     dataset: str = "builtin"
     dataset_path: str | None = None
+    dataset_format: Literal["text", "chat"] = "text"
+    chat_template: str | None = None
+    add_bos: bool = True
+    add_eos: bool = True
     mixture: Names = ()
     text_column: str | None = None
     text_unit: Literal["file", "paragraph", "line"] = "file"
@@ -139,6 +143,7 @@ class Training(Section):
     default_accumulation: Count = 1
     seq_len: Count = 2048
     steps: Count = 10000
+    epochs: Annotated[Positive, Field(le=1e9)] | None = None
     max_norm: NotNegative = 1.0
     dtype: Dtype = "float32"
     mixed_precision_param: Literal["auto"] | Dtype = "auto"
@@ -249,8 +254,18 @@ class Validation(Section):
     dataset_path: str | None = None
     text_column: str | None = None
     token_dtype: TokenDtype | None = None
+    holdout: Beta = 0.0
+    at_start: bool = False
     freq: Count = 10
     steps: CountOrAuto = -1
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.dataset_path) or self.dataset != "builtin"
+
+    @property
+    def reads_holdout(self) -> bool:
+        return self.holdout > 0 and not self.names_data
 
 
 class Metrics(Section):
@@ -305,6 +320,19 @@ class JobConfig(Section):
     profiling: Profiling = Profiling()
     comm: Comm = Comm()
     debug: Debug = Debug()
+
+    @property
+    def is_chat(self) -> bool:
+        return self.training.dataset_format == "chat"
+
+    @property
+    def packs_conversations(self) -> bool:
+        """A user's model is not told where a conversation ends, so it gets one a row."""
+        return self.is_chat and not self.model.is_custom
+
+    @property
+    def masks_documents(self) -> bool:
+        return self.model.document_masking or self.packs_conversations
 
     @field_validator("optimizer")
     @classmethod

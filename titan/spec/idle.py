@@ -22,11 +22,15 @@ def warn_of_idle_overrides(config: JobConfig, words: Sequence[str]) -> None:
 def _needs(config: JobConfig) -> list[tuple[tuple[str, ...], str, bool]]:
     mode, profiling, degrees = config.activation_checkpoint.mode, config.profiling, config.parallelism
     saving = ("folder", "interval", "async_mode", "keep_latest_k", "last_save_model_only", "export_dtype")
+    validating = tuple(key for key in DEFAULTS if key.startswith("validation.") and key != "validation.holdout")
     pipeline = ("parallelism.pipeline_parallel_",)
     return [
         (("quantize.",), "model.converters=float8", "float8" in config.model.converters),
         (("compile.",), "compile.enable", config.compile.enable),
-        (("validation.",), "validation.enable", config.validation.enable),
+        (validating, "validation.enable", config.validation.enable),
+        (("training.chat_template",), "training.dataset_format=chat", config.is_chat),
+        (("training.add_", "training.text_unit"), "training.dataset_format=text", not config.is_chat),
+        (("training.steps",), "an unset training.epochs", config.training.epochs is None),
         (tuple(f"checkpoint.{name}" for name in saving), "checkpoint.enable", config.checkpoint.enable),
         (("checkpoint.initial_load_w",), "checkpoint.initial_load_path", bool(config.checkpoint.initial_load_path)),
         (("metrics.save_tb_folder",), "metrics.enable_tensorboard", config.metrics.enable_tensorboard),

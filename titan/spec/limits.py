@@ -24,6 +24,7 @@ def check_limits(config: JobConfig, shape: WordShape | CustomShape) -> None:
     if isinstance(shape, CustomShape):
         refuse(config.training.matmul_backend == "onednn", 'training.matmul_backend="onednn"', 'use "auto"')
         return
+    refuse(config.is_chat, 'training.dataset_format="chat"', "give it text, or use one of titan's decoders")
     check_dropout(config)
     refuse(
         shape.recurrent and config.compile.covers("model"),

@@ -59,6 +59,7 @@ def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | N
         fixed = [key for key in source.settings if not is_arg(key)]
         problems += unknown_keys(fixed, DEFAULTS, where, "`titan config` lists the keys", legacy.KEYS)
         problems += source.problems
+        _steps_replace_epochs(settings, source.settings)
         settings |= {k: value for k, value in source.settings.items() if k in DEFAULTS or k in legacy.KEYS or is_arg(k)}
         notices = {key: notice for key, notice in notices.items() if key not in source.settings} | source.notices
     try:
@@ -71,6 +72,12 @@ def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | N
     for notice in notices.values():
         log.warning(notice)
     return config
+
+
+def _steps_replace_epochs(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """Side by side, epochs win. But steps on top of a job that counts in epochs are meant to act."""
+    if "training.steps" in overrides:
+        settings.pop("training.epochs", None)
 
 
 def check_keys(settings: Mapping[str, Any], where: str, keys: Collection[str], remedy: str) -> None:
@@ -111,7 +118,8 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
 
 def with_overrides(config: BaseModel, overrides: Mapping[str, Any]) -> JobConfig:
     """A checked copy of `config` with some dotted keys changed."""
-    return load_config(None, flatten(config.model_dump(exclude_unset=True)) | dict(overrides))
+    _steps_replace_epochs(settings := flatten(config.model_dump(exclude_unset=True)), overrides)
+    return load_config(None, settings | dict(overrides))
 
 
 def setting_of(config: JobConfig, key: str) -> Any:

@@ -14,6 +14,7 @@ from titan.spec.files import parse_format, read_json, write_atomically
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
 REMEDY = "repeat that launch or remove the file"
+VALIDATION = "validation"  # the kind of `titan validate`'s records
 RUN_ID_VARIABLE = "TITAN_RUN_ID"  # how a launcher tells its workers the id that it chose
 
 Status = Literal["running", "ok", "failed", "oom", "interrupted", "skipped"]

@@ -30,6 +30,8 @@ def job_facts(config: JobConfig) -> Facts:
         "checkpoint.initial_load_path": "set" if config.checkpoint.initial_load_path else "unset",
         # Rank 0 alone asks the hub, so another rank's own choice would be passed over.
         "the tokenizer from the hub": tokenizer if is_hub_name(tokenizer) else None,
+        # Rank 0's is used.
+        "training.chat_template": "set" if config.training.chat_template else "unset",
         "torchao's version": importlib.metadata.version("torchao") if "float8" in config.model.converters else None,
     }
 

@@ -6,6 +6,7 @@ import os
 import torch
 
 from titan.data.corpus import Corpus, open_corpus
+from titan.data.sources import Split
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -17,11 +18,13 @@ from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
+from titan.spec.layout import resolve_layout
 from titan.spec.model import model_shape
 from titan.spec.shapes import Shape
+from titan.train.length import Progress, with_length
 from titan.train.loaders import host_peers, train_loader, validation_loader
 from titan.train.preflight import check_compiler
-from titan.train.trainer import Trainer
+from titan.train.trainer import Evaluator, Trainer
 from titan.workloads.choose import choose_workload, fit_to_data
 from titan.workloads.custom.contract import check_loss
 from titan.workloads.custom.workload import CustomWorkload
@@ -30,24 +33,43 @@ from titan.workloads.workload import Workload
 log = logging.getLogger(__name__)
 
 
-def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -> Trainer:
+def build_trainer(config: JobConfig, world: World, shape: Shape | None = None, done: Progress | None = None) -> Trainer:
     """`shape` stands in for the flavor's, as when it comes from a pretrained model."""
+    seed_run(config)
+    shape = shape or model_shape(config.model)
+    corpus = open_agreed(config, shape.vocab_size, "train", world)
+    validation = None
+    if config.validation.enable:
+        validation = open_agreed(config, shape.vocab_size, "validation", world)
+        if validation.fingerprint == corpus.fingerprint:
+            log.warning("validation reads the training data itself; set validation.dataset_path to data held out")
+    if config.validation.holdout and config.validation.names_data:
+        log.warning(
+            "validation reads the data named for it, and validation.holdout still keeps its share from training"
+        )
+    config, total_rows = with_length(config, corpus, resolve_layout(config, world.size), done or Progress())
+    built = build_evaluator(config, world, shape, [corpus, validation] if validation else [corpus])
+    model, workload = built.model, built.workload
+    if isinstance(workload, CustomWorkload) and not world.simulated:
+        check_loss(model, workload.config, built.dtype)
+    loader = train_loader(corpus, model.mesh, config.debug.seed, total_rows)
+    held_out = validation_loader(validation, model.mesh, config.validation.steps) if validation else None
+    optimizer = ShardOptimizer(model.trained, config.optimizer, built.dtype, workload.block_names)
+    return Trainer(
+        config, world, built.layout, built.dtype, workload, model, optimizer, corpus, loader, validation, held_out
+    )
+
+
+def seed_run(config: JobConfig) -> None:
     torch.manual_seed(config.debug.seed)
     if config.debug.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if torch.are_deterministic_algorithms_enabled() != config.debug.deterministic:  # an earlier run may have set it
         torch.use_deterministic_algorithms(config.debug.deterministic)
-    shape = shape or model_shape(config.model)
-    corpus = _agreed(open_corpus(config, shape.vocab_size, "train", host_peers(world)), "train", config, world)
-    validation = None
-    if config.validation.enable:
-        validation = _agreed(
-            open_corpus(config, shape.vocab_size, "validation", host_peers(world)), "validation", config, world
-        )
-        if validation.fingerprint == corpus.fingerprint:
-            log.warning("validation reads the training data itself; set validation.dataset_path to data held out")
-    shape = fit_to_data(shape, config, [corpus, validation] if validation else [corpus])
 
+
+def build_evaluator(config: JobConfig, world: World, shape: Shape, corpora: list[Corpus]) -> Evaluator:
+    shape = fit_to_data(shape, config, corpora)
     layout = check_job(config, world.size, shape)
     dtype = compute_dtype(config.training, world.device.type)
     mesh = Mesh(world, layout)
@@ -59,12 +81,7 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None) -
     initialize(model.shards, workload.initial_std, config.debug.seed, workload.initial_values)
     workload.initial_values.clear()
     model.weights_changed()
-    if isinstance(workload, CustomWorkload) and not world.simulated:
-        check_loss(model, workload.config, dtype)
-    loader = train_loader(corpus, mesh, config.debug.seed)
-    held_out = validation_loader(validation, mesh, config.validation.steps) if validation else None
-    optimizer = ShardOptimizer(model.trained, config.optimizer, dtype, workload.block_names)
-    return Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, validation, held_out)
+    return Evaluator(config, world, layout, dtype, workload, model)
 
 
 def allocate(model: ParallelModel, workload: Workload) -> None:
@@ -73,16 +90,18 @@ def allocate(model: ParallelModel, workload: Workload) -> None:
         workload.materialize(part, model.mesh, "cpu" if offloaded else model.mesh.world.device)
 
 
-def _agreed(corpus: Corpus, split: str, config: JobConfig, world: World) -> Corpus:
+def open_agreed(config: JobConfig, vocab_size: int, split: Split, world: World) -> Corpus:
+    corpus = open_corpus(config, vocab_size, split, host_peers(world))
     facts = {
         "the tokenizer": corpus.tokenizer and corpus.tokenizer.fingerprint,
         f"the {split} data": corpus.fingerprint,
     }
     remedy = "Give every node the same files, and for the builtin text the same Python version"
     require_same(world.gather(facts), f"{remedy}; rank {world.rank} reads {corpus.description}")
-    if config.model.document_masking and corpus.document_start_id is None and corpus.document_end_id is None:
+    is_marked = corpus.is_chat or (corpus.document_start_id, corpus.document_end_id) != (None, None)
+    if config.model.document_masking and not is_marked:
         raise ConfigError(
             f"model.document_masking needs a token that marks documents, and {corpus.description} has none; "
-            "name the data's tokenizer in model.tokenizer_path, or turn masking off"
+            "name the data's tokenizer in model.tokenizer_path, keep training.add_eos on, or turn masking off"
         )
     return corpus

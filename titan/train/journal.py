@@ -104,10 +104,15 @@ class Journal:
                 "compiled, except in a recomputed layer; TORCH_LOGS=graph_breaks shows where they are"
             )
         self.record.windows.append(row)
-        if "validation_loss" in row:
-            self.record.summary |= {key: row[key] for key in ("validation_loss", "validation_perplexity")}
+        self.record.summary |= {key: value for key, value in row.items() if key.startswith("validation_")}
         for sink in self._sinks:
             sink.write(row)
+
+    def write_start(self, figures: dict[str, Any]) -> None:
+        """A validation before the first step, which belongs to no window."""
+        self.record.summary |= {f"initial_{key}": value for key, value in figures.items()}
+        for sink in self._sinks:
+            sink.write_start(figures)
 
     def note_losses(self, world: World, *extras: Extra) -> None:
         """Records the outputs that a disk has cost. Rank 0 has warned of its own, and now does so for the others."""
@@ -198,7 +203,7 @@ def _applied(trainer: Trainer) -> dict[str, Any]:
 
 
 def _opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
-    layout, applied = trainer.layout, record.applied
+    layout, applied, training = trainer.layout, record.applied, trainer.config.training
     tuning = [
         applied["dtype"] + (" with no float32 weights" if applied["weights_dtype"] != "float32" else ""),
         *([f"{applied['attention_backend']} attention"] if applied["attention_backend"] else []),
@@ -218,5 +223,6 @@ def _opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
         + (f", accumulated over {layout.accumulation} batches" if layout.accumulation > 1 else ""),
         *([f"the local batch shrinks to {layout.local_batch_size}, to suit the global batch"] if shrunk else []),
         f"data: {trainer.corpus.description}",
+        *([f"length: {training.steps:,} steps for training.epochs={training.epochs:g}"] if training.epochs else []),
         *(["simulated: one rank, with no communication; its loss means nothing"] if record.simulated else []),
     ]

@@ -19,7 +19,7 @@ def host_peers(world: World) -> Peers:
     return ALONE if world.host_group is None else GlooPeers(world.host_group)
 
 
-def train_loader(corpus: Corpus, mesh: Mesh, seed: int) -> TrainLoader:
+def train_loader(corpus: Corpus, mesh: Mesh, seed: int, total_rows: int | None = None) -> TrainLoader:
     world, layout, team = mesh.world, mesh.layout, None
     rows, dp_rank, dp_size = layout.global_batch_size, mesh.dp_rank, layout.dp
     if corpus.is_streamed and world.simulated:
@@ -39,6 +39,7 @@ def train_loader(corpus: Corpus, mesh: Mesh, seed: int) -> TrainLoader:
         seed=seed,
         pin_memory=world.device.type == "cuda",
         team=team,
+        total_rows=total_rows,
     )
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 import signal
 import time
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from titan.metrics.ceiling import Peak, matmul_flops_per_s, synchronize
 from titan.metrics.corruption import check_bits
 from titan.metrics.energy import Energy, without_energy
 from titan.metrics.memory import take_peak
-from titan.metrics.meter import PROFILED, STEADY, WARMUP, Meter
+from titan.metrics.meter import PROFILED, STEADY, WARMUP, Fill, Meter
 from titan.metrics.own_time import own_time_on
 from titan.metrics.profiler import Profiler
 from titan.metrics.summary import Tally
@@ -27,11 +26,13 @@ from titan.runtime.agreement import some
 from titan.runtime.signals import on_stop_signal
 from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import TitanError
+from titan.spec.shapes import DecoderShape
 from titan.torch_private.waits import watching_waits
 from titan.train.journal import Journal
 from titan.train.resume.saving import Saver
 from titan.train.seats import gather_seats
 from titan.train.trainer import Trainer
+from titan.train.validation import Validator
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,11 @@ class Loop:
         self.config, self.world, self.saver = trainer.config, trainer.world, saver
         float8 = "float8" in self.config.model.converters and not self.config.quantize.linear.float8.emulate
         on_cpu = self.world.device.type == "cpu"
-        self.tally = Tally(trainer.counts, trainer.layout, peak, float8, gather_seats(trainer), on_cpu)
+        shape = trainer.workload.shape
+        head_flops = 6 * shape.dim * shape.vocab_size if isinstance(shape, DecoderShape) else 0
+        self.tally = Tally(trainer.counts, trainer.layout, peak, float8, gather_seats(trainer), on_cpu, head_flops)
+        corpus, loader = trainer.validation_corpus, trainer.validation_loader
+        self.validator = Validator(trainer, corpus, loader) if corpus and loader else None
         self.first_step = trainer.step + 1
         # The first step compiles, and the second is the first to allocate with the optimizer's memory in use.
         asked = self.config.metrics.warmup_steps
@@ -66,6 +71,8 @@ class Loop:
         profiling = self.profiler.during(range(self.first_step, self.config.training.steps + 1))
         collection = _scheduled_collection(self.config.training.gc_freq)
         with on_stop_signal(received.append), collection, profiling, self._metering():
+            if self.validator and self.config.validation.at_start and self.trainer.step == 0:
+                self.journal.write_start(self._validate())
             while self.trainer.step < self.config.training.steps and not stop:
                 lr = self._step(self.trainer.step + 1)
                 if stop := self.world.largest(max(received)):
@@ -94,8 +101,7 @@ class Loop:
                 yield
             self.meter.stop()
         if energy is not None:
-            tokens = self.meter.total_steps[STEADY] * self.trainer.layout.tokens_per_step
-            summary |= energy.summary(tokens, world.gather)
+            summary |= energy.summary(self.tally.tokens(STEADY), world.gather)
 
     def _step(self, step: int) -> float:
         starting, profiled = step - self.first_step < self.warmup_steps, self.profiler.due(step)
@@ -105,7 +111,8 @@ class Loop:
             with self.meter.loading_data():
                 batch = next(self.trainer.loader)
             result = self.trainer.train_step(batch, self.watchdog.progress)
-        self.meter.end_step(*result.loss, result.grad_norm, result.attention_span, result.routing)
+        fill = Fill(1, batch.contents.real, batch.contents.trained) if batch.contents else None
+        self.meter.end_step(*result.loss, result.grad_norm, result.attention_span, result.routing, fill)
         if step == self.first_step:
             gc.collect()
             gc.freeze()  # what start-up and compilation made stays, so later collections need not walk it
@@ -116,10 +123,7 @@ class Loop:
     def _after_step(self, step: int, lr: float, last: bool) -> None:
         validation, finished = self.config.validation, step == self.config.training.steps
         validate = validation.enable and (step % validation.freq == 0 or finished)
-        extra = {}
-        if validate:
-            with self._aside("validation"):
-                extra = self._validate()
+        extra = self._validate() if validate else {}
         if validate or last or step == self.first_step or step % self.config.metrics.log_freq == 0:
             self._log(step, lr, extra)
         if self.saver is not None:
@@ -179,12 +183,9 @@ class Loop:
         raise TitanError(message)
 
     def _validate(self) -> dict[str, float]:
-        sums = torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        for loss in self.meter.evaluating(self.trainer.validation_losses()):
-            sums += torch.stack(list(loss))
-            self.watchdog.progress()
-        total, tokens = (sum(column) for column in zip(*self.world.gather(sums.tolist()), strict=True))
-        return {"validation_loss": total / tokens, "validation_perplexity": math.exp(min(total / tokens, 700))}
+        assert self.validator is not None
+        with self._aside("validation"):
+            return self.validator.run(self.watchdog.progress, self.meter.evaluating)
 
     @contextmanager
     def _aside(self, kind: str) -> Iterator[None]:

@@ -57,7 +57,7 @@ def check_machine(config: JobConfig, local_ranks: int) -> str:
         )
     if config.compile.enable:
         check_compiler(config.compile.backend, device)
-    if config.model.document_masking and device == "cuda":  # FlexAttention is always compiled
+    if config.masks_documents and device == "cuda":  # FlexAttention is always compiled
         check_compiler("inductor", device)
     if "float8" in config.model.converters:
         _check_package("torchao", "model.converters", "float8")

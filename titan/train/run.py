@@ -24,10 +24,11 @@ from titan.runtime.world import World, device_type, join_world
 from titan.spec.config import JobConfig
 from titan.spec.disks import full_disk
 from titan.spec.errors import TitanError
-from titan.spec.record import RECORD_NAME
+from titan.spec.record import RECORD_NAME, RunRecord
 from titan.train.agreement import agree_on_start, job_facts
 from titan.train.build import build_trainer
 from titan.train.journal import Journal
+from titan.train.length import Progress
 from titan.train.loop import Loop
 from titan.train.resume.redone import steps_to_redo
 from titan.train.resume.saving import Saver
@@ -42,9 +43,13 @@ def run_rank(
     config: JobConfig,
     command: list[str],
     simulated_size: int | None = None,
-    instead: Callable[[JobConfig, World, Journal], None] | None = None,
+    instead: Callable[[JobConfig, World, Journal, Watchdog], None] | None = None,
+    kind: str = "train",
+    keep: Callable[[RunRecord], None] = lambda _record: None,
 ) -> int:
-    """Trains, or does `instead`. Returns the exit code; among several ranks, a failure ends the process."""
+    """Trains, or does `instead`, and hands `keep` the record of that `kind`. Returns the exit code; among several
+    ranks, a failure ends the process.
+    """
     began = launch_began()
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(config.comm.trace_buf_size))
     timeout_s = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds) + _BACKSTOP_S
@@ -53,7 +58,9 @@ def run_rank(
     world = join_world(device, timeout_s, simulated_size, config.comm.simulated_rank, job_facts(config))
     forget_peak(world.device)
     journal = Journal(config, world, command, began)
+    journal.record.kind = kind
     journal.record.applied |= applied
+    keep(journal.record)
     watchdog = Watchdog(world, journal.fail)
     watchdog.allow(config.comm.init_timeout_seconds, "comm.init_timeout_seconds")
     try:
@@ -61,7 +68,7 @@ def run_rank(
             journal.open()
             if watchdog.active and world.rank == 0:
                 finish_after_exit(journal.folder / RECORD_NAME, watchdog.note)
-            stop = instead(config, world, journal) if instead else _train(config, world, journal, watchdog)
+            stop = (instead or _train)(config, world, journal, watchdog)
         journal.end("interrupted" if stop else "ok", f"stopped by {signal.Signals(stop).name}" if stop else None)
         world.largest(0)
         code = 128 + stop if stop else 0
@@ -102,7 +109,9 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
             with journal.goodput.restoring():  # finding a checkpoint includes checking its contents
                 start = find_start(config, world.size, world, first_node=world.rank == 0)
             agree_on_start(start, world)
-            trainer = build_trainer(start.config, world, start.shape)
+            saved = start.resumed and start.resumed.manifest
+            done = Progress(saved.step, saved.data_position["rows"]) if saved else None
+            trainer = build_trainer(start.config, world, start.shape, done)
             cleanup.enter_context(trainer.loader)
             if trainer.workload.is_foreign and world.device.type == "cpu":
                 # As on a GPU, the whole copies that were built and counted are no part of the training's peak.

@@ -1,6 +1,6 @@
 """One optimizer step, and the state to resume from. No clocks, files or printing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from titan.data.corpus import Corpus
-from titan.data.loader import Batch, TrainLoader, ValidationLoader
+from titan.data.loader import AnyBatch, TrainLoader, ValidationLoader
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.model import Inputs, Loss, ParallelModel
@@ -19,7 +19,7 @@ from titan.spec.config import JobConfig
 from titan.spec.layout import Layout
 from titan.spec.shapes import Counts
 from titan.workloads.choose import count_model
-from titan.workloads.decoder import number_documents
+from titan.workloads.decoder import model_inputs, number_documents
 from titan.workloads.workload import Workload
 
 
@@ -34,41 +34,62 @@ class StepResult(NamedTuple):
 
 
 @dataclass
-class Trainer:
+class Evaluator:
+    """A model in its layout, and all that needs no gradient."""
+
     config: JobConfig
     world: World
     layout: Layout
     dtype: torch.dtype
     workload: Workload
     model: ParallelModel
+
+    def losses(self, batches: Iterable[AnyBatch], corpus: Corpus) -> Iterator[Loss]:
+        with self.model.evaluating():
+            for batch in batches:
+                yield self.model.evaluate(*self._local_batches(batch, corpus))
+
+    def weights(self) -> dict[str, DTensor]:
+        """Views of this rank's weights, under the same names in every layout. Loading into them loads the model."""
+        return {shard.name: shard.distributed(shard.weight) for shard in self.model.shards}
+
+    def _local_batches(self, batch: AnyBatch, corpus: Corpus) -> list[Inputs]:
+        columns = model_inputs(batch, self.config, corpus, self.world.device)
+        return [Inputs(*rows) for rows in zip(*(c.split(self.layout.local_batch_size) for c in columns), strict=True)]
+
+
+@dataclass
+class Trainer(Evaluator):
     optimizer: ShardOptimizer
     corpus: Corpus
     loader: TrainLoader
     validation_corpus: Corpus | None
     validation_loader: ValidationLoader | None = None
     step: int = 0  # steps done
-    tokens_seen: int = 0
+    tokens_seen: int = 0  # without padding
 
     @cached_property
     def counts(self) -> Counts:
         return count_model(self.workload)
 
-    def train_step(self, batch: Batch, progress: Callable[[], None] = lambda: None) -> StepResult:
+    def train_step(self, batch: AnyBatch, progress: Callable[[], None] = lambda: None) -> StepResult:
         """`batch` is this rank's share of the global batch."""
         loss = self.backward(batch, progress)
         grad_norm, lr = self.update()
         self.model.zero_grad()
+        self.tokens_seen += batch.contents.real if batch.contents else self.layout.tokens_per_step
         return StepResult(
             loss, grad_norm, lr, self._attention_span(batch), self.workload.take_routing(self.model.parts)
         )
 
-    def backward(self, batch: Batch, progress: Callable[[], None] = lambda: None) -> Loss:
+    def backward(self, batch: AnyBatch, progress: Callable[[], None] = lambda: None) -> Loss:
+        if batch.contents:
+            self.workload.weigh_balance(self.model.parts, batch.contents.trained / batch.contents.real)
         return self.model.forward_backward(self._local_batches(batch, self.corpus), progress)
 
     def update(self) -> tuple[Tensor, float]:
         """Clips the gradients and applies them. Returns their norm before clipping, and the learning rate."""
         self.step += 1
-        self.tokens_seen += self.layout.tokens_per_step
         training = self.config.training
         lr = self.config.optimizer.lr * lr_factor(self.step, training.steps, self.config.lr_scheduler)
         with torch.profiler.record_function("titan::optimizer"):
@@ -78,16 +99,6 @@ class Trainer:
             self.model.weights_changed()
         return norm, lr
 
-    def validation_losses(self) -> Iterator[Loss]:
-        assert self.validation_corpus is not None and self.validation_loader is not None
-        with self.model.evaluating():
-            for batch in self.validation_loader:
-                yield self.model.evaluate(*self._local_batches(batch, self.validation_corpus))
-
-    def weights(self) -> dict[str, DTensor]:
-        """Views of this rank's weights, under the same names in every layout. Loading into them loads the model."""
-        return {shard.name: shard.distributed(shard.weight) for shard in self.model.shards}
-
     def moments(self) -> dict[str, DTensor]:
         """Views of the optimizer's state, as `<parameter name>.<moment>`."""
         return {
@@ -96,16 +107,12 @@ class Trainer:
             for kind, moment in self.optimizer.moments[shard.name].items()
         }
 
-    def _local_batches(self, batch: Batch, corpus: Corpus) -> list[Inputs]:
-        columns = [tensor.to(self.world.device, non_blocking=True) for tensor in (batch.tokens, batch.labels)]
-        if self.config.model.document_masking:
-            columns.append(number_documents(columns[0], corpus))
-        return [Inputs(*rows) for rows in zip(*(c.split(self.layout.local_batch_size) for c in columns), strict=True)]
-
-    def _attention_span(self, batch: Batch) -> float:
-        if not self.config.model.document_masking:
+    def _attention_span(self, batch: AnyBatch) -> float:
+        if batch.contents:
+            lengths = torch.tensor(batch.contents.lengths)
+        elif self.config.model.document_masking:
+            lengths = torch.cat([row.bincount() for row in number_documents(batch.tokens, self.corpus)])
+        else:
             return self.layout.seq_len
-        documents = number_documents(batch.tokens, self.corpus)
-        lengths = torch.cat([row.bincount() for row in documents])
         reach = getattr(self.workload.shape, "sliding_window", 0) or self.layout.seq_len
-        return int((lengths * lengths.clamp(max=reach)).sum()) / documents.numel()
+        return int((lengths * lengths.clamp(max=reach)).sum()) / int(lengths.sum())

@@ -8,6 +8,7 @@ from titan.data.loader import Batch, TrainLoader
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
+from titan.runtime.watchdog import Watchdog
 from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
@@ -26,7 +27,7 @@ from titan.workloads.decoder import DecoderWorkload
 _ROUNDS = 3  # of accumulation: the first, one in between and the last are all that differ
 
 
-def dry_run(config: JobConfig, world: World, journal: Journal) -> None:
+def dry_run(config: JobConfig, world: World, journal: Journal, _watchdog: Watchdog) -> None:
     shape = first_start(config, thorough=False).shape
     assert isinstance(shape, DecoderShape)
     trainer, peak = step_on_fake_tensors(config, world, shape)
@@ -67,6 +68,7 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
         if gpu and isinstance(module, nn.RMSNorm):
             module.__class__ = FusedNorm
     no_data = {"training.dataset": "synthetic", "training.dataset_path": "", "training.mixture": ()}
+    no_data |= {"training.epochs": "", "validation.holdout": "0"}
     corpus = open_corpus(with_overrides(config, no_data), shape.vocab_size, "train")
     rows = layout.global_batch_size
     loader = TrainLoader(corpus, seq_len=layout.seq_len, global_batch_size=rows, dp_rank=0, dp_size=layout.dp, seed=0)

@@ -84,7 +84,7 @@ def scale_down(config: JobConfig, shape: Shape, world_size: int) -> tuple[JobCon
     local_batch = min(layout.local_batch_size, rows)
     overrides = {
         "model.tokenizer_path": "builtin",
-        "training.dataset": "builtin" if config.model.document_masking else "synthetic",
+        "training.dataset": "builtin" if config.model.document_masking and not config.is_chat else "synthetic",
         "training.dataset_path": None,
         "training.steps": STEPS,
         "training.seq_len": seq_len,
@@ -96,6 +96,9 @@ def scale_down(config: JobConfig, shape: Shape, world_size: int) -> tuple[JobCon
         "lr_scheduler.total_steps": None,
         "metrics.warmup_steps": None,
         "validation.enable": False,
+        "validation.holdout": 0,
+        "training.add_bos": True,
+        "training.add_eos": True,
         "training.mixture": (),
     }
     return with_overrides(config, overrides), shape

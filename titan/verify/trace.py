@@ -9,6 +9,7 @@ from torch.func import functional_call
 
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader
+from titan.models.decoder import Decoder
 from titan.models.experts import force_balance, stacked_matrices
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
@@ -20,7 +21,7 @@ from titan.train.trainer import Trainer
 from titan.verify.routing import FLOAT32_SLACK, follow_choices, take_choices, watch_choices
 from titan.workloads.choose import plain_model
 from titan.workloads.custom.workload import CustomWorkload
-from titan.workloads.decoder import number_documents
+from titan.workloads.decoder import model_inputs
 from titan.workloads.workload import Workload
 
 
@@ -96,12 +97,13 @@ def trace_plainly(
     )
     trace = Trace(weights=_copies(everything))
     for step in range(1, training.steps + 1):
-        tokens, labels = (tensor.to(device) for tensor in next(loader))
-        documents = [number_documents(tokens, corpus)] if config.model.document_masking else []
+        inputs = model_inputs(batch := next(loader), config, corpus, device)
+        if batch.contents and isinstance(model, Decoder):
+            model.balance_scale = batch.contents.trained / batch.contents.real
         if choices:
             follow_choices(model, choices[step - 1], slack, device)
         cast = {name: _cast(weight, dtype) for name, weight in everything.items()}
-        loss = functional_call(model, cast, (tokens, labels, *documents)) / labels.numel()
+        loss = functional_call(model, cast, tuple(inputs)) / int((batch.labels >= 0).sum())
         grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         gradients = dict(zip(weights, grads, strict=True))
         for name, weight in weights.items():
@@ -128,6 +130,8 @@ def _plain_start(
             model.eval()
     else:
         (model, std_of), given, names = plain_model(shape), {}, Workload.block_names
+        if config.is_chat and isinstance(model, Decoder):
+            model.expect_conversations()
         model.set_positions(range(config.training.seq_len), device, torch.promote_types(dtype, torch.float32))
         force_balance(model, config.debug.moe_force_load_balance)
 

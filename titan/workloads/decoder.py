@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from titan.data.corpus import Corpus
+from titan.data.loader import AnyBatch, ChatBatch
 from titan.kernels import onednn
 from titan.kernels.attention import CausalAttention
 from titan.models.decoder import Decoder, initial_std
 from titan.models.experts import Experts, force_balance
 from titan.models.lm_head import LMHead
 from titan.parallel.mesh import Mesh
+from titan.spec.config import JobConfig
 from titan.spec.layout import Layout
 from titan.spec.pipeline import Stage, split_stages
 from titan.spec.shapes import DecoderShape
@@ -37,6 +39,8 @@ class DecoderWorkload(Workload):
     def build(self, stage: Stage | None) -> Decoder:
         model = Decoder(self.shape, stage, self.config.training.loss_chunks, self.attention_backend)
         force_balance(model, self.config.debug.moe_force_load_balance)
+        if self.config.is_chat:
+            model.expect_conversations()
         for module in model.modules():
             if isinstance(module, nn.Linear) and self.matmul_backend == "onednn":
                 module.__class__ = onednn.Linear
@@ -59,6 +63,10 @@ class DecoderWorkload(Workload):
     def experts(self, part: Decoder) -> dict[nn.Module, nn.Module]:
         return {block: one for block in part.layers.values() for one in block.modules() if isinstance(one, Experts)}
 
+    def weigh_balance(self, parts: Sequence[Decoder], scale: float) -> None:
+        for part in parts:
+            part.balance_scale = scale
+
     def take_routing(self, parts: Sequence[Decoder]) -> Tensor | None:
         totals = [part.routing_totals for part in parts if part.routing_totals is not None]
         for part in parts:
@@ -67,6 +75,13 @@ class DecoderWorkload(Workload):
 
     def initial_std(self, name: str) -> float | None:
         return initial_std(self.shape, name)
+
+
+def model_inputs(batch: AnyBatch, config: JobConfig, corpus: Corpus, device: torch.device) -> list[Tensor]:
+    """Tokens, labels and, if attention keeps within documents, their numbers."""
+    packed = [batch.documents] if isinstance(batch, ChatBatch) and config.packs_conversations else []
+    columns = [tensor.to(device, non_blocking=True) for tensor in (batch.tokens, batch.labels, *packed)]
+    return [*columns, number_documents(columns[0], corpus)] if config.masks_documents and not packed else columns
 
 
 def number_documents(tokens: Tensor, corpus: Corpus) -> Tensor:

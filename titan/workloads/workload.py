@@ -50,6 +50,9 @@ class Workload(Recipe):
     def stacked_matrices(self, name: str) -> int:
         return stacked_matrices(self.shape, name)
 
+    def weigh_balance(self, parts: Sequence[Any], scale: float) -> None:
+        """Scales the experts' balance loss in the next step."""
+
     def take_routing(self, parts: Sequence[Any]) -> Tensor | None:
         """What this rank's routers did since the last call: [layers, the summed balance loss and experts' rows]."""
         return None

@@ -22,6 +22,8 @@ def anchored(config: JobConfig, resumes: bool) -> JobConfig:
     for key in ("model.tokenizer_path", "model.hf_assets_path", *["checkpoint.initial_load_path"] * (not resumes)):
         if (name := setting_of(config, key)) and name != "builtin" and not is_hub_name(name):
             settings[key] = str(Path(name).expanduser().absolute())
+    if (template := config.training.chat_template) and Path(template).expanduser().exists():
+        settings["training.chat_template"] = str(Path(template).expanduser().absolute())
     for section, by_name in (("training", not config.training.mixture), ("validation", config.validation.enable)):
         if path := setting_of(config, f"{section}.dataset_path"):
             settings[f"{section}.dataset_path"] = _data_path(path)

@@ -1,11 +1,11 @@
-"""Texts from a table with a header row, as spreadsheets and scripts save it."""
+"""Texts or whole records from a table with a header row, as spreadsheets and scripts save it."""
 
 import csv
 import itertools
 import logging
 import re
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
 from titan.data.text.records import (
     COLUMN_SETTING,
@@ -22,6 +22,8 @@ from titan.data.text.records import (
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 SEPARATORS = ",;\t|"
 # With one column there is nothing to separate, so a comma outside quotes belongs to the text.
 NO_SEPARATOR = "\udc00"
@@ -33,34 +35,61 @@ _IDS = re.compile(r"\[?\s*\d+[,\s]+\d")
 
 
 def csv_texts(lines: Iterator[str], name: str, choice: TextColumn) -> Iterator[str]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    top = list(itertools.islice(lines, SAMPLE_ROWS))
-    if not any(line.strip() for line in top):
-        top += itertools.islice(filter(str.strip, lines), SAMPLE_ROWS)
-    skipped, separator = _find_header(top, choice.wanted)
-    if title := next((line for line in top[:skipped] if line.strip(SEPARATORS + " \n") and line[:4] != "sep="), None):
-        log.warning("%s: the header is line %d; left out what is above it (%r)", name, skipped + 1, title.strip()[:60])
-    is_spaced = any(f"{separator} " in line for line in top[skipped : skipped + 1])
-    body = itertools.chain(top[skipped:], lines)
-    rows = _rows(csv.reader(body, delimiter=separator, skipinitialspace=is_spaced, strict=True), skipped, name)
-    sample = list(itertools.islice(rows, SAMPLE_ROWS))
-    if not sample:
+    rows, separator = _open(lines, name, [choice.wanted])
+    if not (sample := list(itertools.islice(rows, SAMPLE_ROWS))):
         return
     line, header = sample.pop(0)
     try:
         place = _text_column(header, [cells for _, cells in sample], choice, f"{name}, line {line}")
-        width = max(place for place, cell in enumerate(header, 1) if cell.strip())
         for line, cells in itertools.chain(sample, rows):  # noqa: B007 (an error names the line)
-            if len(cells) <= place or any(map(str.strip, cells[width:])):
-                raise BadRecord(
-                    f"the row has {len(cells)} fields and the header {width}; put text that holds {separator!r} or a "
-                    "line break in double quotes"
-                )
-            if cells == header and width > 1:
-                raise BadRecord("the header comes again, as in files that were joined; remove it")
+            _check_row(cells, header, place + 1, separator)
             yield cells[place]
     except BadRecord as problem:
         raise problem.at(f"{name}, line {line}") from None
+
+
+def csv_records(
+    lines: Iterator[str], name: str, known: Sequence[str], use: Callable[[dict[str, str]], T]
+) -> Iterator[T]:
+    """`use` of each row, by its columns' names. The header has one of the `known` names."""
+    rows, separator = _open(lines, name, known)
+    line, header = next(rows, (0, []))
+    places = {cell: place for place, cell in enumerate(header) if cell.strip()}
+    try:
+        if twice := [cell for cell in places if header.count(cell) > 1]:
+            raise BadRecord(f"several columns are called {twice[0]!r}; rename all but one")
+        for line, cells in rows:  # noqa: B007
+            _check_row(cells, header, max(places.values()) + 1, separator)
+            yield use({column: cells[place] for column, place in places.items()})
+    except BadRecord as problem:
+        raise problem.at(f"{name}, line {line}") from None
+
+
+def _check_row(cells: list[str], header: list[str], least: int, separator: str) -> None:
+    width = next(place for place in range(len(header), 0, -1) if header[place - 1].strip())
+    if len(cells) < least or any(map(str.strip, cells[width:])):
+        raise BadRecord(
+            f"the row has {len(cells)} fields and the header {width}; put text that holds {separator!r} or a "
+            "line break in double quotes"
+        )
+    if cells == header and width > 1:
+        raise BadRecord("the header comes again, as in files that were joined; remove it")
+
+
+def _open(lines: Iterator[str], name: str, wanted: Sequence[str | None]) -> tuple[Iterator[tuple[int, list[str]]], str]:
+    """The rows from the header on, and the separator."""
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    top = list(itertools.islice(lines, SAMPLE_ROWS))
+    if not any(line.strip() for line in top):
+        top += itertools.islice(filter(str.strip, lines), SAMPLE_ROWS)
+    skipped, separator = _find_header(top, wanted)
+    if title := next((line for line in top[:skipped] if line.strip(SEPARATORS + " \n") and line[:4] != "sep="), None):
+        log.warning("%s: the header is line %d; left out what is above it (%r)", name, skipped + 1, title.strip()[:60])
+    is_spaced = any(f"{separator} " in line for line in top[skipped : skipped + 1])
+    body = itertools.chain(top[skipped:], lines)
+    return _rows(
+        csv.reader(body, delimiter=separator, skipinitialspace=is_spaced, strict=True), skipped, name
+    ), separator
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -72,14 +101,14 @@ def _separator_of(line: str) -> str:
     return max(NO_SEPARATOR + SEPARATORS, key=lambda separator: len(_split(line, separator)))
 
 
-def _find_header(top: list[str], wanted: str | None) -> tuple[int, str]:
+def _find_header(top: list[str], wanted: Sequence[str | None]) -> tuple[int, str]:
     """How many lines stand above the header, and the separator."""
     if top and (stated := re.fullmatch(r"sep=(.)\n", top[0])):
         return 1, stated[1]
     filled = [(place, line[:10_000]) for place, line in enumerate(top) if line.strip(SEPARATORS + " \n")]
     for place, line in filled[:MAX_TITLE_LINES]:
         cells = _split(line, _separator_of(line))
-        if any(is_named(cell, wanted) for cell in cells):
+        if any(is_named(cell, one) for cell in cells for one in wanted):
             return place, _separator_of(line)
         # Only a title may stand above the header, and a title fills one cell.
         if sum(bool(cell.strip()) for cell in cells) > 1 and not line.startswith("#"):

@@ -27,16 +27,16 @@ def read_passages(path: Path, column: TextColumn | str | None = None, unit: str 
         return
     with open_text_file(path) as file:
         if kind in (".csv", ".tsv"):
-            yield from map(Passage, csv_texts(_lines(file, path), str(path), choice))
+            yield from map(Passage, csv_texts(read_lines(file, path), str(path), choice))
         elif unit == "file":
             yield from _whole_file(file)
         elif unit == "line":
-            yield from (Passage(line.rstrip()) for line in _lines(file, path) if line.strip())
+            yield from (Passage(line.rstrip()) for line in read_lines(file, path) if line.strip())
         else:
-            yield from _paragraphs(_lines(file, path), path)
+            yield from _paragraphs(read_lines(file, path), path)
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
+def read_lines(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 2), ""), 1):
         if len(line) > MAX_RECORD_CHARACTERS + 1:
             raise BadRecord(TOO_LONG).at(f"{path}, line {number}")

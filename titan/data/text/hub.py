@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from titan.data.cache import content_hashes, fingerprint_of
 from titan.data.folders import MAPPED_TABLE
@@ -15,15 +15,16 @@ from titan.data.text.records import BadRecord, TextColumn, checked_text, columns
 from titan.spec.errors import InputError, TitanError
 
 BATCH_RECORDS = 256
+T = TypeVar("T")
 
 
-class HubDataset:
+class HubRecords:
     """`name` is OWNER/NAME[@REVISION][:SUBSET[:SPLIT]]. `datasets` itself retries a lost connection.
 
     A pickled copy holds the list of files, and asks the hub for nothing until it reads a shard.
     """
 
-    def __init__(self, name: str, default_split: Split, column: str | None) -> None:
+    def __init__(self, name: str, default_split: Split) -> None:
         import datasets
 
         location, subset, split = (*name.split(":"), "", "")[:3]
@@ -49,18 +50,59 @@ class HubDataset:
             ) from None
         if not sample:
             raise InputError(f"data set {name} is empty; choose another split")
-        self._choice = TextColumn(column)
-        try:
-            self._column = self._choose(sample, is_csv=builder.name == "csv")
-        except BadRecord as problem:
-            raise problem.at(f"data set {name}") from None
+        self._inspect(sample, is_csv=builder.name == "csv")
         self.n_shards: int = self._dataset.num_shards
         # A hub file's address holds its commit, so a run reads one revision from start to end.
         commit = re.search(r"@([0-9a-f]{40})/", files[split][0])
         self.revision = commit[1] if commit else None
         local = [file for file in files[split] if Path(file).is_file()]
         hashes = dict(zip(local, content_hashes(list(map(Path, local))), strict=True)) if local else {}
-        self.fingerprint = fingerprint_of([hashes.get(file, file) for file in files[split]], self._column)
+        self.files = [hashes.get(file, file) for file in files[split]]
+
+    def _inspect(self, sample: list[dict[str, Any]], is_csv: bool) -> None:
+        """Sees the first records."""
+
+    def records(self, use: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+        def rows(batch: dict[str, list[Any]]) -> list[Any]:
+            return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+        for shard in range(self.n_shards):
+            yield from self._read(shard, 0, rows, use)
+
+    def _read(
+        self, shard: int, skip: int, values_of: Callable[[dict[str, list[Any]]], list[Any]], use: Callable[[Any], T]
+    ) -> Iterator[T]:
+        number = skip
+        try:
+            with contextlib.closing(self._dataset.shard(self.n_shards, shard).iter(BATCH_RECORDS)) as batches:
+                values = itertools.chain.from_iterable(map(values_of, batches))
+                for value in itertools.islice(values, skip, None):
+                    number += 1
+                    yield use(value)
+        except BadRecord as problem:
+            raise problem.at(f"data set {self.name}, shard {shard + 1}, record {number:,}") from None
+        except InputError:
+            raise
+        except Exception as error:
+            raise TitanError(
+                f"reading data set {self.name} failed in shard {shard + 1} after record {number:,}: {_reason(error)}; "
+                "check the network and the shard, then run again, or make a local copy with `titan prepare`"
+            ) from None
+
+
+class HubDataset(HubRecords):
+    """One column of text."""
+
+    def __init__(self, name: str, default_split: Split, column: str | None) -> None:
+        self._choice = TextColumn(column)
+        super().__init__(name, default_split)
+        self.fingerprint = fingerprint_of(self.files, self._column)
+
+    def _inspect(self, sample: list[dict[str, Any]], is_csv: bool) -> None:
+        try:
+            self._column = self._choose(sample, is_csv)
+        except BadRecord as problem:
+            raise problem.at(f"data set {self.name}") from None
 
     def _choose(self, sample: list[dict[str, Any]], is_csv: bool) -> str:
         place = f"data set {self.name}, record 1"
@@ -85,22 +127,7 @@ class HubDataset:
 
     def shard_texts(self, shard: int, skip: int = 0) -> Iterator[str]:
         """The texts of one shard after the first `skip`."""
-        number = skip
-        try:
-            with contextlib.closing(self._dataset.shard(self.n_shards, shard).iter(BATCH_RECORDS)) as batches:
-                values = itertools.chain.from_iterable(map(self._values, batches))
-                for value in itertools.islice(values, skip, None):
-                    number += 1
-                    yield checked_text(value, self._column)
-        except BadRecord as problem:
-            raise problem.at(f"data set {self.name}, shard {shard + 1}, record {number:,}") from None
-        except InputError:
-            raise
-        except Exception as error:
-            raise TitanError(
-                f"reading data set {self.name} failed in shard {shard + 1} after record {number:,}: {_reason(error)}; "
-                "check the network and the shard, then run again, or make a local copy with `titan prepare`"
-            ) from None
+        return self._read(shard, skip, self._values, lambda value: checked_text(value, self._column))
 
     def _values(self, batch: dict[str, list[Any]]) -> list[Any]:
         if self._choice.is_inferred:

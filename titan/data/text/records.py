@@ -13,6 +13,7 @@ MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 100
 TOO_LONG = f"the record is longer than {MAX_RECORD_CHARACTERS:,} characters; split it, or save it as a .txt file"
 COLUMN_SETTING = "training.text_column (--text-column for `titan prepare`)"
+FOR_CHAT = 'for conversations, set training.dataset_format="chat"'
 # Names that say what a column is. "tokens" may also be a count or a list of words.
 ID_NAMES = ("input_ids", "token_ids")
 TEXT_NAMES = ("text", "texts", "content", "contents", "raw_content", "body", "article", "story", "sentence", "review")
@@ -55,7 +56,10 @@ def choose_column(columns: Columns, wanted: str | None) -> str:
         return candidates[0]
     names = ", ".join(repr(name[:40]) + "..." * (len(name) > 40) for name in list(candidates or columns)[:20]) or "none"
     if candidates:
-        raise BadRecord(f"the text could be in any of the columns {names}; choose one with {COLUMN_SETTING}")
+        chat = f"; {FOR_CHAT}" * any(
+            is_among(name, ("messages", "conversations", "prompt", "instruction")) for name in columns
+        )
+        raise BadRecord(f"the text could be in any of the columns {names}; choose one with {COLUMN_SETTING}{chat}")
     missing = f"column {wanted!r}" if wanted else "column of text"
     raise BadRecord(f"there is no {missing} (the columns are {names}); choose one with {COLUMN_SETTING}")
 
@@ -118,6 +122,8 @@ def announce(content: str, column: str) -> None:
 
 def checked_text(value: Any, column: str) -> str:
     if not isinstance(value, str):
+        if is_among(column, ("messages", "conversations", "conversation")):
+            raise BadRecord(f"{column!r} is not text; {FOR_CHAT}")
         found = "null" if value is None else f"of type {type(value).__name__}"
         raise BadRecord(
             f"{column!r} is {found}, not text; give each record its text as one string, or choose another "

@@ -38,6 +38,11 @@ class TableFile:
                 self.row += 1
                 yield values
 
+    def records(self) -> Iterator[dict[str, Any]]:
+        names = self._schema.names
+        for values in self.rows(names):
+            yield {name: value.as_py(maps_as_pydicts="strict") for name, value in zip(names, values, strict=True)}
+
 
 def _content(field: pa.Field) -> Literal["text", "ids", "other"]:
     kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type

@@ -12,6 +12,7 @@ from titan.data.tokenizers.files import (
     MORE_CHAT_TEMPLATES,
     SPECIAL_TOKENS,
 )
+from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, read_text
 
 if TYPE_CHECKING:
@@ -55,12 +56,28 @@ def read_settings(folder: Path, heeds_model: bool = True) -> Settings:
             settings["added_tokens_decoder"] = {
                 str(number): {"content": token, "special": token in special} for token, number in added.items()
             }
-    files = {file.stem: file for file in sorted(folder.glob(f"{MORE_CHAT_TEMPLATES}/*.jinja"))}
-    files = {"default": folder / CHAT_TEMPLATE} | files
-    if templates := [{"name": name, "template": read_text(file)} for name, file in files.items() if file.is_file()]:
+    if templates := [{"name": name, "template": source} for name, source in _template_files(folder).items()]:
         only_default = [template["name"] for template in templates] == ["default"]
         settings["chat_template"] = templates[0]["template"] if only_default else templates
     return settings
+
+
+def _template_files(folder: Path) -> dict[str, str]:
+    files = {file.stem: file for file in sorted(folder.glob(f"{MORE_CHAT_TEMPLATES}/*.jinja"))}
+    files = {"default": folder / CHAT_TEMPLATE} | files
+    return {name: read_text(file) for name, file in files.items() if file.is_file()}
+
+
+def read_chat_templates(folder: Path) -> dict[str, str]:
+    """By name. Files of their own take the place of those in the settings."""
+    if files := _template_files(folder):
+        return files
+    match _read(folder / CONFIG).get("chat_template") or []:
+        case str(source):
+            return {"default": source}
+        case [*named] if all(isinstance(one, dict) and isinstance(one.get("template"), str) for one in named):
+            return {one.get("name"): one["template"] for one in named}
+    raise InputError(f"the chat_template in {folder / CONFIG} is neither text nor a list of named ones; repair it")
 
 
 def spelling(token: Any) -> str:

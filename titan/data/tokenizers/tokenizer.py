@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -69,10 +70,15 @@ class Tokenizer(ABC):
     eos_id: int
     unknown_id: int | None = None
     of_words = False  # an id for each run of characters between white space
+    adds_bos = adds_eos = True  # around each document of text
 
     @property
     def markers(self) -> tuple[int | None, int]:
         return self.bos_id, self.eos_id
+
+    @property
+    def markers_off(self) -> list[str]:
+        return [key for key, adds in (("add_bos", self.adds_bos), ("add_eos", self.adds_eos)) if not adds]
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -80,6 +86,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token_bytes(self) -> list[int]:
+        """For each id, the UTF-8 bytes that it adds to a text; 0 for a special token."""
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The same ids as `encode`. Several threads may call this at once."""
@@ -94,6 +104,15 @@ class Tokenizer(ABC):
         """Write the files that transformers' AutoTokenizer loads."""
         for name, content in self._hf_files().items():
             write_atomically(Path(folder) / name, content)
+
+    def as_exported(self) -> tuple[Any, Settings]:
+        """A new `tokenizers.Tokenizer` and its settings. Unlike the other libraries, it finds markers in the text."""
+        import tokenizers
+
+        files = self._hf_files()
+        tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        _for_documents(tokenizer, settings := json.loads(files["tokenizer_config.json"]))
+        return tokenizer, settings
 
     @abstractmethod
     def _own_files(self) -> dict[str, bytes]: ...
@@ -128,6 +147,13 @@ class SentencePieceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode([int(token) for token in ids])
+
+    def token_bytes(self) -> list[int]:
+        pieces = self._processor
+        return [
+            0 if pieces.is_control(n) or pieces.is_unknown(n) else _piece_bytes(pieces.id_to_piece(n))
+            for n in range(self.vocab_size)
+        ]
 
     def _own_files(self) -> dict[str, bytes]:
         return {"tokenizer.model": self._model}
@@ -181,6 +207,9 @@ class TiktokenTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._encoding.decode([int(token) for token in ids])
 
+    def token_bytes(self) -> list[int]:
+        return [*map(len, sorted(self._ranks, key=self._ranks.__getitem__)), *[0] * len(LLAMA3_SPECIAL_TOKENS)]
+
     def _own_files(self) -> dict[str, bytes]:
         return {"tokenizer.model": self._text.encode()}
 
@@ -221,10 +250,8 @@ class JsonTokenizer(Tokenizer):
             )
         if self._pipeline() != before:
             description = json.loads(text := self._tokenizer.to_str())
-        # The file may ask for these, and they would cut documents short or fill them up.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._tokenizer.encode_special_tokens = as_text = bool(self._settings.get(SPLITS_SPECIAL_TOKENS))
+        _for_documents(self._tokenizer, self._settings)
+        as_text = self._tokenizer.encode_special_tokens
         self._text, self.name, self.bos_id, self.eos_id = text, name, bos_id, eos_id
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
         self.fingerprint = fingerprint_of(description, bos_id, eos_id, *(["split"] if as_text else []))
@@ -259,6 +286,15 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=False)
 
+    def token_bytes(self) -> list[int]:
+        tokenizer, sizes = self._tokenizer, [0] * self.vocab_size
+        by_bytes = "ByteLevel" in repr((tokenizer.pre_tokenizer, tokenizer.decoder))  # a character a byte
+        for token, number in tokenizer.get_vocab(with_added_tokens=False).items():
+            sizes[number] = len(token) if by_bytes else _piece_bytes(token) + self.of_words
+        for number, added in tokenizer.get_added_tokens_decoder().items():
+            sizes[number] = 0 if added.special else len(added.content.encode())
+        return [0 if number in (*self.markers, self.unknown_id) else size for number, size in enumerate(sizes)]
+
     def _own_files(self) -> dict[str, bytes]:
         settings = self._settings | {
             # A model's own tokenizer class may rebuild the pipeline; the generic one runs the file as it is.
@@ -268,6 +304,17 @@ class JsonTokenizer(Tokenizer):
         }
         settings.pop("auto_map", None)  # it names code that does not travel with these files
         return {"tokenizer.json": self._text.encode(), "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+
+def _piece_bytes(piece: str) -> int:
+    return 1 if re.fullmatch("<0x[0-9A-F]{2}>", piece) else len(piece.replace("\u2581", " ").encode())
+
+
+def _for_documents(tokenizer: Any, settings: Settings) -> None:
+    # The file may ask for these, and they would cut documents short or fill them up.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = bool(settings.get(SPLITS_SPECIAL_TOKENS))
 
 
 def load_tokenizer(source: str | Path, model_vocab_size: int = MAX_VOCAB_SIZE) -> Tokenizer:

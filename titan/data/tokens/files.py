@@ -4,7 +4,7 @@ import bisect
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,12 +39,17 @@ class StoredTokens:
     def __init__(self, name: str, files: Sequence[TokenFile]) -> None:
         self.name = name
         self._files = [file for file in files if file.count]
-        self._starts = [0, *itertools.accumulate(file.count for file in self._files)]
-        self.count = self._starts[-1]
         # Each map holds a file descriptor, and there may be more files than descriptors.
-        self._mapped = functools.lru_cache(maxsize=256)(lambda place: self._files[place].mapped())
+        mapped = functools.lru_cache(maxsize=256)(lambda place: self._files[place].mapped())
+        self._set_parts([file.count for file in self._files], mapped)
+
+    def _set_parts(self, counts: Sequence[int], mapped: Callable[[int], np.ndarray]) -> None:
+        self._starts, self._mapped = [0, *itertools.accumulate(counts)], mapped
+        self.count = self._starts[-1]
         if self.count < 2:
-            raise InputError(f"{name} holds {self.count} tokens, too few to predict one; give data that is not empty")
+            raise InputError(
+                f"{self.name} holds {self.count} tokens, too few to predict one; give data that is not empty"
+            )
 
     def read(self, start: int, length: int) -> np.ndarray:
         """`length` tokens from `start` on. After the last token comes the first."""

@@ -2,9 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,14 +22,19 @@ class Passage(NamedTuple):
     ends: bool = True
 
 
-def pack(passages: Sequence[Passage], tokenizer: Tokenizer) -> np.ndarray:
-    return pack_each(passages, tokenizer)[0]
+class _HasText(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+Item = TypeVar("Item", bound=_HasText)
+Result = TypeVar("Result")
 
 
 def pack_each(passages: Sequence[Passage], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
     """The ids, and how many of them each passage has."""
-    bos = np.array([] if tokenizer.bos_id is None else [tokenizer.bos_id], np.uint32)
-    eos = np.array([tokenizer.eos_id], np.uint32)
+    bos = np.array([tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else [], np.uint32)
+    eos = np.array([tokenizer.eos_id] if tokenizer.adds_eos else [], np.uint32)
     whole = iter(tokenizer.encode_batch([passage.text for passage in passages if passage.starts]))
     parts, lengths = [np.empty(0, np.uint32)], []
     for passage in passages:
@@ -49,14 +54,16 @@ def _continued(text: str, tokenizer: Tokenizer) -> np.ndarray:
     return both[len(lead) :] if np.array_equal(both[: len(lead)], lead) else tokenizer.encode_batch([text])[0]
 
 
-def pack_in_parallel(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[tuple[list[Passage], np.ndarray]]:
-    """Batches of passages with their ids, in order."""
+def in_parallel(
+    passages: Iterable[Item], tokenize: Callable[[list[Item]], Result]
+) -> Iterator[tuple[list[Item], Result]]:
+    """Batches of passages with their results, in order."""
     # Threads are enough: all three tokenizer libraries release the interpreter lock.
     threads = min(usable_cores(), MAX_THREADS)
-    pending: deque[tuple[list[Passage], Future[np.ndarray]]] = deque()
+    pending: deque[tuple[list[Item], Future[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(passages):
-            pending.append((batch, pool.submit(pack, batch, tokenizer)))
+            pending.append((batch, pool.submit(tokenize, batch)))
             if len(pending) > 2 * threads:
                 oldest, ids = pending.popleft()
                 yield oldest, ids.result()
@@ -68,7 +75,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+def _batches(passages: Iterable[Item]) -> Iterator[list[Item]]:
     batch, size = [], 0
     for passage in passages:
         batch.append(passage)

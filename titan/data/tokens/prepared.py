@@ -1,12 +1,15 @@
 """A prepared folder: the ids of some text, the tokenizer that gave them, and a manifest."""
 
 import hashlib
+import itertools
 import logging
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -16,7 +19,8 @@ from titan.data.cache import content_hash
 from titan.data.sources import MANIFEST
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.data.tokens.files import TokenFile
-from titan.data.tokens.packing import Passage, pack_in_parallel
+from titan.data.tokens.holdout import DOCUMENT, new_hash
+from titan.data.tokens.packing import Passage, in_parallel, pack_each
 from titan.spec.errors import InputError
 from titan.spec.files import parse_format, read_json_object, write_atomically
 
@@ -24,8 +28,17 @@ log = logging.getLogger(__name__)
 
 # Raise this when the files change, or when the same text would give other ids.
 FORMAT_VERSION = 1
+CHAT_FORMAT_VERSION = 2  # so that a titan that knows only text does not train on the prompts
 TOKENS_FILE = "tokens.bin"
+DOCUMENTS_FILE = "documents.bin"
 TOKENIZER_FOLDER = "tokenizer"
+
+
+class ChatFacts(BaseModel):
+    trained_tokens: int
+    trained_sha256: str
+    end_marker: str
+    stop_ids: list[int]  # the added tokens that end answers, the most frequent first
 
 
 class TokenManifest(BaseModel):
@@ -39,15 +52,30 @@ class TokenManifest(BaseModel):
     sha256: str
     tokenizer_name: str
     tokenizer_fingerprint: str
+    documents_sha256: str | None = None  # the earliest folders do not list their documents
+    adds_bos: bool = True
+    adds_eos: bool = True
+    doubled_markers: int = 0
+    chat: ChatFacts | None = None
+
+    def write(self, folder: Path) -> None:
+        write_atomically(folder / MANIFEST, self.model_dump_json(indent=2) + "\n")
 
     def size(self) -> str:
         return f"{self.documents:,} document{'s' * (self.documents != 1)}, {self.tokens:,} tokens"
 
     def losses(self, tokenizer: Tokenizer) -> list[str]:
-        """What did not make it from the text into the ids."""
+        """Where the ids are not what the text says."""
         found = []
         if self.empty_documents:
-            found.append(f"records left out because they hold no text: {self.empty_documents:,}")
+            found.append(
+                f"records left out because they hold no {'answer' if self.chat else 'text'}: {self.empty_documents:,}"
+            )
+        if self.doubled_markers:
+            found.append(
+                f"{self.doubled_markers:,} of {self.documents:,} documents begin with BOS or end with EOS, and so have "
+                "it twice; set training.add_bos=false or training.add_eos=false"
+            )
         if self.unknown_tokens and tokenizer.of_words:
             found.append(
                 f"{self.unknown_tokens:,} of {self.tokens:,} tokens stand for words outside the vocabulary of "
@@ -65,59 +93,127 @@ def write_prepared(
     folder: Path, source: str, passages: Iterable[Passage], tokenizer: Tokenizer, size_bytes: int | None = None
 ) -> None:
     """`size_bytes` is about how much text there is, for the progress bar."""
-    dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-    digest = hashlib.sha256()
-    tokens = documents = empty = unknown = 0
+    dtype, counts, text_hash = stored_dtype(tokenizer), Counter[str](), new_hash()
 
     def with_text() -> Iterable[Passage]:
-        nonlocal empty
         for passage in passages:
             if passage.starts and passage.ends and not passage.text.strip():
-                empty += 1
+                counts["empty"] += 1
             else:
                 yield passage
 
     log.info("Tokenizing %s", source)
-    # A log file gets a line now and then, not ten a second.
-    pause_s = 0.2 if sys.stderr.isatty() else 30
-    bar = tqdm(total=size_bytes, unit="B", unit_scale=True, mininterval=pause_s, maxinterval=pause_s, delay=pause_s)
-    with bar, (folder / TOKENS_FILE).open("wb") as file:
-        for batch, ids in pack_in_parallel(with_text(), tokenizer):
-            data = ids.astype(dtype, copy=False).data
-            file.write(data)
-            digest.update(data)
-            tokens += len(ids)
-            documents += sum(passage.starts for passage in batch)
-            if tokenizer.unknown_id not in (None, tokenizer.bos_id, tokenizer.eos_id):
-                unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
-            bar.update(sum(len(passage.text.encode()) for passage in batch))
+    with (
+        progress_bar(size_bytes) as bar,
+        HashedFile(folder / TOKENS_FILE) as file,
+        HashedFile(folder / DOCUMENTS_FILE) as index,
+    ):
+        for batch, (ids, lengths) in in_parallel(with_text(), partial(pack_each, tokenizer=tokenizer)):
+            file.write(ids.astype(dtype, copy=False))
+            ended, size = [], 0
+            for passage, end in zip(batch, itertools.accumulate(lengths), strict=True):
+                text_hash.update(data := passage.text.encode())
+                size += len(data)
+                if passage.ends:
+                    ended.append((counts["tokens"] + end, text_hash.intdigest()))
+                    text_hash.reset()
+            index.write(np.array(ended, DOCUMENT))
+            counts.update(tokens=len(ids), documents=len(ended), unknown=count_unknown(ids, tokenizer))
+            counts["doubled"] += _count_doubled(batch, ids, lengths, tokenizer)
+            bar.update(size)
         bar.total = bar.n
-        file.flush()
-        os.fsync(file.fileno())
-    if not documents:
+    if not counts["documents"]:
         raise InputError(f"{source} holds no text; give data that is not empty")
     tokenizer.save(folder / TOKENIZER_FOLDER)
-    manifest = TokenManifest(
+    TokenManifest(
         format_version=FORMAT_VERSION,
         source=source,
         dtype=dtype,
-        tokens=tokens,
-        documents=documents,
-        empty_documents=empty,
-        unknown_tokens=unknown,
-        sha256=digest.hexdigest(),
+        tokens=counts["tokens"],
+        documents=counts["documents"],
+        empty_documents=counts["empty"],
+        unknown_tokens=counts["unknown"],
+        sha256=file.sha256,
         tokenizer_name=tokenizer.name,
         tokenizer_fingerprint=tokenizer.fingerprint,
+        documents_sha256=index.sha256,
+        adds_bos=tokenizer.adds_bos,
+        adds_eos=tokenizer.adds_eos,
+        doubled_markers=counts["doubled"],
+    ).write(folder)
+
+
+def _count_doubled(batch: list[Passage], ids: np.ndarray, lengths: list[int], tokenizer: Tokenizer) -> int:
+    """Documents that had a marker of their own where they got another."""
+    sizes = np.array(lengths)
+    starts, ends = np.array([passage[1:] for passage in batch]).T & (sizes > 1)
+    past = sizes.cumsum()
+    doubled = np.zeros(len(batch), np.bool_)
+    if tokenizer.adds_bos:
+        doubled[starts] = ids[(past - sizes)[starts] + 1] == tokenizer.bos_id
+    if tokenizer.adds_eos and not tokenizer.of_words:  # where a line's end is that marker too
+        doubled[ends] |= ids[past[ends] - 2] == tokenizer.eos_id
+    return int(doubled.sum())
+
+
+def stored_dtype(tokenizer: Tokenizer) -> Literal["<u2", "<u4"]:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+
+
+def count_unknown(ids: np.ndarray, tokenizer: Tokenizer) -> int:
+    return (
+        0 if tokenizer.unknown_id in (None, *tokenizer.markers) else int(np.count_nonzero(ids == tokenizer.unknown_id))
     )
-    write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+
+
+def progress_bar(size_bytes: int | None) -> tqdm:
+    # A log file gets a line now and then, not ten a second.
+    pause_s = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(total=size_bytes, unit="B", unit_scale=True, mininterval=pause_s, maxinterval=pause_s, delay=pause_s)
+
+
+class HashedFile:
+    """Takes arrays, and is on the disk at the end of its `with`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._digest = path, hashlib.sha256()
+
+    def __enter__(self) -> Self:
+        self._file = self._path.open("wb")
+        return self
+
+    def write(self, values: np.ndarray) -> None:
+        self._file.write(data := values.tobytes())
+        self._digest.update(data)
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
 
 
 def open_prepared(folder: Path) -> tuple[TokenManifest, TokenFile]:
-    remedy = f"delete {folder} and prepare the data again"
+    remedy = _remedy(folder)
     if not (file := folder / MANIFEST).is_file():
         raise InputError(f"{file} is missing; {remedy}")
-    manifest = parse_format(TokenManifest, FORMAT_VERSION, read_json_object(file, remedy), file, remedy)
-    path = folder / TOKENS_FILE
-    if not path.is_file() or content_hash(path) != manifest.sha256:
-        raise InputError(f"{path} is missing, cut short or changed; {remedy}")
+    manifest = parse_format(TokenManifest, CHAT_FORMAT_VERSION, read_json_object(file, remedy), file, remedy)
+    path = _whole(folder, TOKENS_FILE, manifest.sha256)
     return manifest, TokenFile(path, manifest.dtype, 0, path.stat().st_size // np.dtype(manifest.dtype).itemsize)
+
+
+def mapped_part(folder: Path, name: str, sha256: str | None, dtype: np.dtype) -> np.ndarray:
+    return np.memmap(_whole(folder, name, sha256), dtype, "r").view(np.ndarray)
+
+
+def _whole(folder: Path, name: str, sha256: str | None) -> Path:
+    if not (path := folder / name).is_file() or content_hash(path) != sha256:
+        raise InputError(f"{path} is missing, cut short or changed; {_remedy(folder)}")
+    return path
+
+
+def _remedy(folder: Path) -> str:
+    return f"delete {folder} and prepare the data again"

@@ -11,8 +11,9 @@ from titan.data.text.builtin import builtin_documents
 from titan.data.text.documents import read_passages
 from titan.data.text.records import TextColumn
 from titan.data.tokenizers.tokenizer import Tokenizer
+from titan.data.tokens.holdout import Holdout
 from titan.data.tokens.packing import Passage
-from titan.data.tokens.prepared import FORMAT_VERSION, write_prepared
+from titan.data.tokens.prepared import FORMAT_VERSION, open_prepared, write_prepared
 from titan.spec.files import cache_folder
 
 # Raise this when text that used to be read is refused.
@@ -27,6 +28,7 @@ class Reading:
     column: str | None = None
     unit: str = "file"
     token_dtype: str | None = None
+    holdout: Holdout | None = None
 
 
 class Text(NamedTuple):
@@ -65,7 +67,10 @@ def _check(files: Sequence[Path]) -> None:
 def prepare(source: Source, reading: Reading, tokenizer: Tokenizer, out: Path | None = None) -> Path:
     """The prepared folder of `source`. In the cache, its name follows from the content and the tokenizer."""
     content, passages, size_bytes, check = open_text(source, reading)
-    folder = out or cache_folder() / "tokens" / fingerprint_of(FORMAT_VERSION, tokenizer.fingerprint, content)
+    key = [FORMAT_VERSION, tokenizer.fingerprint, content, *tokenizer.markers_off]
+    folder = out or cache_folder() / "tokens" / fingerprint_of(*key)
+    if reading.holdout and folder.exists() and not open_prepared(folder)[0].documents_sha256:
+        folder = folder.with_name(fingerprint_of(*key, "with its documents listed"))
     is_checked = False
 
     def write(into: Path) -> None:

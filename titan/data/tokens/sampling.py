@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,14 +12,31 @@ from titan.data.peers import ALONE, Peers
 
 _Index = TypeVar("_Index", int, np.ndarray)
 
+IGNORE_INDEX = -100
+
+
+class Contents(NamedTuple):
+    """Of rows of conversations."""
+
+    lengths: list[int]  # the positions that each takes
+    trained: int
+
+    @property
+    def real(self) -> int:
+        return sum(self.lengths)
+
 
 class Rows:
-    """An endless, numbered series of rows of seq_len + 1 tokens. Ask for them in rising order."""
+    """An endless, numbered series of rows: seq_len + 1 tokens, or packed conversations. Ask in rising order."""
 
     def fetch(self, firsts: Sequence[int], ends: Sequence[int]) -> None:
         """All peers say together which rows come next: rank r will ask for those from `firsts[r]` up to `ends[r]`."""
 
     def row(self, index: int) -> np.ndarray:
+        raise NotImplementedError
+
+    def contents(self, index: int) -> Contents:
+        """Of any rank's row of conversations."""
         raise NotImplementedError
 
     def repeated(self, count: int) -> list[str]:
@@ -41,7 +58,7 @@ class Tokens(Protocol):
         """Only a stream has work to share with `peers`."""
 
     def in_order(self) -> Iterator[np.ndarray]:
-        """Every token once, in pieces of any length."""
+        """Every token once, in pieces of any length; or every row of conversations."""
 
 
 def shuffled_index(index: int, size: int, key: str) -> int:
@@ -140,9 +157,17 @@ class _Interleaved(Rows):
         self._first.fetch([taken[count] for count in firsts], [taken[count] for count in ends])
         self._rest.fetch([count - taken[count] for count in firsts], [count - taken[count] for count in ends])
 
-    def row(self, index: int) -> np.ndarray:
+    def _find(self, index: int) -> tuple[Rows, int]:
         taken = self._from_first(index)
-        return self._first.row(taken) if self._from_first(index + 1) > taken else self._rest.row(index - taken)
+        return (self._first, taken) if self._from_first(index + 1) > taken else (self._rest, index - taken)
+
+    def row(self, index: int) -> np.ndarray:
+        rows, own = self._find(index)
+        return rows.row(own)
+
+    def contents(self, index: int) -> Contents:
+        rows, own = self._find(index)
+        return rows.contents(own)
 
     def repeated(self, count: int) -> list[str]:
         taken = self._from_first(count)

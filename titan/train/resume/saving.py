@@ -4,6 +4,7 @@ import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -117,8 +118,10 @@ class Saver:
         folder = self._store.hidden(manifest.step)
         if tokenizer := self._trainer.corpus.tokenizer:
             tokenizer.save(folder / TOKENIZER_FOLDER)
-            for path in (folder / TOKENIZER_FOLDER).iterdir():
-                files[f"{TOKENIZER_FOLDER}/{path.name}"] = checksum_of(path)
+            if templates := self._trainer.corpus.templates:
+                templates.save(folder / TOKENIZER_FOLDER)
+            for path in filter(Path.is_file, (folder / TOKENIZER_FOLDER).rglob("*")):
+                files[path.relative_to(folder).as_posix()] = checksum_of(path)
         manifest = manifest.model_copy(update={"files": files})
         manifest.write(folder)
         Checkpoint(folder, manifest).verify(contents=False)  # another node may have written to a disk of its own

@@ -43,7 +43,7 @@ def find_start(
 ) -> Start:
     """All of `ranks` call it together. Unless `thorough`, it reads no tensors, as befits a check before the launch."""
     settings = config.checkpoint
-    if settings.enable and (checkpoint := _own_checkpoint(config, ranks, thorough)):
+    if settings.enable and (checkpoint := own_checkpoint(config, ranks, thorough)):
         start = _resume(config, checkpoint, world_size, first_node)
         return _with_its_own_reading(start, checkpoint, ranks) if thorough else start
     start = first_start(config, ranks, thorough)
@@ -96,7 +96,7 @@ def check_saving(settings: Checkpointing, device: str) -> None:
         )
 
 
-def _own_checkpoint(config: JobConfig, ranks: Ranks, thorough: bool) -> Checkpoint | None:
+def own_checkpoint(config: JobConfig, ranks: Ranks, thorough: bool) -> Checkpoint | None:
     store, step = store_of(config), config.checkpoint.load_step
     if step < 0:
         return store.newest(ranks, thorough)
@@ -108,16 +108,14 @@ def _own_checkpoint(config: JobConfig, ranks: Ranks, thorough: bool) -> Checkpoi
 
 def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_node: bool) -> Start:
     saved, steps, folder = checkpoint.manifest, config.training.steps, checkpoint.folder
-    if saved.step > steps:
+    counts_steps = config.training.epochs is None  # or the same is checked once the data has given the length
+    if counts_steps and saved.step > steps:
         raise ConfigError(
             f"{folder} is already past training.steps={steps}; raise that, pick an earlier checkpoint.load_step, "
             "or choose another job.dump_folder"
         )
-    if not saved.resumable and saved.step < steps:
-        raise InputError(
-            f"{folder} holds only weights (checkpoint.last_save_model_only), so a run cannot resume from it; pick an "
-            "earlier checkpoint.load_step, or give it as checkpoint.initial_load_path with another job.dump_folder"
-        )
+    if counts_steps:
+        require_resumable(checkpoint, steps)
     source, saved_source = config.checkpoint.initial_load_path, saved.config["checkpoint"]["initial_load_path"]
     # The checkpoint holds the first node's path, and the others may have their copy elsewhere.
     if source and (not saved_source or (first_node and Path(source) != Path(saved_source))):
@@ -133,6 +131,15 @@ def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_no
         generation = read_generation(source)  # the checkpoint is from before they were kept
     start = replace(start, generation=generation)
     return _with_batch(start, saved.global_batch_size, world_size) if config.training.global_batch_size < 0 else start
+
+
+def require_resumable(checkpoint: Checkpoint, steps: int) -> None:
+    if not checkpoint.manifest.resumable and checkpoint.manifest.step < steps:
+        raise InputError(
+            f"{checkpoint.folder} holds only weights (checkpoint.last_save_model_only), so a run cannot resume from "
+            "it; pick an earlier checkpoint.load_step, or give it as checkpoint.initial_load_path with another "
+            "job.dump_folder"
+        )
 
 
 def _with_its_own_reading(start: Start, checkpoint: Checkpoint, ranks: Ranks) -> Start:

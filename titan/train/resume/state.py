@@ -8,12 +8,13 @@ import torch
 
 from titan.checkpoint.manifest import Checkpoint, Identity, Manifest
 from titan.checkpoint.tensors import Piece, TensorReader
+from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import Model
 from titan.spec.errors import InputError
 from titan.spec.load import DEFAULTS
 from titan.spec.shapes import DecoderShape
-from titan.train.resume.start import Start
-from titan.train.trainer import Trainer
+from titan.train.resume.start import Start, require_resumable
+from titan.train.trainer import Evaluator, Trainer
 from titan.workloads.hf.weights import load_hf_weights
 
 log = logging.getLogger(__name__)
@@ -29,11 +30,11 @@ _STEERING = {
 _NOT_OF_A_MODEL = ("hf_assets_path", "tokenizer_path", "vocab_size")
 
 
-def weight_pieces(trainer: Trainer) -> dict[str, Piece]:
+def weight_pieces(trainer: Evaluator) -> dict[str, Piece]:
     return {f"model.{name}": Piece.of(weight) for name, weight in trainer.weights().items()}
 
 
-def buffer_pieces(trainer: Trainer) -> dict[str, Piece]:
+def buffer_pieces(trainer: Evaluator) -> dict[str, Piece]:
     buffers = {name: trainer.model.parts[0].get_buffer(name) for name in trainer.workload.saved_buffers}
     return {f"model.{name}": Piece.of(buffer) for name, buffer in buffers.items()}
 
@@ -65,6 +66,7 @@ def describe(trainer: Trainer, series: str, start: Start, resumable: bool) -> Ma
         data_position=trainer.loader.state_dict(),
         config=trainer.config.model_dump(mode="json"),
         generation=start.generation,
+        stop_ids=list(trainer.corpus.stop_ids),
         model_code=trainer.workload.code,
     )
 
@@ -74,19 +76,23 @@ def restore(trainer: Trainer, start: Start) -> None:
         log.warning(notice)
     if start.resumed:
         _resume(trainer, start.resumed)
-    elif isinstance(start.initial, Checkpoint):
-        _fill(start.initial, trainer, "model.", weight_pieces(trainer) | buffer_pieces(trainer))
-        log.info(f"checkpoint: starting a new run from the weights of {start.initial.folder}")
-        saved, now = start.initial.manifest.tokenizer, _tokenizer(trainer)
-        if saved and now and saved.fingerprint != now.fingerprint:
-            log.warning(f"those weights were trained with tokenizer {saved.name}, and this run uses {now.name}")
+        trainer.model.weights_changed()
     elif start.initial:
-        assert isinstance(trainer.workload.shape, DecoderShape)
-        pieces = {name: Piece.of(weight) for name, weight in trainer.weights().items()}
-        load_hf_weights(start.initial, trainer.workload.shape, pieces)
+        load_initial(trainer, start, trainer.corpus.tokenizer)
+        if isinstance(start.initial, Checkpoint):
+            log.info(f"checkpoint: starting a new run from the weights of {start.initial.folder}")
+
+
+def load_initial(target: Evaluator, start: Start, tokenizer: Tokenizer | None) -> None:
+    if isinstance(start.initial, Checkpoint):
+        _fill(start.initial, target, "model.", weight_pieces(target) | buffer_pieces(target))
+        if (saved := start.initial.manifest.tokenizer) and tokenizer and saved.fingerprint != tokenizer.fingerprint:
+            log.warning(f"the weights were trained with tokenizer {saved.name}, and this run uses {tokenizer.name}")
     else:
-        return
-    trainer.model.weights_changed()
+        assert start.initial and isinstance(target.workload.shape, DecoderShape)
+        pieces = {name: Piece.of(weight) for name, weight in target.weights().items()}
+        load_hf_weights(start.initial, target.workload.shape, pieces)
+    target.model.weights_changed()
 
 
 def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
@@ -97,6 +103,7 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
             "back, or choose another job.dump_folder (checkpoint.initial_load_path carries over weights that fit)"
         )
     trainer.loader.load_state_dict(saved.data_position)
+    require_resumable(checkpoint, trainer.config.training.steps)
     trainer.step, trainer.tokens_seen = saved.step, saved.tokens_seen
     reader = TensorReader(checkpoint)
     _fill(checkpoint, trainer, "model.", weight_pieces(trainer) | buffer_pieces(trainer))
@@ -108,7 +115,8 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
         if trainer.world.device.type == "cuda" and f"{random}.cuda" in reader:
             torch.cuda.set_rng_state(reader.read(f"{random}.cuda"), trainer.world.device)
     if saved.step == trainer.config.training.steps:
-        log.info(f"checkpoint: {checkpoint.folder} is this run's last step; raise training.steps to train on")
+        key = "steps" if trainer.config.training.epochs is None else "epochs"
+        log.info(f"checkpoint: {checkpoint.folder} is this run's last step; raise training.{key} to train on")
         return
     log.info(f"checkpoint: resuming from {checkpoint.folder}")
     changes = _changes("training", {"global_batch_size": saved.global_batch_size}, asdict(trainer.layout))
@@ -122,7 +130,7 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
         log.warning(f"the run takes another course from here: {'; '.join(changes)}")
 
 
-def _fill(checkpoint: Checkpoint, trainer: Trainer, prefix: str, pieces: dict[str, Piece]) -> None:
+def _fill(checkpoint: Checkpoint, trainer: Evaluator, prefix: str, pieces: dict[str, Piece]) -> None:
     reader, pieces = TensorReader(checkpoint), {name: piece for name, piece in pieces.items() if all(piece.whole)}
     if trainer.workload.is_foreign:  # its code may have changed under the same config
         then, now = reader.shapes(prefix), {name: piece.whole for name, piece in pieces.items()}

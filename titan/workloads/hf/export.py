@@ -69,6 +69,7 @@ def _write_model(
     checkpoint: Checkpoint, shape: DecoderShape, folder: Path, dtype: str, tokenizer_source: str | None, stacked: bool
 ) -> None:
     from titan.checkpoint.tensors import DTYPES, TensorReader
+    from titan.data.chat.templates import templates_in
     from titan.data.tokenizers.export import splits_as_qwen
     from titan.data.tokenizers.tokenizer import load_tokenizer
     from titan.workloads.hf.weights import write_hf_weights
@@ -85,6 +86,10 @@ def _write_model(
                 raise InputError(f"{sizes}; give the one that made the training data")
             log.warning(f"{sizes}; before text with higher ids, call resize_token_embeddings in transformers")
         tokenizer.export_hf(folder)
+        if saved.config["training"].get("dataset_format") == "chat" and (
+            templates := templates_in(checkpoint.folder / TOKENIZER_FOLDER, "the checkpoint")
+        ):
+            templates.save(folder)
         if DIALECTS[shape.family].forces_qwens_tokenizer and not splits_as_qwen(folder / "tokenizer.json"):
             log.warning(
                 f"beside a {shape.family} model, AutoTokenizer of transformers 5 splits text as Qwen does, which gives "
@@ -95,7 +100,7 @@ def _write_model(
         log.warning("the run read token ids and had no tokenizer, so the model gets none; --tokenizer adds one")
     reader = TensorReader(checkpoint)
     write_hf_weights(folder, shape, lambda name: reader.read(f"model.{name}"), DTYPES[dtype], stacked=stacked)
-    files = for_export(saved.generation, bos_id, eos_id)
+    files = for_export(saved.generation, bos_id, eos_id, saved.stop_ids)
     files[CONFIG] = hf_config(shape, saved.context_length) | {"dtype": dtype, "torch_dtype": dtype} | files[CONFIG]
     for name, settings in files.items():
         (folder / name).write_text(json.dumps(settings, indent=2) + "\n")

@@ -1,6 +1,7 @@
 """What a Hugging Face model says about starting, padding and stopping, on its way to an export. No torch."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from titan.data.hub_files import hub_extras
@@ -23,13 +24,16 @@ def read_generation(source: str) -> Generation:
     return {CONFIG: ids} | ({GENERATION: read_json_object(file)} if file else {})
 
 
-def for_export(said: Generation, bos_id: int | None, eos_id: int | None) -> Generation:
-    """As the source `said` it, unless that model would never stop at `eos_id`, with which it was trained here."""
+def for_export(said: Generation, bos_id: int | None, eos_id: int | None, answer_ends: Sequence[int] = ()) -> Generation:
+    """As the source `said` it, unless that model would not stop at the markers with which it was trained here."""
     own = {"bos_token_id": bos_id, "eos_token_id": eos_id}
     config = own | said.get(CONFIG, {})
     generation = said.get(GENERATION, config)
     stops = generation.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if answer_ends:  # some runtimes read only one of the files, or only the first id
+        ends = {"eos_token_id": list(dict.fromkeys([*answer_ends, *stops]))}
+        return {CONFIG: config | ends, GENERATION: generation | ends}
     if eos_id is None or eos_id in stops:
         return said | {CONFIG: config}
     log.warning(f"the first model stopped at {stops}, and the run ended its documents with {eos_id}; adding that")

@@ -1,0 +1,1 @@
+"""From records of conversations to packed rows of ids, labels and document numbers."""

@@ -1,0 +1,104 @@
+"""Renders a chat template in Jinja's sandbox, and notes where in the text each assistant turn lies.
+
+A template may rewrite earlier turns once later ones follow, so the renderings of growing prefixes do not show that.
+Instead the template's loops report which message they are at. They write nothing, so the text is the template's own.
+"""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from titan.data.text.records import MAX_RECORD_CHARACTERS
+
+# For templates that print today's date, so that the data is the same on every day. Llama 3.1's default.
+PINNED_DATE = datetime(2024, 7, 26)
+_REPORT = "_titan_report"
+_GENERATION = -1  # in the place of a loop's number
+_ANSWER = {"role": "assistant"}
+
+Span = tuple[int, int]
+
+
+class Rendering(NamedTuple):
+    text: str
+    turns: list[Span]  # what the loops wrote for each assistant message
+    marked: list[Span]  # what lies between {% generation %} and {% endgeneration %}
+    after_loops: int
+
+
+class TracedTemplate:
+    def __init__(self, source: str) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _raise, "strftime_now": PINNED_DATE.strftime}
+        self._template = environment.from_string(_ReportingLoops().visit(environment.parse(source)))
+
+    def render(self, variables: Mapping[str, Any]) -> Rendering:
+        pieces: list[str] = []
+        length = after_loops = 0
+        opened: dict[int, int] = {}
+        turns: list[Span] = []
+        marked: list[Span] = []
+
+        def report(loop: int, item: Any) -> None:
+            nonlocal after_loops
+            after_loops = length
+            if (start := opened.pop(loop, length)) < length:
+                (marked if loop == _GENERATION else turns).append((start, length))
+            # A loop within a turn, as one that looks ahead, starts no other turn.
+            is_within = loop != _GENERATION and opened.keys() - {_GENERATION}
+            if isinstance(item, dict) and item.get("role") == "assistant" and not is_within:
+                opened[loop] = length
+
+        for piece in self._template.generate({**variables, _REPORT: report}):
+            pieces.append(piece)
+            if (length := length + len(piece)) > MAX_RECORD_CHARACTERS:
+                _raise(f"it writes more than {MAX_RECORD_CHARACTERS:,} characters")
+        return Rendering("".join(pieces), turns, marked, after_loops)
+
+
+def _report(loop: int, item: nodes.Expr, line: int) -> nodes.Node:
+    call = nodes.Call(nodes.Name(_REPORT, "load"), [nodes.Const(loop), item], [], None, None)
+    return nodes.ExprStmt(call).set_lineno(line)
+
+
+class _ReportingLoops(NodeTransformer):
+    """A round ends where the next begins or the loop ends, which also holds after `continue` and `break`."""
+
+    def __init__(self) -> None:
+        self._loops = 0
+
+    def visit_For(self, node: nodes.For) -> list[nodes.Node]:
+        self.generic_visit(node)
+        if not isinstance(node.target, nodes.Name):
+            return [node]
+        self._loops += 1
+        node.body.insert(0, _report(self._loops, nodes.Name(node.target.name, "load"), node.lineno))
+        return [node, _report(self._loops, nodes.Const(None), node.lineno)]
+
+
+class _GenerationTag(Extension):
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        line = next(parser.stream).lineno
+        body = nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        return [_report(_GENERATION, nodes.Const(_ANSWER), line), body, _report(_GENERATION, nodes.Const(None), line)]
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own escapes HTML and all that is not ASCII."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

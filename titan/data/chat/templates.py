@@ -1,0 +1,76 @@
+"""Which chat template a job uses, and how it travels with a tokenizer."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+from titan.data.hub_files import HubError, hub_extras, hub_file
+from titan.data.sources import is_hub_name
+from titan.data.tokenizers.files import CHAT_TEMPLATE, CONFIG, MORE_CHAT_TEMPLATES
+from titan.data.tokenizers.settings import read_chat_templates
+from titan.data.tokenizers.tokenizer import Tokenizer
+from titan.spec.errors import ConfigError, InputError
+from titan.spec.files import read_json_object, read_text, write_atomically
+
+BUILT_IN = ("chatml", "llama3", "plain")
+REMEDY = (
+    f"set training.chat_template to {', '.join(BUILT_IN)}, a Jinja file, or the folder or hub name of a tokenizer that "
+    "has one"
+)
+
+
+class Templates(NamedTuple):
+    origin: str
+    sources: dict[str, str]  # "default", and perhaps "tool_use" for conversations that have tools
+
+    def save(self, folder: Path) -> None:
+        """Beside a tokenizer, in the place of its own."""
+        for name, source in self.sources.items():
+            write_atomically(
+                folder / (CHAT_TEMPLATE if name == "default" else f"{MORE_CHAT_TEMPLATES}/{name}.jinja"), source
+            )
+        if (folder / CONFIG).is_file() and (settings := read_json_object(folder / CONFIG)).pop("chat_template", None):
+            write_atomically(folder / CONFIG, json.dumps(settings, indent=2))
+
+
+def own_templates(tokenizer: Tokenizer) -> Templates:
+    if tokenizer.path and (own := templates_in(tokenizer.path.parent, f"tokenizer {tokenizer.name}")):
+        return own
+    raise ConfigError(
+        f"tokenizer {tokenizer.name} has no chat template, as those of base models often do not; {REMEDY}"
+    )
+
+
+def named_templates(name: str) -> Templates:
+    if name in BUILT_IN:
+        source = resources.files("titan.data.chat").joinpath(f"templates/{name}.jinja").read_text("utf-8")
+        return Templates(name, {"default": source})
+    path = _download(name) if is_remote(name) else Path(name).expanduser()
+    if path.is_file() and path.name != CONFIG:
+        return Templates(name, {"default": read_text(path)})
+    if found := templates_in(path.parent if path.is_file() else path, name):
+        return found
+    problem = "holds no chat template" if path.exists() else "does not exist"
+    raise InputError(f"training.chat_template={name!r:.200} {problem}; {REMEDY}")
+
+
+def is_remote(name: str) -> bool:
+    return is_hub_name(name) and not name.lower().endswith((".jinja", ".jinja2", ".j2"))
+
+
+def templates_in(folder: Path, origin: str) -> Templates | None:
+    sources = {name: one for name, one in read_chat_templates(folder).items() if name in ("default", "tool_use")}
+    return Templates(origin, sources) if "default" in sources else None
+
+
+def _download(name: str) -> Path:
+    try:
+        path = hub_file(name, CONFIG)
+    except HubError as reason:
+        raise InputError(
+            f"training.chat_template={name!r} is no file here, and the hub did not give it ({reason}); check the name "
+            "and the network, and run `hf auth login` if it is gated"
+        ) from None
+    hub_extras(name, [CHAT_TEMPLATE, f"{MORE_CHAT_TEMPLATES}/tool_use.jinja"])
+    return path or Path(name)

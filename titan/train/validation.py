@@ -1,0 +1,48 @@
+"""One pass over held-out data, and its figures."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from titan.data.corpus import Corpus
+from titan.data.loader import AnyBatch, ValidationLoader
+from titan.data.tokenizers.token_bytes import ByteCounter
+from titan.parallel.model import Loss
+from titan.train.trainer import Evaluator
+
+
+class Validator:
+    def __init__(self, evaluator: Evaluator, corpus: Corpus, loader: ValidationLoader) -> None:
+        self._evaluator, self._corpus, self._loader = evaluator, corpus, loader
+        self._bytes = None
+        if tokenizer := corpus.tokenizer:
+            start = corpus.document_end_id if corpus.document_start_id is None else corpus.document_start_id
+            self._bytes = ByteCounter(tokenizer, None if corpus.is_chat else start)
+
+    def run(
+        self, progress: Callable[[], None], timed: Callable[[Iterator[Loss]], Iterator[Loss]] = iter
+    ) -> dict[str, Any]:
+        """Every rank calls it, and gets the same figures. Without a tokenizer there are no bits a byte."""
+        world, layout, own_bytes = self._evaluator.world, self._evaluator.layout, 0
+
+        def batches() -> Iterator[AnyBatch]:
+            nonlocal own_bytes
+            for batch in self._loader:
+                own_bytes += self._bytes.count(batch.tokens.numpy(), batch.labels.numpy()) if self._bytes else 0
+                yield batch
+
+        sums = torch.zeros(2, dtype=torch.float64, device=world.device)
+        for loss in timed(self._evaluator.losses(batches(), self._corpus)):
+            sums += torch.stack(list(loss))
+            progress()
+        shares = world.gather([*sums.tolist(), own_bytes * layout.dp / layout.world_size])
+        total, tokens, size = map(sum, zip(*shares, strict=True))
+        loss_per_token = total / max(tokens, 1)  # a simulated stage may have none
+        return {
+            "validation_loss": loss_per_token,
+            "validation_perplexity": math.exp(min(loss_per_token, 700)),
+            **({"validation_bits_per_byte": total / math.log(2) / size} if size else {}),
+            "validation_tokens": round(tokens),
+        }
