@@ -26,9 +26,10 @@ from titan.spec.record import RECORD_NAME, RunRecord, read_record
 HERE = Path(os.path.relpath(Path(__file__).parent))
 PEERS = Path(os.environ.get("TITAN_PEER_DIR", "~/.cache/titan-peer")).expanduser()
 TIMEOUT_S = 1800
+METRICS_NAME = "metrics.jsonl"
 # The keys of titan's config that a peer is given too. Its record holds no others.
 SHARED_KEYS = {
-    "training": {"local_batch_size", "global_batch_size", "seq_len", "steps"},
+    "training": {"dataset_format", "local_batch_size", "global_batch_size", "seq_len", "steps"},
     "optimizer": {"name", "lr"},
     "parallelism": {"tensor_parallel_degree", "expert_parallel_degree"},
     "metrics": {"warmup_steps"},
@@ -60,7 +61,8 @@ def launch_alone(case: Case, folder: Path, peer_python: str) -> tuple[Path, RunR
         record.finish("failed", f"the ranks' exit codes were {codes}")
     elif _describe_peer(record, case, folder):
         results = [json.loads((folder / f"rank{rank}.result").read_text()) for rank in range(case.job.nproc)]
-        _finish(record, case, *(max(one[key] for one in results) for key in ("step_time_s", "peak_memory_bytes")))
+        step_time_s, peak = (max(one[key] for one in results) for key in ("step_time_s", "peak_memory_bytes"))
+        _finish(record, case, step_time_s, peak, check_job(case.job.check(), case.job.nproc).tokens_per_step)
     return path, record
 
 
@@ -95,14 +97,26 @@ def _duel_record(
     if written := list(folder.glob(f"runs/*/{RECORD_NAME}")):
         path, record = written[0], _with_settings(read_record(written[0]))
         record.summary, record.windows = {}, []
-        path.with_name("metrics.jsonl").unlink(missing_ok=True)
     if outcome.failure:
         record.finish("failed", record.error or outcome.failure)
     elif case.worker is None or _describe_peer(record, case, folder):
-        _finish(record, case, outcome.timed_s / outcome.timed_steps, max(outcome.peak_bytes))
+        tokens = _tokens_per_step(case, folder, outcome)
+        _finish(record, case, outcome.timed_s / outcome.timed_steps, max(outcome.peak_bytes), tokens)
         ends = [round(end, 4) for end in outcome.step_ends_s]
         record.summary["duel"] = {"sides": sides, "turn_s": TURN_S, "timed_s": outcome.timed_s, "step_ends_s": ends}
+    path.with_name(METRICS_NAME).unlink(missing_ok=True)
     return path, record
+
+
+def _tokens_per_step(case: Case, folder: Path, outcome: Showing) -> float:
+    """Of conversations, only the real tokens count, and each side has logged those that it trained on."""
+    config = case.job.check()
+    if config.training.dataset_format != "chat":
+        return check_job(config, case.job.nproc).tokens_per_step
+    [log] = folder.rglob(METRICS_NAME)
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    seen = {0: 0} | {row["step"]: row["tokens_seen"] for row in rows if "tokens_seen" in row}
+    return outcome.timed_share([seen[step] for step in range(len(seen))]) / outcome.timed_steps
 
 
 def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
@@ -126,6 +140,9 @@ def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
         work |= {"accumulation": check_job(config, nproc).accumulation, "folder": str(folder)}
         work |= {"loss_chunks": 0, "recompute": False, "timeout_s": 2 * TIMEOUT_S}
         work |= {"compile_layers": True, "fsdp": True, "bfloat16_experts": False}
+        if config.training.dataset_format == "chat":
+            work |= {"conversations": config.training.dataset_path, "chat_template": config.training.chat_template}
+            work |= {"tokenizer": config.model.tokenizer_path}
         (folder / "job.txt").write_text(json.dumps(_work(case) | work | case.options))
         words = [peer_python, str(worker), str(folder / "job.txt")]
     return [Command(words, shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(nproc)]
@@ -174,10 +191,10 @@ def _describe_peer(record: RunRecord, case: Case, folder: Path) -> bool:
     return record.status != "failed"
 
 
-def _finish(record: RunRecord, case: Case, step_time_s: float, peak_memory_bytes: int) -> None:
+def _finish(record: RunRecord, case: Case, step_time_s: float, peak_memory_bytes: int, tokens_per_step: float) -> None:
     config = case.job.check()
     shape, layout = flavor_shape(config.model), check_job(config, case.job.nproc)
-    rate = layout.tokens_per_step / layout.world_size / step_time_s
+    rate = tokens_per_step / layout.world_size / step_time_s
     record.summary = {
         "parameters": shape.parameters,
         "step_time_s": step_time_s,

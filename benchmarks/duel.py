@@ -99,6 +99,7 @@ class Side:
 @dataclass
 class Showing:
     failure: str = ""  # if there is one, nothing else counts
+    untimed_steps: int = 0  # those that ended before the turns
     step_ends_s: list[float] = field(default_factory=list)  # on the side's own clock, which starts with the turns
     timed_s: float = 0.0  # the same for all sides
     peak_bytes: list[int] = field(default_factory=list)  # resident, for each rank
@@ -106,7 +107,12 @@ class Showing:
     @property
     def timed_steps(self) -> float:
         """The step under way at the end counts by its share, so that every side covers the same stretch."""
-        return float(np.interp(self.timed_s, [0, *self.step_ends_s], range(len(self.step_ends_s) + 1)))
+        return self.timed_share(range(self.untimed_steps + len(self.step_ends_s) + 1))
+
+    def timed_share(self, totals: Sequence[int]) -> float:
+        """How much a count grew in the timed stretch. `totals[n]` is its value after step n."""
+        at_ends = totals[self.untimed_steps :][: len(self.step_ends_s) + 1]
+        return float(np.interp(self.timed_s, [0, *self.step_ends_s], at_ends)) - at_ends[0]
 
 
 class _Contender:
@@ -114,7 +120,7 @@ class _Contender:
         self.side, self.outcome, self._warmup_steps = side, Showing(), warmup_steps
         self.clock_s = 0.0
         self._said: Counter[int] = Counter()
-        self._steps, self._unfinished_line = 0, b""
+        self.steps, self._unfinished_line = 0, b""
         side.log.parent.mkdir(parents=True, exist_ok=True)
         self._log = cleanup.enter_context(side.log.open("wb", buffering=0))
         self.pipe, theirs = os.pipe()
@@ -124,7 +130,7 @@ class _Contender:
 
     @property
     def warm(self) -> bool:
-        return self._steps >= self._warmup_steps
+        return self.steps >= self._warmup_steps
 
     @property
     def last_end_s(self) -> float:
@@ -137,10 +143,10 @@ class _Contender:
             self._log.write(data)
         *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
         self._said.update(int(found[1]) for line in lines if (found := _STEP.match(line)))
-        before = self._steps
-        while self._said[self._steps + 1] >= self.side.speakers:
-            self._steps += 1
-        return self._steps - before
+        before = self.steps
+        while self._said[self.steps + 1] >= self.side.speakers:
+            self.steps += 1
+        return self.steps - before
 
     def take_turn(self) -> None:
         began = time.perf_counter()
@@ -178,6 +184,7 @@ def duel(sides: Sequence[Side], seconds: float, warmup_steps: int, timeout_s: fl
                 one.take_turn()
             active = [one for one in active if one.stays_in(one.clock_s - one.last_end_s, timeout_s)]
         for one in active:
+            one.outcome.untimed_steps = one.steps - len(one.outcome.step_ends_s)
             one.outcome.timed_s = min(other.last_end_s for other in active)
             one.outcome.peak_bytes = [_peak_resident_bytes(process.pid) for process in one.ranks.processes]
         return [one.outcome for one in everyone]

@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from contestants import HERE, PEERS, Case, launch_alone, launch_duel
+from conversations import TEMPLATE, write_conversations
 
 from titan.bench.interleave import in_turn
 from titan.bench.job import BenchJob, describe_outcome
@@ -32,6 +33,7 @@ from titan.spec.record import RunRecord
 
 LIKE_FOR_LIKE = {"activation_checkpoint.mode": "none", "job.cpu_allocator": "system"}
 SECONDS, WARMUP_STEPS = 15.0, 2
+CONVERSATIONS_NAME, CONVERSATIONS = "conversations.jsonl", 2000
 
 
 def cpu_duels(config: str) -> list[list[Case]]:
@@ -88,6 +90,26 @@ def expert_duels(config: str) -> list[list[Case]]:
     return duels
 
 
+def chat_cases(config: str, out: Path) -> list[Case]:
+    data = {"dataset_path": out / CONVERSATIONS_NAME, "chat_template": TEMPLATE}
+    job = BenchJob(config, {f"training.{key}": str(path) for key, path in data.items()})
+    usual = {"packing": False, "padding_free": False, "batch_size": 1, "sampling": "random"}
+    usual |= {"pad_to_multiple_of": None, "compile": False, "plain_loss": False}
+    batching = {
+        "unpacked": {},
+        "packed": {"packing": True},
+        "grouped": {"batch_size": 2, "sampling": "group_by_length"},
+        "grouped4": {"batch_size": 4, "sampling": "group_by_length"},
+        "free": {"batch_size": 2, "padding_free": True},
+    }
+    cases = [Case("titan", job)]
+    for name, options in batching.items():
+        for suffix, more in {"": {}, " compiled": {"compile": True}}.items():
+            for last, loss in {"": {}, " plain loss": {"plain_loss": True}}.items():
+                cases.append(Case(f"TRL {name}{suffix}{last}", job, "trl_sft.py", usual | options | more | loss))
+    return cases
+
+
 def gpu_cases() -> list[Case]:
     # A step is 16 micro-batches and takes seconds, so one is enough to time.
     short = {"training.steps": 2, "metrics.warmup_steps": 1, "metrics.enable_tensorboard": False}
@@ -101,10 +123,11 @@ def gpu_cases() -> list[Case]:
 
 GPU_SUITE = "gpu_1b"
 SUITES = {
-    "cpu_small": lambda: cpu_duels(str(HERE / "configs/cpu_small.toml")),
-    "cpu_deep": lambda: cpu_duels(str(HERE / "configs/cpu_deep.toml")),
-    "cpu_experts": lambda: expert_duels(str(HERE / "configs/cpu_experts.toml")),
-    GPU_SUITE: lambda: [gpu_cases()],
+    "cpu_small": lambda _: cpu_duels(str(HERE / "configs/cpu_small.toml")),
+    "cpu_deep": lambda _: cpu_duels(str(HERE / "configs/cpu_deep.toml")),
+    "cpu_experts": lambda _: expert_duels(str(HERE / "configs/cpu_experts.toml")),
+    "cpu_chat": lambda out: [chat_cases(str(HERE / "configs/cpu_chat.toml"), out)],
+    GPU_SUITE: lambda _: [gpu_cases()],
 }
 
 
@@ -123,7 +146,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
     args, overrides = parse_with_overrides(parser, argv)
     if args.suite == GPU_SUITE and (args.seconds or args.warmup):
         parser.error(f"--seconds and --warmup are for duels, and {GPU_SUITE} times whole launches; remove them")
-    layouts, patterns = SUITES[args.suite](), args.case or ["*"]
+    layouts, patterns = SUITES[args.suite](args.out), args.case or ["*"]
     names = [case.name for cases in layouts for case in cases]
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in names):
@@ -162,6 +185,9 @@ def main(argv: list[str]) -> int:
     args, layouts = parse(argv)
     if not args.peer_python and any(case.worker for cases in layouts for case in cases):
         subprocess.run(["bash", HERE / "peers/setup.sh"], check=True)
+    config, generated = layouts[0][0].job.check(), args.out / CONVERSATIONS_NAME
+    if config.training.dataset_path == str(generated):
+        write_conversations(generated, CONVERSATIONS, config.model.tokenizer_path, config.training.seq_len)
     failed, began = False, time.monotonic()
     for repeat in range(args.repeats):
         print(f"round {repeat + 1} of {args.repeats}, at {time.monotonic() - began:.0f} s", flush=True)

@@ -30,15 +30,10 @@ def random_batches(job: Any) -> Iterator[tuple[Tensor, Tensor]]:
         yield rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
-def measure(job: Any, step: Callable[[], None], trainer: str, parameters: int, **settings: Any) -> None:
-    """Says what was built, then times the steps after the warm-up as one stretch, as titan does.
-
-    `settings` are the trainer's `recomputation`, `loss_chunks`, `reshard_after_forward` and `compiled` parts. A duel
-    times the printed lines instead, and ends the process before its last step.
-    """
-    on_gpu = job.device == "cuda"
+def say_built(job: Any, trainer: str, parameters: int, **settings: Any) -> None:
+    """`settings` are the trainer's `recomputation`, `loss_chunks`, `reshard_after_forward` and `compiled` parts."""
     asked = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF"))
-    allocator = {"cuda_allocator": asked} if on_gpu else {"cpu_allocator": "system"}
+    allocator = {"cuda_allocator": asked} if job.device == "cuda" else {"cpu_allocator": "system"}
     built = {
         "applied": {"trainer": trainer, **settings, **allocator},
         "environment": {"torch": torch.__version__, "threads": torch.get_num_threads()},
@@ -46,10 +41,23 @@ def measure(job: Any, step: Callable[[], None], trainer: str, parameters: int, *
     }
     Path(job.folder, f"rank{RANK}.built").write_text(json.dumps(built))
 
+
+def say_step(number: int) -> None:
+    os.write(sys.stdout.fileno(), b"\nstep %d\n" % number)  # one write, as the ranks share the output
+
+
+def measure(job: Any, step: Callable[[], None], trainer: str, parameters: int, **settings: Any) -> None:
+    """Says what was built, then times the steps after the warm-up as one stretch, as titan does.
+
+    A duel times the printed lines instead, and ends the process before its last step.
+    """
+    on_gpu = job.device == "cuda"
+    say_built(job, trainer, parameters, **settings)
+
     def time_after(steps: range) -> float:
         for number in steps:
             step()
-            os.write(sys.stdout.fileno(), b"\nstep %d\n" % (number + 1))  # one write, as the ranks share the output
+            say_step(number + 1)
         if on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter()

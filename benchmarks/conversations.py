@@ -1,0 +1,48 @@
+"""Seeded conversations of mixed length, cut from the builtin text, for the benchmarks of fine-tuning."""
+
+import json
+import math
+import os
+import random
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from pathlib import Path
+
+from titan.data.text.builtin import builtin_documents
+from titan.data.tokenizers.tokenizer import load_tokenizer
+
+TEMPLATE = Path(os.path.relpath(Path(__file__).parent / "configs/chatml.jinja"))
+MEDIAN_TOKENS, LOG_DEVIATION = 250, 0.8
+SHORTEST = 32
+MOST_EXCHANGES = 4
+MARKER_TOKENS = 11  # that ChatML puts around the two turns of an exchange
+
+
+def conversations(tokenizer_path: str, longest: int, seed: int = 0) -> Iterator[list[dict[str, str]]]:
+    """Without end. Lengths are log-normal, and stay below `longest` tokens, so that no trainer cuts or drops one."""
+    tokenizer, draw = load_tokenizer(tokenizer_path), random.Random(seed)
+    # ASCII can be cut between any two tokens.
+    ids = [one for text in builtin_documents("train") for one in tokenizer.encode(_ascii(text))]
+    while True:
+        length = round(draw.lognormvariate(math.log(MEDIAN_TOKENS), LOG_DEVIATION))
+        if not SHORTEST <= length <= longest - SHORTEST:  # a piece can take a few more tokens than it did in its text
+            continue
+        exchanges = draw.randint(1, min(MOST_EXCHANGES, length // SHORTEST))
+        length -= MARKER_TOKENS * exchanges
+        start = draw.randrange(len(ids) - length)
+        cuts = [start, *sorted(draw.sample(range(start + 1, start + length), 2 * exchanges - 1)), start + length]
+        yield [
+            {"role": "assistant" if turn % 2 else "user", "content": tokenizer.decode(ids[begin:end]).strip() or "."}
+            for turn, (begin, end) in enumerate(pairwise(cuts))
+        ]
+
+
+def write_conversations(path: Path, count: int, tokenizer_path: str, longest: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        for messages in islice(conversations(tokenizer_path, longest), count):
+            print(json.dumps({"messages": messages}), file=file)
+
+
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "ignore").decode()
