@@ -49,6 +49,12 @@ def short_collections():
     spare_what_exists()
 
 
+@pytest.fixture
+def local_only(monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / ".datasets")
+
+
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that are marked slow")
 

@@ -20,12 +20,6 @@ def byte_tokenizer(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def local_only(monkeypatch, tmp_path):
-    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / ".datasets")
-
-
 @pytest.fixture(scope="session")
 def corpus_of(byte_tokenizer):
     """Opens a path with the byte tokenizer. Keywords are keys of the training section."""

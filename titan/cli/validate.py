@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 from typing import Any
 
 from titan.cli.arguments import job_parser, parse_job, print_json
@@ -39,7 +38,7 @@ def run(argv: list[str]) -> int:
         is_named = "checkpoint.initial_load_path" in legacy.translate(parse_overrides(args.overrides)).settings
         under_torchrun = torchrun.is_worker(args.nproc or args.nnodes > 1)
         local_ranks, world_size = count_ranks(args, config, under_torchrun)
-        start = evaluation_start(config, world_size, is_named, thorough=False)
+        start = evaluation_start(config, world_size, is_named)
         check_inputs(start.config, ["validation"])
         check_job(start.config, world_size, start.shape)
         if config.model.is_custom:
@@ -51,6 +50,11 @@ def run(argv: list[str]) -> int:
         log.warning(notice)
     words = ["validate", "--config", args.config, *args.overrides, *["--json"] * args.json]
     if world_size > 1 and not under_torchrun:
+        # A job that is still running may save again before the ranks look.
+        words += [
+            f"--checkpoint.initial_load_path={start.config.checkpoint.initial_load_path}",
+            "--checkpoint.load_step=-1",
+        ]
         meeting = {"nodes": nodes_of(args), "timeout_s": config.comm.init_timeout_seconds}
         return launch_recorded(words, local_ranks, config.job.dump_folder, **meeting)
 
@@ -61,7 +65,7 @@ def run(argv: list[str]) -> int:
     records: list[RunRecord] = []
     with said_once(Disagreement), borrowed_process(), redirect_stdout(sys.stderr):  # a user's model may print
         command = ["titan", *words, "--nproc", str(local_ranks)]
-        code = run_rank(config, command, None, partial(evaluate, is_named=is_named), VALIDATION, records.append)
+        code = run_rank(start.config, command, None, evaluate, VALIDATION, records.append)
     if code == 0 and torchrun.place().rank == 0:
         _show(records[0], args.json)
     return code

@@ -15,16 +15,17 @@ from titan.train.agreement import agree_on_start
 from titan.train.build import build_evaluator, open_agreed, seed_run
 from titan.train.journal import Journal
 from titan.train.loaders import validation_loader
-from titan.train.resume.evaluation import evaluation_start
+from titan.train.resume.start import first_start
 from titan.train.resume.state import load_initial
 from titan.train.validation import Validator
 
 
-def evaluate(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog, is_named: bool) -> None:
+def evaluate(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog) -> None:
+    """`config` is from `evaluation_start`."""
     record = journal.record
     if world.device.type == "cpu":
         record.applied["cpu_allocator"] = use_allocator(config.job.cpu_allocator)
-    agree_on_start(start := evaluation_start(config, world.size, is_named, world), world)
+    agree_on_start(start := first_start(config, world), world)
     seed_run(config := start.config)
     corpus = open_agreed(config, start.shape.vocab_size, "validation", world)
     evaluator = build_evaluator(config, world, start.shape, [corpus])

@@ -35,8 +35,8 @@ class AnswerFinder:
             raise problem.at("on a plain conversation of two questions and answers") from None
 
     def _learn(self, added_tokens: Collection[str], tools: list[Any] | None) -> None:
-        asking = self._render(Conversation(_PROBE[:1], tools), add_generation_prompt=True)
-        self._prompt = asking.text[asking.after_loops :]
+        asked, asking = (self._render(Conversation(_PROBE[:1], tools), prompts) for prompts in (False, True))
+        self._prompt = "" if asking.text == asked.text else asking.text[asking.after_loops :]
         # Some templates take only one exchange.
         try:
             whole = self._render(Conversation(_PROBE, tools))
@@ -79,14 +79,16 @@ class AnswerFinder:
         """What a model has to write itself of a turn."""
         turn = text[start:end]
         header = self._prompt if self._prompt and turn.startswith(self._prompt) else self._header
-        marker = turn.rfind(self.marker) if self.marker else -1
+        given = len(os.path.commonprefix([turn, header]))  # noqa: RUF071 (no paths)
+        marker = turn.rfind(self.marker, given) if self.marker else -1
         length = len(turn.rstrip()) if marker < 0 else marker + len(self.marker)
-        return start + len(os.path.commonprefix([turn, header])), start + length  # noqa: RUF071 (no paths)
+        return start + given, start + length
 
     def _with_marker(self, text: str, start: int, end: int) -> Span:
         """It may stand after the loop, or after {% endgeneration %}. Without it the model would never stop."""
         at = text.find(self.marker, end)
-        follows = at >= 0 and not text[end:at].strip() and self.marker not in text[start:end]
+        has_it = text[start:end].endswith(self.marker) or text[start:end].rstrip().endswith(self.marker)
+        follows = at >= 0 and not text[end:at].strip() and not has_it
         return start, at + len(self.marker) if follows else end
 
     def _render(self, conversation: Conversation, add_generation_prompt: bool = False) -> Rendering:

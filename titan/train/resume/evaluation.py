@@ -6,7 +6,7 @@ from pathlib import Path
 
 from titan.checkpoint.manifest import Checkpoint
 from titan.data.tokenizers.files import named_tokenizer
-from titan.runtime.agreement import ALONE, Ranks
+from titan.runtime.agreement import ALONE
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
@@ -14,9 +14,7 @@ from titan.spec.load import changed
 from titan.train.resume.start import Start, first_start, own_checkpoint, store_of
 
 
-def evaluation_start(
-    config: JobConfig, world_size: int, is_named: bool, ranks: Ranks = ALONE, thorough: bool = True
-) -> Start:
+def evaluation_start(config: JobConfig, world_size: int, is_named: bool) -> Start:
     """`is_named` says that the command line gave `checkpoint.initial_load_path`. A job file's is only where the job
     began, so it yields to the job's checkpoints.
     """
@@ -27,7 +25,7 @@ def evaluation_start(
             store.folder.parent.resolve()
         ):
             notices.append(f"evaluating {source}; for this job's own checkpoint, name {store.folder} in its place")
-    elif checkpoint := own_checkpoint(config, ranks, thorough=False):
+    elif checkpoint := own_checkpoint(config, ALONE, thorough=False):
         began = checkpoint.manifest.config["checkpoint"]["initial_load_path"]
         if not source or settings.load_step >= 0 or (began and Path(began) == Path(source)):
             source = str(checkpoint.folder)
@@ -37,7 +35,7 @@ def evaluation_start(
             "name a checkpoint or a Hugging Face model in checkpoint.initial_load_path"
         )
     weights = {"checkpoint.initial_load_path": source, "checkpoint.initial_load_weights": True}
-    start = first_start(changed(_without_training(config, world_size), weights), ranks, thorough)
+    start = first_start(changed(_without_training(config, world_size), weights), thorough=False)
     validation = config.validation
     if not (validation.names_data or validation.holdout or config.is_chat):
         notices.append("evaluating on the builtin text; validation.dataset_path or validation.holdout gives other data")

@@ -1,0 +1,143 @@
+"""Conversations, tokenizers and templates for the tests. The templates follow well-known formats, in our own words."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+
+from titan.data.corpus import open_corpus
+from titan.spec.load import load_config
+
+MARKERS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|eom|>"]
+WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "naïve", "日本"]
+ASKING = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+TEMPLATES = {
+    "chatml": "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}" + ASKING,
+    # As Qwen3's: reasoning stays only after the last question, where an empty block stands in for none.
+    "thinking": """\
+{% set ns = namespace(last=0) %}
+{% for m in messages[::-1] %}
+  {% if m.role == 'user' %}{% set ns.last = messages | length - loop.index %}{% break %}{% endif %}
+{% endfor %}
+{% for m in messages %}
+  {% set parts = m.content.split('</think>') if m.role == 'assistant' else [m.content] %}
+<|im_start|>{{ m.role }}
+{% if m.role == 'assistant' and loop.index0 > ns.last %}<think>{{ parts[0].removeprefix('<think>') if parts[1:] }}</think>{% endif %}
+{{ parts[-1] }}<|im_end|>
+{% endfor %}"""
+    + ASKING,
+    # As Llama 2's and Mistral's: no header, and the system prompt moves into the last question.
+    "instructions": """\
+{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{% continue %}{% endif %}
+{% if m.role == 'user' %}[INST] {{ messages[0].content ~ ': ' if messages[0].role == 'system' and loop.revindex < 3 }}\
+{{ m.content }}[/INST]{% else %}{{ m.content ~ eos_token }}{% endif %}{% endfor %}""",
+    "no_prompt": "{% for m in messages %}[{{ m['role'] }}]{{ m['content'] }}{{ eos_token }}\n\n{% endfor %}",
+    "marker_in_next_round": "{% for m in messages %}{{ '<|im_end|>' if not loop.first }}[{{ m.role }}]{{ m.content }}{% endfor %}<|im_end|>",
+    "in_a_macro": "{% macro turn(m) %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endmacro %}{% for m in messages %}{{ turn(m) }};{% endfor %}",
+    "looking_ahead": """\
+{% for m in messages %}[{{ m.role }}{% for later in messages[loop.index:] %}{% set seen = later.role %}{% endfor %}]\
+{{ m.content }}<|im_end|>{% endfor %}""",
+    "generation": """\
+{% for i in range(messages | length) %}{% set m = messages[i] %}[{{ m.role }}]{% if m.role == 'assistant' %}\
+{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %};{% endfor %}""",
+    "generation_without_marker": """\
+{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}\
+{% else %}{{ m.content }}{% endif %}<|im_end|>;{% endfor %}""",
+    "tools": """\
+{% if tools %}Tools: {{ tools | tojson }}{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{% if 'tool_calls' in m %}{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments | tojson }}){% endfor %}\
+<|eom|>{% else %}{{ m.content }}<|im_end|>{% endif %}
+
+{% endfor %}"""
+    + ASKING,
+}
+
+
+def turns(*contents, system=None):
+    """A question, an answer, a question and so on."""
+    messages = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(contents)]
+    return [{"role": "system", "content": system}] * (system is not None) + messages
+
+
+def random_conversations(count, seed=0, longest=4):
+    """No two are alike."""
+    draw = random.Random(seed)
+
+    def words():
+        return " ".join(draw.choices(WORDS, k=draw.randint(1, longest)))
+
+    return [turns(f"{number} {words()}", *(words() for _ in range(draw.choice((1, 1, 3))))) for number in range(count)]
+
+
+def write_records(path, records):
+    """A list stands for its "messages"."""
+    records = [{"messages": one} if isinstance(one, list) else one for one in records]
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def write_tokenizer(folder, template=TEMPLATES["chatml"], merges=False):
+    """Byte-level, and like Llama 3's it puts BOS before a text. Without `merges` it has 261 ids, one a byte."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=320, special_tokens=MARKERS, initial_alphabet=tokenizer.pre_tokenizer.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator([" ".join(WORDS), *WORDS, "user", "assistant"] * merges, trainer)
+    with_bos = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.post_processor = tokenizers.processors.Sequence(
+        [tokenizers.processors.ByteLevel(trim_offsets=True), with_bos]
+    )
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    tokenizer.save(f"{folder}/tokenizer.json")
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": template}))
+    return str(folder)
+
+
+def chat_settings(data, tokenizer):
+    return {
+        "training.dataset_format": "chat",
+        "training.dataset_path": str(data),
+        "model.tokenizer_path": str(tokenizer),
+    }
+
+
+def open_chats(data, tokenizer, settings=None, split="train"):
+    return open_corpus(load_config(None, chat_settings(data, tokenizer) | (settings or {})), 1 << 20, split)
+
+
+def unpacked(rows):
+    """Each conversation of some rows, as (ids, labels). An untrained last id is not in a row."""
+    found = []
+    for tokens, labels, documents in map(np.asarray, rows):
+        for number in range(1, documents.max() + 1):
+            found.append((tokens[documents == number].tolist(), labels[documents == number].tolist()))
+    return found
+
+
+def conversations_of(corpus):
+    return sorted(unpacked(corpus.tokens.in_order()))
+
+
+def answers_of(corpus):
+    """Of a corpus of one conversation, the text of each run of labels."""
+    [(_, labels)] = conversations_of(corpus)
+    runs = np.split(labels, np.flatnonzero(np.diff(np.array(labels) >= 0)) + 1)
+    return [corpus.tokenizer.decode(run) for run in runs if run[0] >= 0]
+
+
+def labelled_alone(tokenizer, messages):
+    """By transformers and ChatML's layout: [1, n] ids, and labels that are not shifted."""
+    ids = tokenizer.apply_chat_template(messages, return_dict=False)
+    labels = [-100] * len(ids)
+    for place in range(1, len(messages), 2):
+        start = len(tokenizer.apply_chat_template(messages[:place], add_generation_prompt=True, return_dict=False))
+        end = ids.index(MARKERS.index("<|im_end|>"), start) + 1
+        labels[start:end] = ids[start:end]
+    return torch.tensor([ids]), torch.tensor([labels])
