@@ -1,9 +1,16 @@
 """The layouts that must give one plain process's answer, by the number of ranks that they take."""
 
+import pickle
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
 import torch
+from filelock import FileLock
 
 from tests.ranks import on_device_of
 from tests.tiny import tiny_config
+from titan.data.cache import build_once, fingerprint_of
 from titan.train.build import build_trainer
 from titan.verify.trace import trace_plainly, trace_trainer
 
@@ -91,6 +98,13 @@ CASES = {
     8: ["fsdp+tp+pp+interleaved+tied", "fsdp+tp+cp+chunked", "fsdp+cp+pp+full", "tp+cp+pp+accumulation", "ddp+fsdp+tp",
         "moe+fsdp+tp+pp+ep+layer"],
 }  # fmt: skip
+# Cases that differ only in these settings have the same plain run.
+ONLY_OF_LAYOUTS = {
+    "parallelism": True,
+    "activation_checkpoint": True,
+    "compile": True,
+    "training": {"local_batch_size", "loss_chunks"},
+}
 
 
 def case_config(case, world_size, *overrides):
@@ -112,21 +126,51 @@ def case_config(case, world_size, *overrides):
 
 def trace_cases(world, cases):
     """{case: (the layout's trace, one plain float32 process's)}. The ranks share out the plain runs."""
+    return trace_sharing_work(world, cases, None)
+
+
+def trace_sharing_work(world, cases, folder):
+    """As `trace_cases`, but with a `folder`, no plain run and no compilation is done twice."""
     traces, own = {}, {}
     for number, case in enumerate(cases):
         torch._dynamo.reset()
+        takes_turns = folder and "inductor" in case and world.device.type == "cpu"
         try:
-            trainer = build_trainer(case_config(case, world.size, on_device_of(world)), world)
-            trace = trace_trainer(trainer)
+            with _compiling_in_turn(folder) if takes_turns else nullcontext():
+                trainer = build_trainer(case_config(case, world.size, on_device_of(world)), world)
+                trace = trace_trainer(trainer)
         except Exception as error:
             error.add_note(f"in the case {case}")
             raise
         if number % world.size == world.rank:
             own[case] = trace, trainer
     for case, (trace, trainer) in own.items():
-        plain = (trainer.config, trainer.workload.shape, trainer.corpus, trainer.layout.global_batch_size)
-        traces[case] = trace, trace_plainly(*plain, world.device, torch.float32, choices=trace.choices)
+        traces[case] = trace, _plain_trace(trainer, trace.choices, folder)
     return traces
+
+
+def _compiling_in_turn(folder):
+    """A rank that waits finds its peer's graph in inductor's cache. At the same time, each would generate the code."""
+    from torch._inductor import compile_fx
+
+    compile_graph = compile_fx._compile_fx_inner
+
+    def in_turn(*args, **kwargs):
+        with FileLock(folder / "compiling.lock"):
+            return compile_graph(*args, **kwargs)
+
+    return mock.patch.object(compile_fx, "_compile_fx_inner", in_turn)
+
+
+def _plain_trace(trainer, choices, folder):
+    config, shape, device = trainer.config, trainer.workload.shape, trainer.world.device
+    batch = trainer.layout.global_batch_size
+    run = partial(trace_plainly, config, shape, trainer.corpus, batch, device, torch.float32, choices=choices)
+    if folder is None or choices:  # a plain run follows its own layout's choice of experts
+        return run()
+    key = fingerprint_of(config.model_dump(mode="json", exclude=ONLY_OF_LAYOUTS), repr(shape), batch, device.type)
+    kept = build_once(folder / key, lambda into: (into / "trace").write_bytes(pickle.dumps(run())))
+    return pickle.loads((kept / "trace").read_bytes())
 
 
 def assert_same_training(trace, plain, max_norm=BASE["training.max_norm"]):
