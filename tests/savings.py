@@ -3,7 +3,7 @@
 import gc
 from functools import cache
 
-_freeze = gc.freeze
+_freeze = getattr(gc, "real_freeze", gc.freeze)  # tests/startup may have replaced it
 
 
 def spare_what_exists():
@@ -21,3 +21,11 @@ def measure_once():
     counts = cache(lambda shape, seq_len: counting.checked_counts(shape, choose.plain_model(shape)[0], seq_len))
     choose.checked_counts = lambda shape, _model, seq_len: counts(shape, seq_len)
     ceiling.matmul_flops_per_s = cache(ceiling.matmul_flops_per_s)
+
+
+def name_builtin_text_once():
+    """Opening the builtin text hashes all of it, to find its tokens in the cache. A rank does so for its first trainer."""
+    from titan.data.tokens import preparing
+
+    fingerprint_of, remembered = preparing.fingerprint_of, cache(preparing.fingerprint_of)
+    preparing.fingerprint_of = lambda *parts: (remembered if isinstance(parts[-1], tuple) else fingerprint_of)(*parts)

@@ -137,6 +137,7 @@ def test_a_failure_on_one_rank_ends_the_job_with_one_message_and_a_record(tmp_pa
     overrides = {"profiling.enable_profiling": True, "profiling.profile_freq": 3} if fate == "error:1" else {}
     if fate.startswith(("stop", "hang")):
         overrides = {"comm.train_timeout_seconds": 5}
+    overrides["metrics.peak_tflops"] = 1  # or every rank would measure it
     done = run_python(
         *TORCHRUN, ROOT / "tests/train/sabotage.py", *words(tmp_path, overrides), env={"SABOTAGE": fate}, timeout=200
     )

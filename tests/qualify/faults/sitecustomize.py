@@ -2,7 +2,13 @@
 
 import json
 import os
+import runpy
 import sys
+
+# Python runs only the first sitecustomize on its path, and this one hides that of run_tests.sh.
+_STARTUP = os.path.realpath(os.path.join(__file__, "../../../startup"))
+if _STARTUP in map(os.path.realpath, sys.path):
+    runpy.run_path(os.path.join(_STARTUP, "sitecustomize.py"))
 
 FAULT = json.loads(os.environ.get("FAULT", "{}"))
 
