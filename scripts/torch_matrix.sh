@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the tests of private names, parity and users' models on each supported torch release, each in an environment of its own.
+# Runs the tests of private names, parity, traffic and users' models on each supported torch release, each in an
+# environment of its own. That includes the cases marked thorough, which the default suite leaves out.
 #   scripts/torch_matrix.sh [VERSION or ENVIRONMENT ...]      default: 2.11.0 2.13.0 2.16.0
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -14,7 +15,7 @@ for version in "$@"; do
         "$venv/bin/pip" install --quiet "torch==$version" --editable ".[float8]" hypothesis pytest pytest-timeout transformers
     fi
     "$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
-    "$venv/bin/python" -m pytest -q tests/torch_private tests/custom/test_{counts,layouts}.py tests/parallel/test_parity.py ||
-        failed+=("$version")
+    "$venv/bin/python" -m pytest -q --thorough tests/torch_private tests/custom/test_{counts,layouts}.py \
+        tests/parallel/test_{parity,traffic}.py || failed+=("$version")
 done
 [[ ${#failed[@]} == 0 ]] || { echo "failed on: ${failed[*]}" >&2; exit 1; }

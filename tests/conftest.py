@@ -3,7 +3,13 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.devices import device, pytest_make_collect_report, pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
+from tests.devices import (  # noqa: F401
+    device,
+    device_for,
+    pytest_make_collect_report,
+    pytest_runtest_makereport,
+    pytest_runtest_setup,
+)
 from tests.savings import measure_once, spare_what_exists
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -57,10 +63,21 @@ def local_only(monkeypatch, tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that are marked slow")
+    parser.addoption("--thorough", action="store_true", help="add the cases that are marked thorough")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: another case contains it; runs with --thorough, or on several GPUs")
 
 
 def pytest_collection_modifyitems(config, items):
+    def leave_out(mark):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
+        items[:] = [item for item in items if not item.get_closest_marker(mark)]
+
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        leave_out("slow")
+    has_thorough = any(item.get_closest_marker("thorough") for item in items)
+    if has_thorough and not config.getoption("thorough") and device_for(2) == "cpu":
+        leave_out("thorough")
     items.sort(key=lambda item: [not item.path.as_posix().endswith(name) for name in LONG_FILES])

@@ -40,6 +40,8 @@ if (
 ):  # there, PyTorch frees a stage's weights whenever it reduces, as it must for each round in bfloat16
     LAYOUTS[4] = [case for case in LAYOUTS[4] if "narrow" not in case]
 CASES = {ranks: [case + more for case in cases for more in ("", "+accumulation")] for ranks, cases in LAYOUTS.items()}
+# Every layout is watched with accumulation. Without it, which is a step's last round alone, others need --thorough.
+ALSO_IN_ONE_ROUND = {"ddp", "fsdp", "tp", "cp", "pp", "ddp+fsdp", "fsdp+pp"}
 # These read tensors that are on the host in a GPU job too: the signal that the ranks agree on, and the loader's batch.
 HOST_ONLY = {"largest", "_attention_span"}
 
@@ -80,11 +82,16 @@ def watch_cases(world, cases, folder):
 
 
 @pytest.fixture(scope="module")
-def watched(tmp_path_factory):
+def watched(request, tmp_path_factory):
+    """The selected cases share their ranks."""
+    items = [item for item in request.session.items if item.module is request.module and "case" in item.fixturenames]
+    selected = {(item.callspec.params["ranks"], item.callspec.params["case"]) for item in items}
+
     @cache
     def on(ranks):
+        cases = [case for case in CASES[ranks] if (ranks, case) in selected]
         try:
-            return run_cases(watch_cases, ranks, CASES[ranks], str(tmp_path_factory.mktemp("runs")))
+            return run_cases(watch_cases, ranks, cases, str(tmp_path_factory.mktemp("runs")))
         except AssertionError as error:
             return str(error)
 
@@ -191,7 +198,11 @@ class Needs:
                 )
 
 
-EVERY = [(ranks, case) for ranks, cases in CASES.items() for case in cases]
+EVERY = [
+    pytest.param(ranks, case, marks=[] if "accumulation" in case or case in ALSO_IN_ONE_ROUND else pytest.mark.thorough)
+    for ranks, cases in CASES.items()
+    for case in cases
+]
 
 
 @pytest.mark.parametrize(("ranks", "case"), EVERY)
