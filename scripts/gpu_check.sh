@@ -8,11 +8,12 @@
 #     multi    2 to 8 GPUs: the layouts against one process, async TP, float8, a save and a resume, and on 8 the 8B job
 #     experts  one GPU: an expert model, a window, and Qwen3-30B-A3B as one of 8 simulated ranks; with more GPUs also
 #              expert parallelism, and on 8 NVIDIA's published case
+#     chat     one GPU: the 1B preset on synthetic conversations
 #   --rehearse runs the same lines on the CPU with narrowed shapes, and lists what that leaves unchecked.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi|experts] [--rehearse]"
+usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi|experts|chat] [--rehearse]"
 rehearse=false words=()
 for word in "$@"; do
     case $word in
@@ -23,8 +24,8 @@ for word in "$@"; do
 done
 [[ ${#words[@]} == [12] ]] || refuse "give a folder for the records, and at most one part: $usage"
 folder=${words[0]} part=${words[1]:-core}
-[[ $part =~ ^(core|versus|float8|qualify|multi|experts)$ ]] ||
-    refuse "unknown part $part; use core, versus, float8, qualify, multi or experts"
+[[ $part =~ ^(core|versus|float8|qualify|multi|experts|chat)$ ]] ||
+    refuse "unknown part $part; use core, versus, float8, qualify, multi, experts or chat"
 use_environment dev
 
 # What sets a rehearsal apart. A job's overrides end with `on_device`, so that it has the last word.
@@ -171,6 +172,10 @@ experts)
     else
         not_checked "NVIDIA's published case, which needs 8 GPUs; this node has $gpus"
     fi
+    ;;
+chat)
+    not_on_cpu "FlexAttention, and inductor, for which aot_eager stands in"
+    verify_and_train conversations --config llama_1b --training.dataset synthetic --training.dataset_format chat
     ;;
 esac
 [[ ${#unchecked[@]} == 0 ]] || printf 'NOT CHECKED: %s\n' "${unchecked[@]}"

@@ -26,6 +26,7 @@ LONG_FILES = (
     "train/test_end_to_end.py",
     "qualify/test_command.py",
     "parallel/test_traffic.py",
+    "chat/test_training.py",
     "experts/test_ranks.py",
     "custom/test_layouts.py",
     "checkpoint/test_interruptions.py",

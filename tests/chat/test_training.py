@@ -71,8 +71,9 @@ def test_fault_6_packed_losses_and_gradients_are_those_of_transformers_on_each_c
 LAYOUTS = {
     2: ["fsdp+accumulation+chunked", "cp+chunked+op", "tp+chunked+traced+pointwise", "tp+wholehead+chunked+tied",
         "pp+interleaved+chunked", "cp+window", "moe+ep+full+qwen3", "moe+pp+accumulation"],
-    4: ["ddp+cp+inductor+chunked+layer", "cp+pp+tied", "moe+tp+cp+ep"],
+    4: ["ddp+cp+chunked+layer", "cp+pp+tied", "moe+tp+cp+ep"],
 }  # fmt: skip
+MORE = {2: ["cp+inductor+chunked+op", "moe+ep+inductor+full"], 8: ["fsdp+tp+cp+chunked", "moe+fsdp+tp+pp+ep+layer"]}
 
 
 def trace_layouts(world, cases, chats):
@@ -89,11 +90,13 @@ def trace_layouts(world, cases, chats):
 
 @pytest.mark.slow
 @pytest.mark.multi_gpu
-@pytest.mark.parametrize("ranks", LAYOUTS)
-def test_every_layout_trains_as_one_plain_process(ranks, chats):
-    found = run_cases(trace_layouts, ranks, LAYOUTS[ranks], chats, gpus=True)
+@pytest.mark.parametrize(
+    ("ranks", "cases"), [*LAYOUTS.items(), *(pytest.param(*pair, marks=pytest.mark.thorough) for pair in MORE.items())]
+)
+def test_every_layout_trains_as_one_plain_process(ranks, cases, chats):
+    found = run_cases(trace_layouts, ranks, cases, chats, gpus=True)
     traces = {case: pair for own in found for case, pair in own.items()}
-    for case in LAYOUTS[ranks]:
+    for case in cases:
         print(case, assert_same_training(*traces[case]))
 
 

@@ -96,6 +96,8 @@ CASES = {
     "offload": FLOAT32 | {"training.enable_cpu_offload": True},
     "documents": {"model.document_masking": True},
     "documents-compiled": {"model.document_masking": True} | COMPILED | SELECTIVE,
+    "conversations": {"training.dataset_format": "chat", "training.loss_chunks": 4},
+    "conversations-experts-compiled": {"training.dataset_format": "chat"} | EXPERTS | COMPILED | SELECTIVE,
     "float8-tensorwise": FLOAT8 | COMPILED,
     "float8-rowwise": ROWWISE,
     "float8-gather": FLOAT8_GATHER | COMPILED,
