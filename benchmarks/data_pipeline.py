@@ -11,12 +11,13 @@ import json
 import os
 import platform
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from measured import run_measured
 
 from titan.data.text.builtin import builtin_documents
 from titan.data.tokenizers.tokenizer import load_tokenizer
@@ -48,22 +49,14 @@ def measure_prepare(folder: Path, megabytes: int, tokenizer: str) -> tuple[dict[
     text = folder / f"{megabytes}.jsonl"
     write_text(text, megabytes)
     command = [sys.executable, "-m", "titan", "prepare", str(text), "--tokenizer", tokenizer, "--json"]
-    # A child starts with its parent's peak memory, so a small process in between does the measuring.
-    launcher = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-c", launcher, *command], text=True)
-    seconds = time.perf_counter() - start
+    report, seconds, peak = run_measured(command)
     text.unlink()
-    report, _, peak = output.strip().rpartition("\n")
     [result] = json.loads(report)["prepared"]
     figures = {
         "megabytes": megabytes,
         "seconds": seconds,
         "tokens_per_s": (result["tokens"] - 2 * result["documents"]) / seconds,
-        "peak_memory_bytes": int(peak) * (1 if sys.platform == "darwin" else 1024),
+        "peak_memory_bytes": peak,
     }
     return figures, Path(result["path"])
 
