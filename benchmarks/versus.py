@@ -93,21 +93,14 @@ def expert_duels(config: str) -> list[list[Case]]:
 def chat_cases(config: str, out: Path) -> list[Case]:
     data = {"dataset_path": out / CONVERSATIONS_NAME, "chat_template": TEMPLATE}
     job = BenchJob(config, {f"training.{key}": str(path) for key, path in data.items()})
-    usual = {"packing": False, "padding_free": False, "batch_size": 1, "sampling": "random"}
-    usual |= {"pad_to_multiple_of": None, "compile": False, "plain_loss": False}
-    batching = {
-        "unpacked": {},
-        "packed": {"packing": True},
-        "grouped": {"batch_size": 2, "sampling": "group_by_length"},
-        "grouped4": {"batch_size": 4, "sampling": "group_by_length"},
-        "free": {"batch_size": 2, "padding_free": True},
-    }
-    cases = [Case("titan", job)]
-    for name, options in batching.items():
-        for suffix, more in {"": {}, " compiled": {"compile": True}}.items():
-            for last, loss in {"": {}, " plain loss": {"plain_loss": True}}.items():
-                cases.append(Case(f"TRL {name}{suffix}{last}", job, "trl_sft.py", usual | options | more | loss))
-    return cases
+    peer = partial(Case, job=job, worker="trl_sft.py")
+    return [
+        Case("titan", job),
+        # One conversation at a time, so with neither padding nor a mask.
+        peer("TRL unpacked", options={"packing": False, "compile": False, "plain_loss": False}),
+        peer("TRL packed compiled", options={"packing": True, "compile": True, "plain_loss": False}),
+        peer("TRL packed compiled plain loss", options={"packing": True, "compile": True, "plain_loss": True}),
+    ]
 
 
 def gpu_cases() -> list[Case]:
@@ -129,6 +122,8 @@ SUITES = {
     "cpu_chat": lambda out: [chat_cases(str(HERE / "configs/cpu_chat.toml"), out)],
     GPU_SUITE: lambda _: [gpu_cases()],
 }
+# A side of cpu_chat takes up to 5 GiB, so its other cases run only when they are named.
+USUAL_CASES = {"cpu_chat": ["titan", "TRL packed compiled plain loss"]}
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
@@ -146,7 +141,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
     args, overrides = parse_with_overrides(parser, argv)
     if args.suite == GPU_SUITE and (args.seconds or args.warmup):
         parser.error(f"--seconds and --warmup are for duels, and {GPU_SUITE} times whole launches; remove them")
-    layouts, patterns = SUITES[args.suite](args.out), args.case or ["*"]
+    layouts, patterns = SUITES[args.suite](args.out), args.case or USUAL_CASES.get(args.suite, ["*"])
     names = [case.name for cases in layouts for case in cases]
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in names):

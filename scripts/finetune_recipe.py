@@ -111,7 +111,7 @@ def follow_recipe(out: Path, conversations: int, overrides: dict[str, Any], lm_e
     after = json.loads(titan("validate", *job, "--json", capture=True))
     titan("export", dump, export)
 
-    summary = read_record(max(dump.glob(f"runs/*/{RECORD_NAME}"), key=_steps)).summary
+    [summary] = (one.summary for one in map(read_record, dump.glob(f"runs/*/{RECORD_NAME}")) if one.kind == "train")
     return {
         "model": base,
         "conversations": conversations,
@@ -125,10 +125,6 @@ def follow_recipe(out: Path, conversations: int, overrides: dict[str, Any], lm_e
             name: score(lm_eval, out, name, model) for name, model in (("base", base), ("export", "export"))
         },
     }
-
-
-def _steps(path: Path) -> int:
-    return read_record(path).summary.get("steps", 0)
 
 
 def judge(figures: dict[str, Any]) -> bool:

@@ -50,8 +50,6 @@ def main() -> None:
         compiled=["model", "loss"] if args.torch_compile else [],
         batching={
             "packing": args.packing,
-            "padding_free": args.padding_free,
-            "sampling": args.train_sampling_strategy,
             "batch_size": args.per_device_train_batch_size,
             "accumulation": args.gradient_accumulation_steps,
         },

@@ -37,8 +37,7 @@ def build_trainer(job: Any) -> trl.SFTTrainer:
     if job.packing:
         batch, accumulation = layout.local_batch_size, job.accumulation
     else:  # no fewer tokens a step than titan has, so that the optimizer's share of the time is no larger
-        batch, tokens = job.batch_size, layout.global_batch_size * layout.seq_len
-        accumulation = math.ceil(tokens * len(lengths) / sum(lengths) / batch)
+        batch, accumulation = 1, math.ceil(layout.global_batch_size * layout.seq_len * len(lengths) / sum(lengths))
     config = transformers.LlamaConfig(
         hidden_size=shape.dim,
         num_hidden_layers=shape.n_layers,
@@ -58,10 +57,8 @@ def build_trainer(job: Any) -> trl.SFTTrainer:
         torch_compile=job.compile,
         assistant_only_loss=True,
         packing=job.packing,
-        padding_free=job.padding_free,
-        max_length=None if job.padding_free and not job.packing else layout.seq_len,
-        pad_to_multiple_of=job.pad_to_multiple_of,
-        train_sampling_strategy=job.sampling,
+        max_length=layout.seq_len,
+        pad_to_multiple_of=layout.seq_len if job.packing and job.compile else None,  # one shape to compile for
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=accumulation,
         max_steps=job.steps,
