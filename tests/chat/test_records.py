@@ -40,6 +40,7 @@ def shared(*said):
         ({"prompt": turns("q", system="s"), "completion": turns("q", "a")[1:]}, turns("q", "a", system="s")),
         ({"instruction": "q", "input": "x", "output": "a", "text": "ignored"}, turns("q\n\nx", "a")),
         ({"instruction": "q", "input": float("nan"), "output": "a", "system": None}, turns("q", "a")),
+        ({"instruction": "q", "output": None, "response": "a"}, turns("q", "a")),
         ({"instruction": "q", "context": "x", "response": "a"}, turns("q\n\nx", "a")),
         ({"instruction": "q", "input": "", "output": "a", "history": [["h", "i"]]}, turns("h", "i", "q", "a")),
     ],

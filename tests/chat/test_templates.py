@@ -62,15 +62,35 @@ def test_fault_7_a_template_that_rewrites_earlier_turns_still_trains_exactly_the
     ]
 
 
+def test_a_generation_block_that_takes_in_the_line_break_still_has_its_stop_id(chats_of):
+    corpus = chats_of([turns("q", "a")], TEMPLATES["generation"].replace("{% endgeneration", "\n{% endgeneration"))
+    assert (answers_of(corpus), corpus.stop_ids) == (["a<|im_end|>\n"], (3,))
+
+
+def test_what_a_template_does_not_write_is_warned_of(chats_of, caplog):
+    talk = [*turns("q"), {"role": "assistant", "content": "a", "reasoning_content": "hm"}]
+    chats_of([{"messages": talk, "tools": [{"name": "add"}]}] * 2)
+    assert caplog.text.count("the records have 'tools'") == caplog.text.count("have 'reasoning_content'") == 1
+
+
+def test_a_tool_result_within_an_answer_is_refused(chats_of):
+    template = """{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}\
+{{ call.function.name }}={{ messages[2].content }}{% endfor %}<|im_end|>{% endfor %}"""
+    talk = [*turns("1?"), {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "2"}]
+    with pytest.raises(InputError, match=r"line 2: .* writes a tool's result within"):
+        chats_of([turns("q", "a"), talk], template)
+
+
 def test_what_the_generation_prompt_says_is_not_trained(chats_of):
     template = TEMPLATES["thinking"].replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
     talk = turns("one?", "<b>first", "two?", "<think>hm</think>second")
     assert answers_of(chats_of([talk], template)) == ["<b>first<|im_end|>", "hm</think>second<|im_end|>"]
 
 
-def test_an_answer_of_weight_0_is_only_context(chats_of):
+@pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"loss_mask": 0}])
+def test_an_answer_of_weight_0_is_only_context(chats_of, flag):
     talk = turns("one?", "wrong", "two?", "right")
-    talk[1]["weight"] = 0
+    talk[1] |= flag
     for name in ("chatml", "generation"):
         assert answers_of(chats_of([talk], TEMPLATES[name])) == ["right<|im_end|>"]
 

@@ -15,7 +15,10 @@ from tests.parallel.layouts import BASE, assert_same_training, case_config
 from tests.ranks import on_device_of, run_cases, run_ranks
 from tests.tiny import TINY, flags
 from titan.cli.main import main
+from titan.plan.calibrate import observe
+from titan.spec.errors import InputError
 from titan.spec.load import load_config, with_overrides
+from titan.spec.record import RunRecord
 from titan.train.build import build_trainer
 from titan.train.resume.start import first_start
 from titan.train.resume.state import restore
@@ -140,6 +143,11 @@ def test_a_resume_on_other_ranks_repeats_and_skips_nothing(whole_run, chats, tmp
     longer = train(tmp_path / "smaller", chats, EPOCHS, {"training.epochs": 3})
     assert longer["summary"]["tokens_seen"] == 1.5 * whole["summary"]["tokens_seen"]
     assert "already past training.epochs=1" in refusal(tmp_path / "smaller", chats, EPOCHS, {"training.epochs": 1})
+
+
+def test_such_a_run_does_not_calibrate_the_planner(whole_run):
+    with pytest.raises(InputError, match="cannot calibrate: it trained on conversations"):
+        observe([RunRecord.model_validate(whole_run[1])])
 
 
 def test_steps_on_top_of_a_job_in_epochs_act(tmp_path):

@@ -134,6 +134,16 @@ def test_a_job_is_evaluated_as_its_own_validation_did(tuned, base, validate):
     assert len(results.launches) == 1 and not results.problems
 
 
+@pytest.mark.parametrize("own", [["--dataset-format=chat", "--chat-template=plain"], ["--training.add_bos=false"]])
+def test_what_prepared_training_data_settled_holds_for_validate(own, tmp_path, merging_tokenizer, validate):
+    path = write_records(tmp_path / "a.jsonl", [{"messages": talk, "text": talk[0]["content"]} for talk in TALKS])
+    assert main(["prepare", path, "--tokenizer", merging_tokenizer, "--out", tmp_path / "prepared", *own]) == 0
+    settings = chat_settings(tmp_path / "prepared", merging_tokenizer) | SIZES | {"validation.dataset_path": path}
+    settings["training.dataset_format"] = "chat" if len(own) == 2 else "text"
+    summary = train(tmp_path, settings, {"validation.enable": True})["summary"]
+    assert validate(settings)["validation_loss"] == pytest.approx(summary["validation_loss"], rel=1e-6)
+
+
 def test_the_first_validation_is_at_step_0_of_the_curves(tuned):
     folder, record = tuned
     points = EventAccumulator(str(next(folder.glob("tb/*")))).Reload().Scalars("validation_metrics/loss")

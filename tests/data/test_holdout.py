@@ -91,10 +91,18 @@ def test_what_cannot_be_split_or_counted_is_refused(tmp_path, sides):
     for settings, message in (
         ({"training.dataset_path": str(tmp_path / "a.npy"), "validation.holdout": 0.1}, "without a list of documents"),
         ({"training.dataset": "synthetic", "training.epochs": 1}, "known length"),
+        ({"training.mixture": "1:builtin,2:builtin", "training.epochs": 1}, "epochs of its own"),
         ({"training.dataset": "c4", "training.epochs": 1}, "titan prepare --out"),
     ):
         with pytest.raises(InputError, match=message):
             check_inputs(load_config(None, settings))
+
+
+def test_an_empty_holdout_is_no_perfect_loss(tmp_path, write_jsonl, byte_tokenizer, local_only):
+    stream = {"training.dataset": str(write_jsonl(tmp_path / "hub/train.jsonl", TEXTS[:9]).parent)}
+    validating = {"validation.enable": True, "validation.at_start": True, "validation.holdout": 1e-6}
+    tokenizer = {"model.tokenizer_path": str(byte_tokenizer), "model.vocab_size": 258}
+    assert "nothing to validate on" in train(tmp_path, stream, validating, tokenizer, code=2)["error"]
 
 
 def test_epochs_of_text_round_up_to_a_step(tmp_path):

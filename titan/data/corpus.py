@@ -106,7 +106,14 @@ def open_corpus(config: JobConfig, vocab_size: int, split: Split, peers: Peers =
         parts.append((weight, corpus))
     if not vocabulary_follows_data(config):
         parts = [(weight, _with_ids_in_use(corpus, vocab_size)) for weight, corpus in parts]
-    return parts[0][1] if len(parts) == 1 else _mix(parts, tokenizer)
+    corpus = parts[0][1] if len(parts) == 1 else _mix(parts, tokenizer)
+    if split == origin:
+        return corpus
+    if (steps := config.validation.steps) == -1 and corpus.is_streamed:
+        log.warning("validation reads the whole training stream for its holdout; validation.steps ends that sooner")
+    elif steps > 0 and len(parts) > 1:
+        log.warning("validation reads the sources' holdouts in turn, so validation.steps=%d may reach only some", steps)
+    return replace(corpus, description=" + ".join(part.description for _, part in parts))
 
 
 def _with_ids_in_use(corpus: Corpus, vocab_size: int) -> Corpus:
@@ -352,7 +359,7 @@ def open_ids(source: Source, reading: Reading, tokenizer: Tokenizer | None) -> C
 
 def _mix(parts: list[tuple[Fraction, Corpus]], tokenizer: Tokenizer | None) -> Corpus:
     total = sum(weight for weight, _ in parts)
-    counts, rows = [corpus.n_tokens for _, corpus in parts], [corpus.n_rows for _, corpus in parts]
+    counts = [corpus.n_tokens for _, corpus in parts]
     return Corpus(
         tokens=Mixture([(weight, corpus.tokens) for weight, corpus in parts]),
         description=" + ".join(f"{float(weight / total):.1%} {corpus.description}" for weight, corpus in parts),
@@ -363,7 +370,6 @@ def _mix(parts: list[tuple[Fraction, Corpus]], tokenizer: Tokenizer | None) -> C
         is_endless=any(corpus.is_endless for _, corpus in parts),
         is_streamed=any(corpus.is_streamed for _, corpus in parts),
         is_chat=parts[0][1].is_chat,
-        n_rows=None if None in rows else sum(filter(None, rows)),
         templates=next((corpus.templates for _, corpus in parts if corpus.templates), None),
         stop_ids=tuple(dict.fromkeys(number for _, corpus in parts for number in corpus.stop_ids)),
     )

@@ -25,6 +25,11 @@ def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
 def check_kinds(config: JobConfig, split: Split, sources: list[Source]) -> None:
     """Refuses a kind of source that cannot give what the settings ask of it."""
     training, share = config.training, config.validation.holdout
+    if split == "train" and training.epochs and len(sources) > 1:
+        raise ConfigError(
+            f"training.epochs={training.epochs:g} does not apply to training.mixture, whose weights give each source "
+            "epochs of its own; set training.steps, or name all the files in training.dataset_path, as a folder or glob"
+        )
     for source in sources:
         if config.is_chat and source.kind in ("builtin", "tokens"):
             remedy = "training.dataset_path" if split == "train" else "validation.dataset_path or validation.holdout"

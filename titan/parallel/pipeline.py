@@ -11,7 +11,13 @@ from titan.parallel.data import Accumulation
 from titan.parallel.mesh import Mesh
 from titan.spec.config import Parallelism
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name
-from titan.torch_private.patches import DEFERS_REDUCTIONS, AccumulatingStage, LoneStage, ScheduleActions
+from titan.torch_private.patches import (
+    DEFERS_REDUCTIONS,
+    AccumulatingStage,
+    LoneStage,
+    ScheduleActions,
+    ready_for_training,
+)
 
 
 class Pipeline:
@@ -73,6 +79,8 @@ class Pipeline:
         losses: list[Tensor] = []
         if scale is None:
             self._actions.leave_out(set())
+        else:
+            ready_for_training(self._schedule)
         step = self._schedule.eval if scale is None else partial(self._schedule.step, **self._round)
         self._scale = self._scale if scale is None else scale
         for part in self._parts:  # a stage may have a loss of its own

@@ -85,6 +85,8 @@ _DECIDES_THE_WORK = {"model", "training", "optimizer", "parallelism", "activatio
 def _observation(record: RunRecord) -> Observation:
     try:
         config = JobConfig.model_validate(record.config)
+        if config.is_chat:
+            raise InputError("it trained on conversations, which skip work that the planner counts")
         check_plannable(config, pipelined=config.parallelism.pipeline_parallel_degree > 1)
         # On a GPU without bfloat16, "auto" was float32.
         config = with_overrides(config, {"training.mixed_precision_param": record.applied["dtype"]})

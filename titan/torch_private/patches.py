@@ -51,6 +51,13 @@ class ScheduleActions:
             self._schedule.pipeline_order_with_comms = self._all | {self._rank: own}
 
 
+def ready_for_training(schedule: Any) -> None:
+    """Before torch 2.13, a schedule that began by evaluating keeps buffers that take no gradient."""
+    for stages in ("stage", "stages") if torch.__version__ < "2.13.0.dev0" else ():
+        if getattr(schedule, f"_{stages}_backward_initialized", None) is False:
+            setattr(schedule, f"_{stages}_forward_initialized", False)
+
+
 def plain_local(tensor: Tensor) -> Tensor:
     """This rank's memory, without the cost of `to_local`. For float8 all-gather, torchao wraps a weight once more."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -19,6 +19,7 @@ from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import resolve_layout
+from titan.spec.load import changed
 from titan.spec.model import model_shape
 from titan.spec.shapes import Shape
 from titan.train.length import Progress, with_length
@@ -38,6 +39,8 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None, d
     seed_run(config)
     shape = shape or model_shape(config.model)
     corpus = open_agreed(config, shape.vocab_size, "train", world)
+    if tokenizer := corpus.tokenizer:  # prepared data may have settled them, and a checkpoint has to tell
+        config = changed(config, {f"training.{key}": False for key in tokenizer.markers_off})
     validation = None
     if config.validation.enable:
         validation = open_agreed(config, shape.vocab_size, "validation", world)

@@ -10,6 +10,7 @@ from titan.data.corpus import Corpus
 from titan.data.loader import AnyBatch, ValidationLoader
 from titan.data.tokenizers.token_bytes import ByteCounter
 from titan.parallel.model import Loss
+from titan.spec.errors import InputError
 from titan.train.trainer import Evaluator
 
 
@@ -39,6 +40,10 @@ class Validator:
             progress()
         shares = world.gather([*sums.tolist(), own_bytes * layout.dp / layout.world_size])
         total, tokens, size = map(sum, zip(*shares, strict=True))
+        if not tokens and not world.simulated:
+            raise InputError(
+                f"{self._corpus.description} has nothing to validate on; raise validation.holdout, or give other data"
+            )
         loss_per_token = total / max(tokens, 1)  # a simulated stage may have none
         return {
             "validation_loss": loss_per_token,

@@ -1,7 +1,9 @@
 """Which characters of a rendered conversation are trained: each answer after its header, up to its end marker."""
 
+import logging
 import os
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -11,10 +13,16 @@ from titan.data.chat.messages import Conversation, is_trained
 from titan.data.text.records import BadRecord
 from titan.spec.errors import InputError
 
+log = logging.getLogger(__name__)
+
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _MARK_THEM = "put {% generation %} and {% endgeneration %} around each answer in it, outside any macro"
 _ANSWERS = ("First answer", "Second answer")
 _QUESTION = {"role": "user", "content": "A question"}
 _PROBE = [turn for answer in _ANSWERS for turn in (_QUESTION, {"role": "assistant", "content": answer})]
+_CALL = {"type": "function", "id": "123456789", "function": {"name": "probe", "arguments": {}}}
+_RESULT = {"role": "tool", "name": "probe", "tool_call_id": _CALL["id"], "content": "A tool's result"}
+_TOOL_PROBE: list[Any] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT, _PROBE[1]]
 
 
 class AnswerFinder:
@@ -25,6 +33,7 @@ class AnswerFinder:
     ) -> None:
         """`variables` are the tokenizer's, such as `eos_token`. With `tools`, the template counts on a list of them."""
         self._name, self._variables = f"the chat template of {origin}", variables
+        self._unused = {name for name in ("tools", *_REASONING) if name not in source}
         try:
             self._template = TracedTemplate(source)
         except TemplateSyntaxError as error:
@@ -51,9 +60,22 @@ class AnswerFinder:
             (closing.index(token), -len(token), token) for token in added_tokens if token.strip() and token in closing
         ]
         self.marker = min(found)[2] if found else closing.strip() or closing
+        self._trains_results = False
+        with suppress(BadRecord):  # many templates know no tools
+            text, spans = self._spans(Conversation(_TOOL_PROBE, tools))
+            self._trains_results = any(str(_RESULT["content"]) in text[start:end] for start, end in spans)
 
     def find(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The text, and what is trained of it."""
+        if self._trains_results and any(message["role"] == "tool" for message in conversation.messages):
+            raise BadRecord(f"{self._name} writes a tool's result within the assistant's turn; {_MARK_THEM}")
+        given = {key for answer in conversation.answers for key, value in answer.items() if value}
+        for name in sorted(self._unused & (given | {"tools"} if conversation.tools else given)):
+            log.warning(f"the records have {name!r}, which {self._name} does not write")
+            self._unused.remove(name)
+        return self._spans(conversation)
+
+    def _spans(self, conversation: Conversation) -> tuple[str, list[Span]]:
         rendering, answers = self._render(conversation), conversation.answers
         text = rendering.text
         if rendering.marked:

@@ -24,7 +24,7 @@ class Rendered(NamedTuple):
 class Encoded(NamedTuple):
     ids: np.ndarray
     trained: np.ndarray  # of each id, whether it is a label
-    stops: list[int]  # the added tokens that end its answers
+    stops: list[int]  # the special tokens that end its answers
 
 
 class ChatEncoder:
@@ -33,13 +33,15 @@ class ChatEncoder:
         self._tokenizer.post_processor = None  # it would trim the spaces off the offsets
         named = {key: token for key, token in settings.items() if key.endswith("_token") and token}
         variables = {key: spelling(token) for key, token in named.items() if isinstance(token, str | dict)}
-        self._added = {number: token.content for number, token in self._tokenizer.get_added_tokens_decoder().items()}
-        self._added[tokenizer.eos_id] = variables["eos_token"]
+        added = self._tokenizer.get_added_tokens_decoder()
+        spelt = {number: token.content for number, token in added.items()} | {tokenizer.eos_id: variables["eos_token"]}
         self._finders = {
-            name: AnswerFinder(source, templates.origin, variables, self._added.values(), tools=name == "tool_use")
+            name: AnswerFinder(source, templates.origin, variables, spelt.values(), tools=name == "tool_use")
             for name, source in templates.sources.items()
         }
         self.marker = self._finders["default"].marker
+        markers = (self.marker, variables["eos_token"])
+        self._ends = {number for number, token in spelt.items() if token in markers or added[number].special}
 
     def render(self, conversation: Conversation) -> Rendered | None:
         """None if it has nothing to learn from."""
@@ -53,16 +55,21 @@ class ChatEncoder:
         """Several threads may call this at once."""
         # The template writes BOS itself.
         encodings = self._tokenizer.encode_batch([one.text for one in batch], add_special_tokens=False)
-        return [self._marked(encoding, one.spans) for encoding, one in zip(encodings, batch, strict=True)]
+        return [self._marked(encoding, one) for encoding, one in zip(encodings, batch, strict=True)]
 
-    def _marked(self, encoding: Any, spans: list[Span]) -> Encoded:
+    def _marked(self, encoding: Any, rendered: Rendered) -> Encoded:
         """A token is trained if any of its characters is. The first has none before it to be predicted from."""
         ids, places = encoding.ids, range(len(encoding))
         trained, stops = np.zeros(len(ids), np.bool_), []
-        for start, end in spans:
+
+        def beginning_before(character: int) -> int:
+            return bisect.bisect_left(places, character, key=lambda place: encoding.token_to_chars(place)[0])
+
+        for start, end in rendered.spans:
             first = bisect.bisect_right(places, start, key=lambda place: encoding.token_to_chars(place)[1])
-            past = bisect.bisect_left(places, end, key=lambda place: encoding.token_to_chars(place)[0])
-            trained[max(first, 1) : past] = True
-            if first < past and ids[past - 1] in self._added:
-                stops.append(ids[past - 1])
+            trained[max(first, 1) : beginning_before(end)] = True
+            # A {% generation %} block may go on past the marker, to the end of its line.
+            last = beginning_before(start + len(rendered.text[start:end].rstrip())) - 1
+            if first <= last and ids[last] in self._ends:
+                stops.append(ids[last])
         return Encoded(np.array(ids, np.uint32), trained, stops)

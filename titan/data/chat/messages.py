@@ -17,6 +17,7 @@ TURN_FIELDS = ("messages", "conversations", "conversation")
 PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"))
 _CONTEXT_FIELDS = ("input", "context")  # of an instruction
 _SYSTEM_FIELDS = ("system", "system_prompt")
+_TRAINING_FLAGS = ("weight", "train", "training", "loss_mask")  # of a turn, as different trainers call it
 _OPTIONS = "chat_template_kwargs"
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")} | {
     "human": "user",
@@ -48,7 +49,7 @@ class Conversation(NamedTuple):
 
 
 def is_trained(answer: Message) -> bool:
-    return bool(answer.get("weight", 1))
+    return all(answer.get(flag, 1) for flag in _TRAINING_FLAGS)
 
 
 def conversation_of(record: Any, column: str | None = None, padded: bool = False) -> Conversation:
@@ -87,7 +88,7 @@ def _shape(fields: Mapping[str, Any], column: str | None) -> tuple[str, ...]:
     """The fields that hold the conversation. In a table of several shapes, those of the others are empty."""
     shapes = [(column.strip().casefold(),)] if column else [*((name,) for name in TURN_FIELDS), *PAIRS]
     if present := [shape for shape in shapes if all(name in fields for name in shape)]:
-        return next((shape for shape in present if any(fields[name] for name in shape)), present[0])
+        return next((shape for shape in present if fields[shape[-1]]), present[0])
     names = ", ".join(repr(name[:40]) for name in list(fields)[:20]) or "none"
     if column:
         raise BadRecord(f"there is no {column!r} (the fields are {names}); correct the record, or {COLUMN_SETTING}")
@@ -143,8 +144,9 @@ def _message(turn: Any, padded: bool) -> Message:
     said, content = rest.pop("role", rest.pop("from", None)), rest.pop("content", rest.pop("value", None))
     if (role := _ROLES.get(spelt := str(said).strip().casefold())) is None:
         raise BadRecord(f"the role {said!r:.40} is unknown; use one of {', '.join(_ROLES)}")
-    if rest.get("weight", 1) not in (0, 1):
-        raise BadRecord(f"the weight is {rest['weight']!r:.40}; use 1 to train on an answer, or 0 not to")
+    for flag in _TRAINING_FLAGS:
+        if rest.get(flag, 1) not in (0, 1):
+            raise BadRecord(f"the {flag} is {rest[flag]!r:.40}; use 1 or true to train on an answer, or 0 or false")
     if "function_call" in rest:
         rest["tool_calls"] = [rest.pop("function_call")]
     if spelt == "function_call":

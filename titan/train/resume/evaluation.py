@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from titan.checkpoint.manifest import Checkpoint
-from titan.data.tokenizers.files import named_tokenizer
+from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
+from titan.data.tokenizers.files import CHAT_TEMPLATE, named_tokenizer
 from titan.runtime.agreement import ALONE
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
@@ -41,7 +41,22 @@ def evaluation_start(config: JobConfig, world_size: int, is_named: bool) -> Star
         notices.append("evaluating on the builtin text; validation.dataset_path or validation.holdout gives other data")
     if isinstance(start.initial, Checkpoint) and not named_tokenizer(start.config) and not validation.names_data:
         notices.append("those weights were trained without a tokenizer; name the right one in model.tokenizer_path")
+    if isinstance(start.initial, Checkpoint):
+        start = replace(start, config=_read_as_in_training(start.config, start.initial))
     return replace(start, notices=tuple(notices))
+
+
+def _read_as_in_training(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
+    """With the checkpoint's template and markers, unless the job says otherwise. They may have come with its data."""
+    saved, training = checkpoint.manifest.config["training"], config.training
+    settings = {key: saved.get(key, True) for key in {"add_bos", "add_eos"} - training.model_fields_set}
+    if (
+        config.is_chat
+        and not training.chat_template
+        and (checkpoint.folder / TOKENIZER_FOLDER / CHAT_TEMPLATE).is_file()
+    ):
+        settings["chat_template"] = str(checkpoint.folder / TOKENIZER_FOLDER)
+    return changed(config, {f"training.{key}": value for key, value in settings.items()})
 
 
 def _without_training(config: JobConfig, world_size: int) -> JobConfig:
