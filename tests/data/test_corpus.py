@@ -148,7 +148,7 @@ def test_a_folder_of_format_version_1_still_opens(corpus_of, ids_of):
         ("tokens.bin", lambda data: data[:-2], "cut short or changed"),
         ("tokens.bin", lambda data: b"\1" + data[1:], "cut short or changed"),
         ("titan_tokens.json", lambda data: data[:20], "damaged"),
-        ("titan_tokens.json", lambda _: b'{"format_version": 2}', "format version 2"),
+        ("titan_tokens.json", lambda _: b'{"format_version": 3}', "format version 3"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(tmp_path, corpus_of, name, damage, message):

@@ -189,7 +189,7 @@ def test_no_hint_names_a_key_of_another_meaning(key):
 def test_a_hint_for_a_dropped_letter_is_the_key_itself(key, place):
     places = [place for place, letter in enumerate(key) if letter.isalpha()]
     place = places[place % len(places)]
-    with pytest.raises(ConfigError, match=f"did you mean {key}\\?"):
+    with pytest.raises(ConfigError, match=f"did you mean (\\S+ or )?{key}( or \\S+)?\\?"):  # add_os is as near to two
         load_config(None, {key[:place] + key[place + 1 :]: 1})
 
 

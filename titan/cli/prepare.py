@@ -108,7 +108,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _sources(config: JobConfig, splits: list[Split], out: Path | None) -> list[tuple[Split, Source]]:
-    from titan.data.corpus import examined_sources, report_unused_settings
+    from titan.data.choices import examined_sources, report_unused_settings
 
     jobs: list[tuple[Split, Source]] = []
     for split in splits:
@@ -134,7 +134,8 @@ def _check_out(out: Path, sources: int) -> None:
 
 
 def _prepare(config: JobConfig, vocab_size: int, split: Split, source: Source, out: Path | None) -> dict[str, Any]:
-    from titan.data.corpus import choose_tokenizer, configured_reading, open_ids, report_files
+    from titan.data.choices import choose_tokenizer, configured_reading, report_files
+    from titan.data.corpus import open_ids
     from titan.data.tokens.prepared import TokenManifest, open_prepared
     from titan.data.tokens.preparing import prepare
 
@@ -159,7 +160,7 @@ def _prepare_chat(
 ) -> dict[str, Any]:
     from titan.data.chat.corpus import job_templates, open_prepared_chat, pack, report_losses
     from titan.data.chat.preview import first_conversations
-    from titan.data.corpus import choose_tokenizer, configured_reading, report_files
+    from titan.data.choices import choose_tokenizer, configured_reading, report_files
 
     report_files(source, split)
     tokenizer = choose_tokenizer(config, vocab_size, [source])

@@ -1,9 +1,7 @@
 """From a config to the tokens of one split, with what a run needs to know about them."""
 
 import logging
-import os
 import platform
-import re
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -12,34 +10,30 @@ from titan.data.cache import fingerprint_of
 from titan.data.chat import corpus as chat
 from titan.data.chat.packing import PackedConversations, SyntheticConversations
 from titan.data.chat.templates import Templates
-from titan.data.folders import SPLIT_NAMES
+from titan.data.choices import (
+    choose_tokenizer,
+    configured_reading,
+    examined_sources,
+    is_token_files,
+    report_files,
+    report_unused_settings,
+)
 from titan.data.peers import ALONE, Peers
 from titan.data.precheck import check_kinds
-from titan.data.sources import (
-    TOKEN_FORMATS,
-    Source,
-    Split,
-    configured_sources,
-    format_of,
-    is_hub_name,
-    named_source,
-    origin_of,
-)
+from titan.data.sources import Source, Split, configured_sources, is_hub_name, origin_of
 from titan.data.text.hub import HubDataset, HubRecords
 from titan.data.tokenizers.files import named_tokenizer
-from titan.data.tokenizers.tokenizer import Tokenizer, load_tokenizer, read_bare
-from titan.data.tokenizers.words import word_tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer, read_bare
 from titan.data.tokens.files import StoredTokens, survey
 from titan.data.tokens.formats import open_token_file
 from titan.data.tokens.holdout import DOCUMENT, ChosenShards, ChosenTokens, Holdout
-from titan.data.tokens.id_tables import id_column, joined_ids
+from titan.data.tokens.id_tables import joined_ids
 from titan.data.tokens.prepared import DOCUMENTS_FILE, TOKENIZER_FOLDER, TokenManifest, mapped_part, open_prepared
 from titan.data.tokens.preparing import Reading, prepare
 from titan.data.tokens.sampling import Mixture, Synthetic, Tokens
 from titan.data.tokens.stream import Stream
-from titan.runtime.agreement import some
 from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError, InputError
+from titan.spec.errors import InputError
 from titan.spec.families import WORD_SHAPES
 from titan.spec.model import vocabulary_follows_data
 
@@ -138,82 +132,9 @@ def _open_hub(name: str, reading: Reading, is_chat: bool) -> HubRecords:
     return HubRecords(name, reading.split) if is_chat else HubDataset(name, reading.split, reading.column)
 
 
-def configured_reading(config: JobConfig, split: Split) -> Reading:
-    origin, training, share = origin_of(config, split), config.training, config.validation.holdout
-    own = config.validation if origin == "validation" else training
-    column, token_dtype = own.text_column or training.text_column, own.token_dtype or training.token_dtype
-    holdout = Holdout(share, is_held=split != origin) if share and origin == "train" else None
-    return Reading(origin, column, training.text_unit, token_dtype, holdout)
-
-
 def _is_second_reading(reading: Reading) -> bool:
     """What concerns the whole source has been said for its training side."""
     return reading.holdout is not None and reading.holdout.is_held
-
-
-def examined_sources(config: JobConfig, split: Split) -> list[tuple[Fraction, Source]]:
-    """The configured sources, after a look inside: a table of ids counts as tokens."""
-    if config.is_chat:  # ids beside the turns are of no account
-        return configured_sources(config, split)
-    column = configured_reading(config, split).column
-    return [
-        (
-            weight,
-            replace(source, kind="tokens") if source.kind == "text" and id_column(source.files, column) else source,
-        )
-        for weight, source in configured_sources(config, split)
-    ]
-
-
-def report_unused_settings(config: JobConfig, split: Split, sources: list[Source]) -> None:
-    section = "training" if split == "train" else split
-    if getattr(config, section).token_dtype and not any(map(_is_token_files, sources)):
-        log.warning("%s.token_dtype does not apply to the %s data, which has no token files", section, section)
-    for key in ("add_bos", "add_eos"):
-        if not getattr(config.training, key) and all(source.kind in ("tokens", "synthetic") for source in sources):
-            log.warning("training.%s does not apply to the %s data, whose ids are read as they are", key, section)
-
-
-def _is_token_files(source: Source) -> bool:
-    return source.kind == "tokens" and format_of(source.files[0]) in TOKEN_FORMATS
-
-
-def choose_tokenizer(config: JobConfig, vocab_size: int, sources: list[Source]) -> Tokenizer | None:
-    """With the markers that the job puts around a document, or that its prepared training data has."""
-    if (tokenizer := _find_tokenizer(config, vocab_size, sources)) and not config.is_chat:
-        training = [source for _, source in configured_sources(config, "train")]
-        manifests = [open_prepared(source.files[0])[0] for source in training if source.kind == "prepared"]
-        tokenizer.adds_bos = config.training.add_bos and all(manifest.adds_bos for manifest in manifests)
-        tokenizer.adds_eos = config.training.add_eos and all(manifest.adds_eos for manifest in manifests)
-    return tokenizer
-
-
-def _find_tokenizer(config: JobConfig, vocab_size: int, sources: list[Source]) -> Tokenizer | None:
-    """The named tokenizer, else that of prepared training data, else for text the builtin one or a word vocabulary."""
-    kinds = {source.kind for source in sources}
-    if kinds == {"synthetic"}:
-        return None
-    if named := named_tokenizer(config):
-        return load_tokenizer(named, vocab_size)
-    training = [source for _, source in examined_sources(config, "train")]
-    for source in training:
-        if source.kind == "prepared":
-            manifest, _ = open_prepared(source.files[0])
-            tokenizer = load_tokenizer(source.files[0].resolve() / TOKENIZER_FOLDER)
-            tokenizer.name = manifest.tokenizer_name
-            return tokenizer
-    if kinds <= {"tokens", "synthetic"} and all(source.kind in ("tokens", "synthetic") for source in training):
-        return None
-    for source in training + sources:
-        if source.kind == "tokens":
-            raise ConfigError(
-                f"{source.name} holds ids from an unknown tokenizer, and the run's other data has to match them; "
-                "set model.tokenizer_path, or use token files for training and validation alike"
-            )
-    if config.model.name not in WORD_SHAPES:
-        return load_tokenizer("builtin", vocab_size)
-    texts = [source for source in training if source.kind != "synthetic"] or [named_source("builtin")]
-    return word_tokenizer(texts, configured_reading(config, "train"), vocab_size)
 
 
 def _synthetic(config: JobConfig, vocab_size: int, split: Split) -> Corpus:
@@ -277,25 +198,6 @@ def _open_chat(
     )
 
 
-def report_files(source: Source, split: Split) -> None:
-    """Says which files of a folder or glob are not read, and which perhaps should not be."""
-    if source.left_out:
-        reasons = "not data, of another split, or in no known format"
-        log.warning(
-            "%s: left out as %s: %s", source.name, reasons, some([file.name for file in source.left_out], 5, ", ")
-        )
-    if len(source.files) < 2:
-        return
-    others = SPLIT_NAMES["validation"] + SPLIT_NAMES["test"] if split == "train" else SPLIT_NAMES["train"]
-    pattern = re.compile(rf"(\b|_)({'|'.join(others)})(\b|_)", re.IGNORECASE)
-    paths = list(map(str, source.files))
-    shared = os.path.commonpath([min(paths), max(paths)])
-    strays = list(filter(pattern.search, (path.removeprefix(shared).lstrip(os.sep) for path in paths)))
-    if 0 < len(strays) < len(source.files):
-        data = "training" if split == "train" else split
-        log.warning("%s: the %s data includes %s; a glob can keep it out", source.name, data, some(strays, 5, ", "))
-
-
 def _check_tokenizer(manifest: TokenManifest, folder: Path, source: Source, tokenizer: Tokenizer) -> None:
     if (bare := read_bare(tokenizer, manifest.tokenizer_fingerprint)) and bare.markers == tokenizer.markers:
         log.warning("%s was prepared without the settings beside %s, and is used as it is", source.name, tokenizer.name)
@@ -340,14 +242,14 @@ def _open_folder(folder: Path, source: Source, reading: Reading, tokenizer: Toke
 
 def open_ids(source: Source, reading: Reading, tokenizer: Tokenizer | None) -> Corpus:
     """Token files, or tables of ids."""
-    if _is_token_files(source):
+    if is_token_files(source):
         files = [open_token_file(path, reading.token_dtype) for path in source.files]
     else:
         files = [joined_ids(source, reading.column)]
     tokens = StoredTokens(source.name, files)
     digests, largest = zip(*survey(files), strict=True)
     if tokenizer and max(largest) >= tokenizer.vocab_size:
-        holder = files[largest.index(max(largest))].path if _is_token_files(source) else source.name
+        holder = files[largest.index(max(largest))].path if is_token_files(source) else source.name
         raise InputError(
             f"{holder} holds the id {max(largest):,}, but tokenizer {tokenizer.name} "
             f"has only {tokenizer.vocab_size:,}; set model.tokenizer_path to the one that wrote the file, or unset it"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 _LISTED = 40
-# What a Hugging Face config.json calls the model's settings.
+# What Hugging Face's files and trainers call the settings.
 _ELSEWHERE = {
     "model.hidden_size": "model.dim",
     "model.num_hidden_layers": "model.n_layers",
@@ -16,6 +16,9 @@ _ELSEWHERE = {
     "model.num_local_experts": "model.n_experts",
     "model.num_experts_per_tok": "model.n_active_experts",
     "model.router_aux_loss_coef": "model.moe_aux_loss_weight",
+    "model.chat_template": "training.chat_template",
+    "training.num_epochs": "training.epochs",
+    "training.num_train_epochs": "training.epochs",
 }
 
 
@@ -40,6 +43,8 @@ def _meant(key: str, known: Collection[str], older: Collection[str]) -> str | No
         return _ELSEWHERE[key]
     section, _, leaf = key.rpartition(".")
     found = [other for other in known if is_slip(key, other)] or [other for other in older if is_slip(key, other)]
+    if len(found) == 2 and all(other.startswith(f"{section}.") for other in found):  # as add_os is from two
+        return " or ".join(found)
     # A one-word name such as `eps` or `steps` means something else in each section, and so does any in these.
     movable = "_" in leaf and section not in ("validation", "quantize") and _has_section(known, section)
     if not found and (movable or not section):

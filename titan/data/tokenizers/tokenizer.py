@@ -1,6 +1,5 @@
 """SentencePiece, tiktoken and `tokenizer.json` behind one interface. Each is run by its own library."""
 
-import base64
 import hashlib
 import itertools
 import json
@@ -17,6 +16,7 @@ import numpy as np
 from titan.data.cache import fingerprint_of
 from titan.data.text.builtin import MAX_VOCAB_SIZE, builtin_tokenizer_file
 from titan.data.tokenizers.files import find_tokenizer_file, is_stored
+from titan.data.tokenizers.ranks import LLAMA3_PATTERN, LLAMA3_RANKS, LLAMA3_SPECIAL_TOKENS, read_ranks
 from titan.data.tokenizers.settings import (
     GENERIC_CLASS,
     SPLITS_SPECIAL_TOKENS,
@@ -33,26 +33,6 @@ from titan.spec.files import read_json_object, read_text, write_atomically
 
 log = logging.getLogger(__name__)
 
-# A tiktoken file holds only ranks. The split pattern and the special tokens are those of Llama 3.1.
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
-    r"|\s+(?!\S)|\s+"
-)
-LLAMA3_RANKS = 128_000
-LLAMA3_SPECIAL_TOKENS = (
-    "<|begin_of_text|>",
-    "<|end_of_text|>",
-    "<|reserved_special_token_0|>",
-    "<|reserved_special_token_1|>",
-    "<|finetune_right_pad_id|>",
-    "<|reserved_special_token_2|>",
-    "<|start_header_id|>",
-    "<|end_header_id|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|python_tag|>",
-    *(f"<|reserved_special_token_{n}|>" for n in range(3, 248)),
-)
 # On a million blanks in a row, tiktoken's pattern matcher runs out of stack.
 LONGEST_BLANK_RUN = 500_000
 USUAL_MARKERS = {
@@ -177,7 +157,7 @@ class TiktokenTokenizer(Tokenizer):
         import tiktoken
 
         self._text = "".join(f"{line.strip()}\n" for line in read_text(path).split("\n") if line.strip())
-        self._ranks = _read_ranks(path)
+        self._ranks = read_ranks(path)
         count = len(self._ranks)
         if count != LLAMA3_RANKS:
             log.warning("%s has %d ranks, not Llama 3's %d; it is split as Llama 3 splits", path, count, LLAMA3_RANKS)
@@ -366,17 +346,3 @@ def _read(path: Path, name: str, bare: bool, heeds_model: bool = True) -> Tokeni
     if not is_known_class(settings):
         log.warning("%s: titan does not know what %s adds to the file", name, settings["tokenizer_class"])
     return JsonTokenizer(*alone.converted(settings), path, name)
-
-
-def _read_ranks(path: Path) -> dict[bytes, int]:
-    ranks = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                token, rank = line.split()
-                ranks[base64.b64decode(token, validate=True)] = int(rank)
-            except ValueError:
-                raise InputError(f"{path}, line {number}: not a base64 token and its rank; download it again") from None
-    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
-        raise InputError(f"{path} lacks some ranks or some of the 256 bytes; download it again")
-    return ranks
