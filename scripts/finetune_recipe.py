@@ -34,7 +34,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PRESET, TASK, LM_EVAL = "finetune_135m", "who_has", "lm-eval[hf]==0.4.13"
 QUESTIONS, LONGEST_ANSWER = 32, 32
 # Short rows and small steps, so that a few minutes hold enough of them.
-SETTINGS = {"training.seq_len": 256, "training.local_batch_size": 2, "training.global_batch_size": 2}
+SETTINGS: dict[str, Any] = {"training.seq_len": 256, "training.local_batch_size": 2, "training.global_batch_size": 2}
+SETTINGS |= {"training.chat_template": "chatml"}  # whose end marker the base model has yet to learn
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 
 

@@ -36,6 +36,7 @@ def shared(*said):
         ({"messages": turns([{"type": "text", "text": "q"}, {"type": "text", "text": "?"}], "a")}, turns("q?", "a")),
         ({"conversations": shared(("Human", "q"), ("gpt", "a")), "system": "s"}, turns("q", "a", system="s")),
         ({"prompt": "q", "completion": "a"}, turns("q", "a")),
+        ({"question": "q", "answer": "a"}, turns("q", "a")),
         ({"messages": None, " Prompt": "q", "Completion": "a"}, turns("q", "a")),
         ({"prompt": turns("q", system="s"), "completion": turns("q", "a")[1:]}, turns("q", "a", system="s")),
         ({"instruction": "q", "input": "x", "output": "a", "text": "ignored"}, turns("q\n\nx", "a")),
@@ -114,6 +115,9 @@ def test_each_kind_of_file_gives_the_same_conversations(name, tmp_path, chats_of
 
 
 def test_the_column_can_be_named(chats_of):
+    talk = turns("q", "good")
+    for prompt, chosen in (("q", "good"), (talk[:1], talk[1:]), ("q", talk), ("q", json.dumps(talk))):
+        assert conversation_of({"prompt": prompt, "chosen": chosen}, "chosen").messages == talk
     assert answers_of(
         chats_of([{"chosen": turns("q", "good"), "rejected": turns("q", "bad")}], text_column="chosen")
     ) == ["good<|im_end|>"]

@@ -143,6 +143,8 @@ def test_a_resume_on_other_ranks_repeats_and_skips_nothing(whole_run, chats, tmp
     longer = train(tmp_path / "smaller", chats, EPOCHS, {"training.epochs": 3})
     assert longer["summary"]["tokens_seen"] == 1.5 * whole["summary"]["tokens_seen"]
     assert "already past training.epochs=1" in refusal(tmp_path / "smaller", chats, EPOCHS, {"training.epochs": 1})
+    fewer = {"training.dataset_path": write_records(tmp_path / "fewer.jsonl", TALKS[:5])}
+    assert "the data was" in refusal(tmp_path / "smaller", chats, EPOCHS, fewer)
 
 
 def test_such_a_run_does_not_calibrate_the_planner(whole_run):
@@ -179,13 +181,13 @@ def test_verify_checks_packed_rows(capsys):
 
 
 @pytest.mark.slow
-def test_fault_4_the_export_has_the_template_and_stops_at_the_marker_that_it_learnt(tmp_path):
+def test_fault_4_the_export_has_the_template_and_stops_at_the_marker_that_it_learnt(tmp_path, caplog):
     _, start = saved_model(tmp_path / "base", "qwen3", eos_token_id=1)
     write_tokenizer(tmp_path / "base", template="the base model's own", merges=True)
     data = write_records(tmp_path / "a.jsonl", [turns(talk[0]["content"], "that is that") for talk in TALKS])
     length = {"training.steps": 60, "lr_scheduler.total_steps": 60, "checkpoint.interval": 60, "training.seq_len": 64}
     record = train(tmp_path, chat_settings(data, ""), start, length, {"training.chat_template": "chatml"})
-    assert record["summary"]["final_loss"] < math.log(2)
+    assert record["summary"]["final_loss"] < math.log(2) and "does not stop at '<|im_end|>'" in caplog.text
     assert main(["export", tmp_path, tmp_path / "out"]) == 0
     tokenizer, model = (
         AutoTokenizer.from_pretrained(tmp_path / "out"),

@@ -144,6 +144,12 @@ def test_what_prepared_training_data_settled_holds_for_validate(own, tmp_path, m
     assert validate(settings)["validation_loss"] == pytest.approx(summary["validation_loss"], rel=1e-6)
 
 
+def test_a_larger_holdout_than_the_runs_is_warned_of(tuned, validate, caplog):
+    for share in (0.1, 0.2, 0.5):
+        validate({"job.dump_folder": tuned[0], "validation.holdout": share}, "--config", tuned[0] / "job.toml")
+        assert ("it has trained on documents" in caplog.text) == (share > 0.2)
+
+
 def test_the_first_validation_is_at_step_0_of_the_curves(tuned):
     folder, record = tuned
     points = EventAccumulator(str(next(folder.glob("tb/*")))).Reload().Scalars("validation_metrics/loss")

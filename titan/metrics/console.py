@@ -31,7 +31,7 @@ class ConsoleSink(Sink):
             (f"grad norm {row['grad_norm']:6.3f}", ""),
             (f"{row['tokens_per_s_per_device']:>7,.0f} tok/s/device", "blue"),
             *(
-                [(f"({row['trained_tokens_per_s_per_device']:,.0f} trained, {row['padding']:.1%} padding)", "blue")]
+                [(f"({row['trained_tokens_per_s_per_device']:,.0f} trained/s, {row['padding']:.1%} padding)", "blue")]
                 if "padding" in row
                 else []
             ),

@@ -43,7 +43,7 @@ def _meant(key: str, known: Collection[str], older: Collection[str]) -> str | No
         return _ELSEWHERE[key]
     section, _, leaf = key.rpartition(".")
     found = [other for other in known if is_slip(key, other)] or [other for other in older if is_slip(key, other)]
-    if len(found) == 2 and all(other.startswith(f"{section}.") for other in found):  # as add_os is from two
+    if len(found) == 2 and is_slip(*found):  # twins, such as add_bos and add_eos
         return " or ".join(found)
     # A one-word name such as `eps` or `steps` means something else in each section, and so does any in these.
     movable = "_" in leaf and section not in ("validation", "quantize") and _has_section(known, section)

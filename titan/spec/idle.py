@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 def warn_of_idle_overrides(config: JobConfig, words: Sequence[str]) -> None:
     values, given = flatten(config.model_dump()), legacy.translate(parse_overrides(words)).settings
     changed = [key for key in given if values.get(key) != DEFAULTS.get(key)]
+    if "training.steps" in changed and config.training.epochs:
+        log.warning("training.epochs sets the length, so nothing follows from training.steps")
     for prefixes, need, met in _needs(config):
         if not met and (idle := [key for key in changed if key.startswith(prefixes)]):
             log.warning(f"without {need}, nothing follows from {' or '.join(idle)}")
@@ -30,7 +32,6 @@ def _needs(config: JobConfig) -> list[tuple[tuple[str, ...], str, bool]]:
         (validating, "validation.enable", config.validation.enable),
         (("training.chat_template",), "training.dataset_format=chat", config.is_chat),
         (("training.add_", "training.text_unit"), "training.dataset_format=text", not config.is_chat),
-        (("training.steps",), "an unset training.epochs", config.training.epochs is None),
         (tuple(f"checkpoint.{name}" for name in saving), "checkpoint.enable", config.checkpoint.enable),
         (("checkpoint.initial_load_w",), "checkpoint.initial_load_path", bool(config.checkpoint.initial_load_path)),
         (("metrics.save_tb_folder",), "metrics.enable_tensorboard", config.metrics.enable_tensorboard),

@@ -17,12 +17,15 @@ class Progress(NamedTuple):
 
     steps: int = 0
     rows: int = 0
+    data_fingerprint: str = ""
 
 
 def with_length(config: JobConfig, corpus: Corpus, layout: Layout, done: Progress) -> tuple[JobConfig, int | None]:
     """The config with its `training.steps`, and the rows that its epochs have."""
     if (epochs := config.training.epochs) is None:
         return config, None
+    if done.data_fingerprint != corpus.fingerprint:  # resuming will be refused, and say why
+        done = Progress()
     assert corpus.n_tokens is not None
     rows = math.ceil(Fraction(str(epochs)) * (corpus.n_rows or Fraction(corpus.n_tokens, layout.seq_len)))
     steps = done.steps - (done.rows - rows) // layout.global_batch_size

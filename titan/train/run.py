@@ -110,7 +110,7 @@ def _train(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog
                 start = find_start(config, world.size, world, first_node=world.rank == 0)
             agree_on_start(start, world)
             saved = start.resumed and start.resumed.manifest
-            done = Progress(saved.step, saved.data_position["rows"]) if saved else None
+            done = Progress(saved.step, saved.data_position["rows"], saved.data.fingerprint) if saved else None
             trainer = build_trainer(start.config, world, start.shape, done)
             cleanup.enter_context(trainer.loader)
             if trainer.workload.is_foreign and world.device.type == "cpu":

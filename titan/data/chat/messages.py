@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +15,13 @@ from titan.data.text.records import COLUMN_SETTING, BadRecord
 log = logging.getLogger(__name__)
 
 TURN_FIELDS = ("messages", "conversations", "conversation")
-PAIRS = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response"))
+PAIRS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+)
 _CONTEXT_FIELDS = ("input", "context")  # of an instruction
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _TRAINING_FLAGS = ("weight", "train", "training", "loss_mask")  # of a turn, as different trainers call it
@@ -86,7 +93,10 @@ def _is_nan(value: Any) -> bool:
 
 def _shape(fields: Mapping[str, Any], column: str | None) -> tuple[str, ...]:
     """The fields that hold the conversation. In a table of several shapes, those of the others are empty."""
-    shapes = [(column.strip().casefold(),)] if column else [*((name,) for name in TURN_FIELDS), *PAIRS]
+    shapes: list[tuple[str, ...]] = [*((name,) for name in TURN_FIELDS), *PAIRS]
+    if column:
+        named = column.strip().casefold()
+        shapes = [("prompt", named) if "prompt" in fields and _is_only_an_answer(fields.get(named)) else (named,)]
     if present := [shape for shape in shapes if all(name in fields for name in shape)]:
         return next((shape for shape in present if fields[shape[-1]]), present[0])
     names = ", ".join(repr(name[:40]) for name in list(fields)[:20]) or "none"
@@ -98,10 +108,19 @@ def _shape(fields: Mapping[str, Any], column: str | None) -> tuple[str, ...]:
     )
 
 
+def _is_only_an_answer(value: Any) -> bool:
+    """Preference data has either that or the whole conversation under 'chosen'."""
+    if isinstance(value, str):
+        return not re.match(r"\s*\[\s*\{", value)
+    return isinstance(value, list) and bool(value) and _message(value[0], padded=False)["role"] == "assistant"
+
+
 @functools.lru_cache(maxsize=256)
 def _announce(read: tuple[str, ...], unread: tuple[str, ...]) -> None:
     if unread:
-        log.info("Reading conversations from %s, and not from %s", *(", ".join(map(repr, n)) for n in (read, unread)))
+        log.info(
+            "In records with %s, these fields are not read: %s", *(", ".join(map(repr, n)) for n in (read, unread))
+        )
 
 
 def _exchanges(fields: dict[str, Any], question: str, answer: str, padded: bool) -> list[Message]:

@@ -42,6 +42,12 @@ def evaluation_start(config: JobConfig, world_size: int, is_named: bool) -> Star
     if isinstance(start.initial, Checkpoint) and not named_tokenizer(start.config) and not validation.names_data:
         notices.append("those weights were trained without a tokenizer; name the right one in model.tokenizer_path")
     if isinstance(start.initial, Checkpoint):
+        kept = start.initial.manifest.config["validation"].get("holdout", 0)
+        if validation.reads_holdout and validation.holdout > kept:
+            notices.append(
+                f"the checkpoint's run had validation.holdout={kept:g}, so if this was its data, it has trained on "
+                f"documents that {validation.holdout:g} holds out"
+            )
         start = replace(start, config=_read_as_in_training(start.config, start.initial))
     return replace(start, notices=tuple(notices))
 

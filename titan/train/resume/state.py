@@ -8,6 +8,7 @@ import torch
 
 from titan.checkpoint.manifest import Checkpoint, Identity, Manifest
 from titan.checkpoint.tensors import Piece, TensorReader
+from titan.data.corpus import Corpus
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import Model
 from titan.spec.errors import InputError
@@ -15,6 +16,7 @@ from titan.spec.load import DEFAULTS
 from titan.spec.shapes import DecoderShape
 from titan.train.resume.start import Start, require_resumable
 from titan.train.trainer import Evaluator, Trainer
+from titan.workloads.hf.generation import stop_ids_in
 from titan.workloads.hf.weights import load_hf_weights
 
 log = logging.getLogger(__name__)
@@ -81,6 +83,20 @@ def restore(trainer: Trainer, start: Start) -> None:
         load_initial(trainer, start, trainer.corpus.tokenizer)
         if isinstance(start.initial, Checkpoint):
             log.info(f"checkpoint: starting a new run from the weights of {start.initial.folder}")
+        _warn_of_new_marker(trainer.corpus, start)
+
+
+def _warn_of_new_marker(corpus: Corpus, start: Start) -> None:
+    """A base model's vocabulary may have chat markers that its training never saw."""
+    if not (corpus.stop_ids and corpus.tokenizer):
+        return
+    known = [corpus.tokenizer.eos_id, *(one for said in start.generation.values() for one in stop_ids_in(said))]
+    known += start.initial.manifest.stop_ids if isinstance(start.initial, Checkpoint) else []
+    if corpus.stop_ids[0] not in known:
+        log.warning(
+            f"the first model does not stop at {corpus.tokenizer.decode(corpus.stop_ids[:1])!r}, which ends these "
+            'answers, and may not learn to in a short run; training.chat_template="plain" ends them with its own EOS'
+        )
 
 
 def load_initial(target: Evaluator, start: Start, tokenizer: Tokenizer | None) -> None:

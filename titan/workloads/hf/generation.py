@@ -24,13 +24,17 @@ def read_generation(source: str) -> Generation:
     return {CONFIG: ids} | ({GENERATION: read_json_object(file)} if file else {})
 
 
+def stop_ids_in(settings: dict[str, Any]) -> list[int]:
+    stops = settings.get("eos_token_id")
+    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+
+
 def for_export(said: Generation, bos_id: int | None, eos_id: int | None, answer_ends: Sequence[int] = ()) -> Generation:
     """As the source `said` it, unless that model would not stop at the markers with which it was trained here."""
     own = {"bos_token_id": bos_id, "eos_token_id": eos_id}
     config = own | said.get(CONFIG, {})
     generation = said.get(GENERATION, config)
-    stops = generation.get("eos_token_id")
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    stops = stop_ids_in(generation)
     if answer_ends:  # some runtimes read only one of the files, or only the first id
         ends = {"eos_token_id": list(dict.fromkeys([*answer_ends, *stops]))}
         return {CONFIG: config | ends, GENERATION: generation | ends}
