@@ -67,6 +67,7 @@ class CountingTokenizer:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.bos_id, self.eos_id, self.tokens = tokenizer.bos_id, tokenizer.eos_id, 0
+        self.adds_bos = self.adds_eos = True
         self._tokenizer, self._thread, self.seconds = tokenizer, ThreadPoolExecutor(1), 0.0
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:

@@ -54,6 +54,7 @@ class Counted:
     """Shards and a tokenizer in one, which counts the documents that this rank parses and tokenizes."""
 
     name, bos_id, eos_id = "lists", 256, 257
+    adds_bos = adds_eos = True
 
     def __init__(self, shards):
         self.shards, self.n_shards, self.parsed, self.tokenized, self.calls = shards, len(shards), 0, 0, 0

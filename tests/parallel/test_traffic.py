@@ -43,7 +43,8 @@ CASES = {ranks: [case + more for case in cases for more in ("", "+accumulation")
 # Every layout is watched with accumulation. Without it, which is a step's last round alone, others need --thorough.
 ALSO_IN_ONE_ROUND = {"ddp", "fsdp", "tp", "cp", "pp", "ddp+fsdp", "fsdp+pp"}
 # These read tensors that are on the host in a GPU job too: the signal that the ranks agree on, and the loader's batch.
-HOST_ONLY = {"largest", "_attention_span"}
+# The last is in a kernel that only a CPU job runs.
+HOST_ONLY = {"largest", "_attention_span", "_each_document"}
 
 
 class WatchedLoop(Loop):

@@ -77,12 +77,12 @@ class Trainer(Evaluator):
         loss = self.backward(batch, progress)
         grad_norm, lr = self.update()
         self.model.zero_grad()
-        self.tokens_seen += batch.contents.real if batch.contents else self.layout.tokens_per_step
         return StepResult(
             loss, grad_norm, lr, self._attention_span(batch), self.workload.take_routing(self.model.parts)
         )
 
     def backward(self, batch: AnyBatch, progress: Callable[[], None] = lambda: None) -> Loss:
+        self.tokens_seen += batch.contents.real if batch.contents else self.layout.tokens_per_step
         if batch.contents:
             self.workload.weigh_balance(self.model.parts, batch.contents.trained / batch.contents.real)
         return self.model.forward_backward(self._local_batches(batch, self.corpus), progress)
