@@ -1,9 +1,9 @@
-"""Measures `titan prepare` on conversations of mixed length: its padding, its memory, and its time beside TRL's.
+"""Measures `titan prepare` on SFT conversations of mixed length: its padding, its memory, and its time against TRL's.
 
     python benchmarks/chat_pipeline.py --out outputs/chat_pipeline.json
 
-Every run starts with an empty cache. From each side's time, that of the same command on a few conversations is taken
-off, so that imports count for neither. Exits 1 if a target is missed.
+Every run starts with an empty cache. The time of the same command on a few conversations is subtracted for each tool,
+so that imports count for neither. Exits 1 if a target is missed.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from measured import run_measured
 
 from titan.bench.interleave import in_turn
 from titan.cli.arguments import at_least
-from titan.data.tokens.packing import usable_cores
+from titan.data.encoding.parallel import usable_cores
 from titan.spec.files import write_atomically
 
 SEQ_LENS = (2048, 4096)
@@ -52,6 +52,7 @@ def prepare_in_trl(path: Path, tokenizer: str, python: str, processes: int) -> F
 
 
 def race(sides: dict[str, Callable[[Path], Figures]], few: Path, many: Path, repeats: int) -> dict[str, Figures]:
+    """Times the tools in alternating order, and returns the median time of each without its start-up."""
     runs: dict[str, list[Figures]] = {name: [] for name in sides}
     for repeat in range(repeats):
         for name in in_turn(list(sides), repeat):
@@ -59,19 +60,20 @@ def race(sides: dict[str, Callable[[Path], Figures]], few: Path, many: Path, rep
             runs[name].append(whole | {"start_up_s": start_up_s})
             print(f"{name}: {whole['seconds']:.1f} s, of which {start_up_s:.1f} s to start", flush=True)
     return {
-        name: {"seconds": statistics.median(one["seconds"] - one["start_up_s"] for one in own), "runs": own}
+        name: {"seconds": statistics.median(run["seconds"] - run["start_up_s"] for run in own), "runs": own}
         for name, own in runs.items()
     }
 
 
 def judge(padded: list[Figures], large: Figures, times: dict[str, Figures]) -> dict[str, bool]:
+    """Returns a line for each target, with whether it is met."""
     small, ours = padded[0], times["titan"]["seconds"]
     best = min(times.keys() - {"titan"}, key=lambda name: times[name]["seconds"])
     theirs, trained = times[best]["seconds"], times[best]["runs"][0]["trained_tokens"]
     memory = large["peak_memory_bytes"] / small["peak_memory_bytes"]
     sizes = f"{large['documents']:,} conversations over {small['documents']:,}"
     return {
-        **{f"padding at {one['seq_len']}: {one['padding']:.2%} (under 3%)": one["padding"] < 0.03 for one in padded},
+        **{f"padding at {run['seq_len']}: {run['padding']:.2%} (under 3%)": run["padding"] < 0.03 for run in padded},
         f"memory, {sizes}: {memory:.2f} (at most 1.5)": memory <= 1.5,
         f"time: {ours:.1f} s, and {theirs:.1f} s in {best}: {ours / theirs:.2f} (at most 1)": ours <= theirs,
         f"trained tokens: {small['trained_tokens']:,}, and {trained:,} in TRL": small["trained_tokens"] == trained,

@@ -1,4 +1,4 @@
-"""How a case of versus.py is started, alone or in a duel, and the record of what it ran."""
+"""Starts a case of versus.py, alone or in a duel, and writes the record of what it ran."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from duel import TURN_S, Command, Showing, Side, duel, reserve_port, start_ranks
+from duel import TURN_S, Command, Side, SideResult, duel, reserve_port, start_ranks
 
 from titan.bench.job import LOG_NAME, BenchJob, launch_job, new_record
 from titan.metrics.environment import describe_environment
@@ -27,7 +27,7 @@ HERE = Path(os.path.relpath(Path(__file__).parent))
 PEERS = Path(os.environ.get("TITAN_PEER_DIR", "~/.cache/titan-peer")).expanduser()
 TIMEOUT_S = 1800
 METRICS_NAME = "metrics.jsonl"
-# The keys of titan's config that a peer is given too. Its record holds no others.
+# The keys of titan's config that another trainer (a "peer") is given too. Its record holds no others.
 SHARED_KEYS = {
     "training": {"dataset_format", "local_batch_size", "global_batch_size", "seq_len", "steps"},
     "optimizer": {"name", "lr"},
@@ -48,7 +48,7 @@ class Case:
 
 
 def launch_alone(case: Case, folder: Path, peer_python: str) -> tuple[Path, RunRecord]:
-    """A whole launch, which the trainer times itself."""
+    """Runs one whole launch, which the trainer times itself."""
     if case.worker is None:
         path, record = launch_job(case.job, folder, TIMEOUT_S)
         return path, _with_settings(record)
@@ -69,7 +69,7 @@ def launch_alone(case: Case, folder: Path, peer_python: str) -> tuple[Path, RunR
 def launch_duel(
     cases: Sequence[Case], folders: Sequence[Path], peer_python: str, seconds: float, warmup_steps: int
 ) -> list[tuple[Path, RunRecord]]:
-    """One round with fresh processes."""
+    """Runs one round of a duel, with fresh processes."""
     endless = {
         "training.steps": 1_000_000,
         "metrics.warmup_steps": warmup_steps,
@@ -91,9 +91,9 @@ def launch_duel(
 
 
 def _duel_record(
-    case: Case, folder: Path, path: Path, record: RunRecord, sides: int, outcome: Showing
+    case: Case, folder: Path, path: Path, record: RunRecord, sides: int, outcome: SideResult
 ) -> tuple[Path, RunRecord]:
-    # titan wrote its record before the first step. The times that it took itself include the pauses, so they go.
+    # titan wrote its record before the first step. Its own times include the duel's pauses, so they are dropped.
     if written := list(folder.glob(f"runs/*/{RECORD_NAME}")):
         path, record = written[0], _with_settings(read_record(written[0]))
         record.summary, record.windows = {}, []
@@ -108,8 +108,8 @@ def _duel_record(
     return path, record
 
 
-def _tokens_per_step(case: Case, folder: Path, outcome: Showing) -> float:
-    """Of conversations, only the real tokens count, and each side has logged those that it trained on."""
+def _tokens_per_step(case: Case, folder: Path, outcome: SideResult) -> float:
+    """Returns the tokens of a step. For SFT, padding does not count, and each trainer has logged its own number."""
     config = case.job.check()
     if config.training.dataset_format != "chat":
         return check_job(config, case.job.nproc).tokens_per_step
@@ -120,7 +120,7 @@ def _tokens_per_step(case: Case, folder: Path, outcome: Showing) -> float:
 
 
 def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
-    """Every trainer's ranks start alike, with torchrun's variables but without its agent, which would take a core."""
+    """Returns each rank's command. It gets torchrun's variables, but no torchrun agent, which would take a core."""
     nproc = case.job.nproc
     folder.mkdir(parents=True)
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_new_port()), "WORLD_SIZE": str(nproc)}
@@ -167,7 +167,7 @@ def _work(case: Case) -> dict[str, Any]:
 
 
 def _with_settings(record: RunRecord) -> RunRecord:
-    """Names titan's settings as the peers' workers name theirs."""
+    """Adds titan's settings to its record, under the names that the peers' workers use."""
     if config := flatten(record.config):
         mode = config["activation_checkpoint.mode"]
         option = config["activation_checkpoint.selective_ac_option"]
@@ -180,7 +180,7 @@ def _with_settings(record: RunRecord) -> RunRecord:
 
 
 def _describe_peer(record: RunRecord, case: Case, folder: Path) -> bool:
-    """Fills in what the peer says that it built. If that is another model, the record ends as failed."""
+    """Adds to the record what the peer reports that it built. If that is a different model, the record fails."""
     config, built = case.job.check(), json.loads((folder / "rank0.built").read_text())
     record.config = config.model_dump(mode="json", include=SHARED_KEYS)
     record.applied = _work(case) | built["applied"]

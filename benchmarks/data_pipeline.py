@@ -19,9 +19,9 @@ from pathlib import Path
 
 from measured import run_measured
 
-from titan.data.text.builtin import builtin_documents
-from titan.data.tokenizers.tokenizer import load_tokenizer
-from titan.data.tokens.packing import MAX_THREADS, usable_cores
+from titan.data.encoding.parallel import MAX_THREADS, usable_cores
+from titan.data.records.builtin import builtin_documents
+from titan.data.tokenizers.load import load_tokenizer
 from titan.spec.files import write_atomically
 from titan.spec.load import load_config
 
@@ -45,7 +45,7 @@ def write_text(path: Path, megabytes: int) -> None:
 
 
 def measure_prepare(folder: Path, megabytes: int, tokenizer: str) -> tuple[dict[str, float], Path]:
-    """The whole command in a fresh process, with its start-up, hashing and writing."""
+    """Times the whole command in a fresh process, including its start-up, hashing and writing."""
     text = folder / f"{megabytes}.jsonl"
     write_text(text, megabytes)
     command = [sys.executable, "-m", "titan", "prepare", str(text), "--tokenizer", tokenizer, "--json"]
@@ -62,7 +62,7 @@ def measure_prepare(folder: Path, megabytes: int, tokenizer: str) -> tuple[dict[
 
 
 def measure_bare(source: str, megabytes: int) -> float:
-    """Tokens a second of the tokenizer alone on all cores: text from memory, ids thrown away."""
+    """Returns the tokens per second of the tokenizer alone on all cores, without reading or writing."""
     tokenizer, texts = load_tokenizer(source), records()
     batches = [texts[start : start + 64] for start in range(0, len(texts), 64)]
     work = itertools.islice(itertools.cycle(batches), megabytes * 10**6 // (64 * RECORD_CHARACTERS) + 1)
@@ -73,6 +73,7 @@ def measure_bare(source: str, megabytes: int) -> float:
 
 
 def measure_loader(prepared: Path) -> dict[str, float]:
+    """Returns the loader's tokens per second, and the time to resume early and late in the data."""
     from titan.data.corpus import open_corpus
     from titan.data.loader import TrainLoader
 

@@ -1,7 +1,7 @@
-"""Times several CPU trainers in short turns, so that all meet the machine in the same state. Linux only.
+"""Times several CPU trainers in short turns, so that all see the machine in the same state. Linux only.
 
-They start and warm up together. Then one runs at a time while the rest are paused, and each has a clock that counts its
-own turns alone.
+They start and warm up together. Then one runs at a time while the rest are paused, and each has a clock that counts
+only its own turns.
 """
 
 import os
@@ -20,10 +20,10 @@ from typing import IO
 
 import numpy as np
 
-from titan.bench.process import Ending
+from titan.bench.launcher import ProcessExit
 from titan.runtime.reaper import reaping
-from titan.spec.disks import writing
 from titan.spec.errors import InputError
+from titan.spec.files import writing
 
 TURN_S = 0.1
 _STEP = re.compile(rb"step +(\d+)(/\d+ +loss|$)")
@@ -40,7 +40,7 @@ class RankProcesses:
     processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
     def send(self, number: signal.Signals) -> None:
-        """Also reaches the children of each rank, such as a compiler."""
+        """Sends a signal to every rank and its children, such as a compiler."""
         for process in self.processes:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, number)
@@ -66,7 +66,7 @@ def start_ranks(commands: Sequence[Command], output: IO[bytes]) -> Iterator[Rank
 
 
 def reserve_port() -> socket.socket:
-    """While it is open, the system gives its port to nobody else, yet a rendezvous store can listen there."""
+    """Reserves a port. While the socket is open nobody else gets the port, but a rendezvous store can listen on it."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("127.0.0.1", 0))
@@ -97,8 +97,8 @@ class Side:
 
 
 @dataclass
-class Showing:
-    failure: str = ""  # if there is one, nothing else counts
+class SideResult:
+    failure: str = ""  # if set, the other fields mean nothing
     untimed_steps: int = 0  # those that ended before the turns
     step_ends_s: list[float] = field(default_factory=list)  # on the side's own clock, which starts with the turns
     timed_s: float = 0.0  # the same for all sides
@@ -106,18 +106,18 @@ class Showing:
 
     @property
     def timed_steps(self) -> float:
-        """The step under way at the end counts by its share, so that every side covers the same stretch."""
+        """Returns the timed steps. The last, unfinished one counts in part, so every side covers the same time."""
         return self.timed_share(range(self.untimed_steps + len(self.step_ends_s) + 1))
 
     def timed_share(self, totals: Sequence[int]) -> float:
-        """How much a count grew in the timed stretch. `totals[n]` is its value after step n."""
+        """Returns how much a count grew during the timed period. `totals[n]` is its value after step n."""
         at_ends = totals[self.untimed_steps :][: len(self.step_ends_s) + 1]
         return float(np.interp(self.timed_s, [0, *self.step_ends_s], at_ends)) - at_ends[0]
 
 
 class _Contender:
     def __init__(self, side: Side, warmup_steps: int, cleanup: ExitStack) -> None:
-        self.side, self.outcome, self._warmup_steps = side, Showing(), warmup_steps
+        self.side, self.outcome, self._warmup_steps = side, SideResult(), warmup_steps
         self.clock_s = 0.0
         self._said: Counter[int] = Counter()
         self.steps, self._unfinished_line = 0, b""
@@ -158,19 +158,21 @@ class _Contender:
         self.clock_s += time.perf_counter() - began
 
     def stays_in(self, waited_s: float, timeout_s: float) -> bool:
-        """Ends a side that has lost a rank, or has waited too long."""
+        """Whether the side goes on. It ends a side that has lost a rank, or has waited too long."""
         codes = [code for code in self.ranks.exit_codes if code is not None]
         if not codes and waited_s <= timeout_s:
             return True
         self.ranks.send(signal.SIGKILL)
         while _readable([self.pipe], 0):
             self.read()
-        ending = Ending(max(codes, key=abs, default=None), self.side.log, timeout_s)
-        self.outcome.failure = ending.failure or "it ended before the duel did; give it more steps"
+        exited = ProcessExit(max(codes, key=abs, default=None), self.side.log, timeout_s)
+        self.outcome.failure = (
+            str(exited.failure) if exited.failure else "it ended before the duel did; give it more steps"
+        )
         return False
 
 
-def duel(sides: Sequence[Side], seconds: float, warmup_steps: int, timeout_s: float) -> list[Showing]:
+def duel(sides: Sequence[Side], seconds: float, warmup_steps: int, timeout_s: float) -> list[SideResult]:
     """Times each side for at least `seconds` of its own. One that fails drops out, and the others go on.
 
     `timeout_s` limits the warm-up, and then each step.
@@ -191,7 +193,7 @@ def duel(sides: Sequence[Side], seconds: float, warmup_steps: int, timeout_s: fl
 
 
 def _warm_up(contenders: Sequence[_Contender], timeout_s: float) -> None:
-    """Each is paused as its last warm-up step ends, so its clock starts between two steps."""
+    """Runs the warm-up. Each side is paused as its last warm-up step ends, so its clock starts between two steps."""
     began = time.monotonic()
     while contenders:
         ready = _readable([one.pipe for one in contenders], TURN_S)

@@ -40,7 +40,7 @@ def main() -> int:
         for _ in range(30):
             torch.mm(square, square, out=product)
         costs.append((stepped - began) / (time.perf_counter() - stepped))
-        peaks.append(world.largest(take_peak(world.device).peak_bytes) / 2**20)
+        peaks.append(world.max(take_peak(world.device).peak_bytes) / 2**20)
     trainer.loader.close()
     world.close()
 

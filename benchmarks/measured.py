@@ -1,4 +1,4 @@
-"""The wall time and peak memory of a whole command, in a fresh process."""
+"""Measures the wall time and peak memory of a whole command, in a fresh process."""
 
 import subprocess
 import sys

@@ -27,23 +27,24 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from titan.data.gloo_peers import GlooPeers
-from titan.data.peers import T
-from titan.data.text.builtin import builtin_documents
-from titan.data.text.hub import HubDataset
-from titan.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
-from titan.data.tokens.stream import Stream
+from titan.data.records.builtin import builtin_documents
+from titan.data.records.hub import HubDataset
+from titan.data.sampler.gloo_peers import GlooPeers
+from titan.data.sampler.peers import T
+from titan.data.sampler.stream import Stream
+from titan.data.tokenizers.load import load_tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.files import write_atomically
 
 RECORD_CHARACTERS = 2200
 SEQ_LEN = 8192
 SHARDS = 8
 # One rank runs at a time. Hundreds of threads that wait for the interpreter lock burn CPU time, as no real rank does.
-TURN = threading.Lock()
+RUNNING = threading.Lock()
 
 
 def write_shards(folder: Path, megabytes: int) -> None:
-    """The builtin text, repeated. All shards are the same file."""
+    """Writes shards of the builtin text, repeated. They are all links to one file."""
     text = "".join(builtin_documents("train"))
     records = [text[start : start + RECORD_CHARACTERS] for start in range(0, len(text), RECORD_CHARACTERS)]
     lines = [json.dumps({"text": each, "timestamp": "2019-04-25T12:57:54Z", "url": "u" * 60}) for each in records]
@@ -55,19 +56,20 @@ def write_shards(folder: Path, megabytes: int) -> None:
 
 @contextmanager
 def waiting() -> Iterator[None]:
-    TURN.release()
+    RUNNING.release()
     try:
         yield
     finally:
-        TURN.acquire()
+        RUNNING.acquire()
 
 
 class CountingTokenizer:
-    """Tokenizes for all ranks on one thread. A thread each would share, and thrash, the library's caches."""
+    """Tokenizes for all ranks in one thread, and counts its time. Many threads would thrash the library's caches."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.bos_id, self.eos_id, self.tokens = tokenizer.bos_id, tokenizer.eos_id, 0
         self.adds_bos = self.adds_eos = True
+        self.plain_text_markers, self.decode = tokenizer.plain_text_markers, tokenizer.decode
         self._tokenizer, self._thread, self.seconds = tokenizer, ThreadPoolExecutor(1), 0.0
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -82,7 +84,7 @@ class CountingTokenizer:
 
 
 class QueuePeers(GlooPeers):
-    """Hundreds of gloo endpoints in one process would spend more time polling than the ranks spend working."""
+    """Passes messages through queues. Hundreds of gloo endpoints in one process would mostly spend time polling."""
 
     def __init__(self, rank: int, size: int, wires: dict[tuple[int, int], SimpleQueue]) -> None:
         self.rank, self.size, self._wires = rank, size, wires
@@ -98,14 +100,14 @@ class QueuePeers(GlooPeers):
         self.messages, self.bytes = self.messages + 1, self.bytes + len(data)
         return data
 
-    def swap(self, outgoing: Mapping[int, np.ndarray], incoming: Mapping[int, np.ndarray]) -> None:
+    def exchange(self, outgoing: Mapping[int, np.ndarray], incoming: Mapping[int, np.ndarray]) -> None:
         for rank, data in outgoing.items():
             self._send(data.tobytes(), rank)
         for rank, into in incoming.items():
             into[:] = np.frombuffer(self._receive(rank), into.dtype)
 
     def broadcast(self, value: T, root: int) -> T:
-        """Down a binary tree, the size and then the content."""
+        """Sends the size and then the content down a binary tree."""
         place, data = (self.rank - root) % self.size, pickle.dumps(value)
         for message in (bytes(8), data):
             data = self._receive(((place - 1) // 2 + root) % self.size) if place else message
@@ -115,28 +117,28 @@ class QueuePeers(GlooPeers):
 
 
 def measure(dataset: HubDataset, tokenizer: Tokenizer, ranks: int, rows: int, steps: int) -> dict[str, float]:
-    """After a first step, which opens a shard."""
+    """Returns a rank's costs for a million tokens. The first step, which opens a shard, is not measured."""
     wires, counting, clock = {}, CountingTokenizer(tokenizer), []
-    team = [QueuePeers(rank, ranks, wires) for rank in range(ranks)]
+    all_peers = [QueuePeers(rank, ranks, wires) for rank in range(ranks)]
     together = threading.Barrier(ranks, lambda: clock.append((time.process_time(), counting.tokens, counting.seconds)))
 
     def work(rank: int) -> float:
-        stream = Stream(dataset, counting).shuffled(SEQ_LEN, 0, team[rank])
+        stream = Stream(dataset, counting).sampler(SEQ_LEN, 0, all_peers[rank])
         for step in range(steps + 1):
             firsts = [(step * ranks + each) * rows for each in range(ranks)]
             stream.fetch(firsts, [first + rows for first in firsts])
             for row in range(rows):
                 stream.row(firsts[rank] + row)
-            stream.bookmark((step + 1) * ranks * rows)
+            stream.state_after((step + 1) * ranks * rows)
             if step == 0:
                 with waiting():
                     together.wait()
-                team[rank].messages = team[rank].bytes = 0
+                all_peers[rank].messages = all_peers[rank].bytes = 0
                 began = time.thread_time()
         return time.thread_time() - began
 
     def work_in_turn(rank: int) -> float:
-        with TURN:
+        with RUNNING:
             seconds = work(rank)
         together.wait()
         return seconds
@@ -153,8 +155,8 @@ def measure(dataset: HubDataset, tokenizer: Tokenizer, ranks: int, rows: int, st
         "tokenizing": tokenizing_s / ranks / millions,
         "rest_median": statistics.median(seconds) / millions,
         "rest_busiest": max(seconds) / millions,
-        "messages": statistics.mean(peers.messages for peers in team) / millions,
-        "megabytes": statistics.mean(peers.bytes for peers in team) / millions / 1e6,
+        "messages": statistics.mean(peers.messages for peers in all_peers) / millions,
+        "megabytes": statistics.mean(peers.bytes for peers in all_peers) / millions / 1e6,
         "made_over_taken": millions * 1e6 / (steps * rows * SEQ_LEN),
     }
 

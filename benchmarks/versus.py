@@ -37,7 +37,7 @@ CONVERSATIONS_NAME, CONVERSATIONS = "conversations.jsonl", 2000
 
 
 def cpu_duels(config: str) -> list[list[Case]]:
-    # Each of two ranks has half the activations and half the logits, so it recomputes nothing, in half the chunks.
+    # Each of two ranks has half the activations and logits, so it needs no checkpointing and half the loss chunks.
     halved = {
         "activation_checkpoint.mode": "none",
         "training.loss_chunks": BenchJob(config, {}).check().training.loss_chunks // 2,
@@ -127,7 +127,7 @@ USUAL_CASES = {"cpu_chat": ["titan", "TRL packed compiled plain loss"]}
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
-    """The arguments, and the chosen cases of each layout."""
+    """Returns the arguments, and the chosen cases of each layout."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--out", type=Path, required=True)
@@ -161,7 +161,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:
 
 
 def play(args: argparse.Namespace, cases: list[Case]) -> Iterator[tuple[Case, Path, Path, RunRecord]]:
-    """One round of one layout: each case with its folder, its record's path and its record."""
+    """Runs one round of one layout. Yields each case with its folder, its record's path and its record."""
     python = args.peer_python or str(PEERS / "venv/bin/python")
     homes = [args.out / slug(case.name) for case in cases]
     folders = [home / f"{len(list(home.glob('*'))) + 1:02}" for home in homes]

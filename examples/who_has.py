@@ -1,4 +1,4 @@
-"""Seeded questions with a fixed form of answer, which a base model does not have and a short fine-tuning teaches."""
+"""Generates questions with a fixed form of answer, which a base model does not use and a short fine-tuning teaches."""
 
 import random
 import re
@@ -20,7 +20,7 @@ class Exchange(NamedTuple):
 
 
 def exchanges(seed: int) -> Iterator[Exchange]:
-    """No question comes twice."""
+    """Yields questions with their answers. No question comes twice."""
     draw, asked = random.Random(seed), set()
     while True:
         owners = list(zip(draw.sample(PEOPLE, 3), draw.sample(THINGS, 3), strict=True))[: draw.randint(2, 3)]

@@ -1,4 +1,4 @@
-"""Measures how often compare, history, bisect and tune are right. docs/statistics.md holds the figures.
+"""Measures how often compare, history, bisect and tune are right. docs/performance.md holds the figures.
 
 python scripts/check_method.py simulate [--trials 2000]   seeded simulations of the real code paths
 python scripts/check_method.py gates [--trials 2000]      how often --fail-on worse passes an unchanged build
@@ -24,7 +24,6 @@ from titan.bench.interleave import compare_until_decided
 from titan.bench.job import BenchJob
 from titan.bench.measure import measure_job
 from titan.bench.sweep import load_sweep
-from titan.bench.tune.race import race
 from titan.results.changes import MIN_CHANGE, find_changes
 from titan.results.compare import Comparison, Rules, compare
 from titan.results.groups import group_launches
@@ -32,9 +31,10 @@ from titan.results.history import Trend
 from titan.results.history_verdict import judge_trends
 from titan.results.loss import loss_gap
 from titan.results.read import THROUGHPUT, TORCHBENCH, Launch, Results, load_results
-from titan.results.tuning import Entry, Sample
 from titan.spec.layout import Layout
 from titan.spec.record import RunRecord
+from titan.tune.results import Entry, Sample
+from titan.tune.selection import select_winner
 
 RESULTS = Path(__file__).parents[1] / "benchmarks/results"
 NOISE = 0.02
@@ -44,20 +44,23 @@ _RECORD = RunRecord(kind=TORCHBENCH, status="ok")
 
 
 def noise(rng: Generator, shape: Any, outliers: float = 0) -> np.ndarray:
-    """Lognormal, with a share of launches that are 1.1 to 1.6 times slower."""
+    """Returns lognormal noise, with a share of launches that are 1.1 to 1.6 times slower."""
     slow = np.where(rng.random(shape) < outliers, rng.uniform(1.1, 1.6, shape), 1)
     return np.exp(rng.normal(0, NOISE, shape)) * slow
 
 
 def launches(rng: Generator, count: int, slowdown: float, outliers: float) -> Results:
-    """Only the first metric is slowed."""
+    """Returns simulated results in which only the first metric is slowed."""
     times = noise(rng, (count, len(METRICS)), outliers)
     times[:, 0] *= 1 + slowdown
     return Results([Launch(Path(), _RECORD, dict(zip(METRICS, row, strict=True))) for row in times.tolist()])
 
 
 def comparison_rate(trials: int, repeats: int | None, slowdown: float = 0, outliers: float = 0) -> float:
-    """The share with any alarm, or with a slowdown the share that finds it. No `repeats`: run until decided."""
+    """Returns the share of trials with any alarm, or with a slowdown the share that finds it.
+
+    Without `repeats`, each trial runs until it is decided.
+    """
     rng = default_rng(0)
 
     def once() -> Comparison:
@@ -73,7 +76,9 @@ def comparison_rate(trials: int, repeats: int | None, slowdown: float = 0, outli
 def advice_rates(
     trials: int, repeats: int, metrics: int, slowdown: float = 0, outliers: float = 0
 ) -> tuple[float, float, float]:
-    """Of undecided comparisons: the share that the advised launches decide, that half do, and the median advice."""
+    """Returns the share of undecided comparisons that the advised launches decide, the share that half of them decide,
+    and the median advice.
+    """
     rng, outcomes, rules = default_rng(0), [], Rules(metrics=METRICS[:metrics])
     for _ in range(trials):
         sides = [(launches(rng, repeats, slower, outliers), slower) for slower in (0, slowdown)]
@@ -91,14 +96,14 @@ def gate_passes(a: Results, b: Results) -> bool:
 
 
 def gate_rate(trials: int, repeats: int, outliers: float = 0) -> float:
-    """The share of unchanged builds that `compare --fail-on worse` passes."""
+    """Returns the share of unchanged builds that `compare --fail-on worse` passes."""
     rng = default_rng(0)
     sides = ([launches(rng, repeats, 0, outliers) for _ in "AB"] for _ in range(trials))
     return sum(gate_passes(a, b) for a, b in sides) / trials
 
 
 def recorded_cases() -> list[list[Launch]]:
-    """The cases of benchmarks/results that have five launches, without the loss curve that only the first keeps."""
+    """Returns the cases of benchmarks/results that have five launches, without their loss curves."""
     folders = sorted(folder for folder in RESULTS.iterdir() if any(folder.glob("run*.json")))
     groups = [group for folder in folders for group in group_launches(load_results(folder).launches)]
     for group in groups:
@@ -107,7 +112,7 @@ def recorded_cases() -> list[list[Launch]]:
 
 
 def recorded_gate_rate(cases: list[list[Launch]]) -> tuple[int, int]:
-    """How many splits of a case's launches into two and three pass the gate, and how many there are."""
+    """Returns how many splits of a case's launches into two and three pass the gate, and how many splits there are."""
     passes = []
     for case in cases:
         for chosen in (chosen for size in (2, 3) for chosen in combinations(range(len(case)), size)):
@@ -156,7 +161,7 @@ def history(rng: Generator, kind: str, points: int = 50) -> np.ndarray:
 
 
 def history_rates(trials: int, kind: str, shift: float = 0) -> tuple[float, float]:
-    """The share that alerts (with a shift: finds it within 3 points), and the share that is called flapping."""
+    """Returns the share of series that alert (with a shift: within 3 points of it), and the share called flapping."""
     rng, outcomes = default_rng(0), []
     for _ in range(trials):
         values, start = history(rng, kind), rng.integers(30, 41)
@@ -171,7 +176,9 @@ def history_rates(trials: int, kind: str, shift: float = 0) -> tuple[float, floa
 
 
 def bisect_rates(trials: int, slowdown: float, outliers: float = 0) -> tuple[float, float, float]:
-    """Among 64 commits: the share that confirms the culprit, the share that confirms another, and the launches."""
+    """Bisects 64 commits. Returns the share that confirms the culprit, the share that confirms another, and the
+    launches.
+    """
     rng, outcomes = default_rng(0), []
     for _ in range(trials):
         culprit, calls = rng.integers(1, 65), []
@@ -188,9 +195,10 @@ def bisect_rates(trials: int, slowdown: float, outliers: float = 0) -> tuple[flo
 
 
 def tune_rates(trials: int, gain: float, spread: float = 0.05) -> tuple[float, float, float]:
-    """Eight challengers, one of them `gain` faster than the rest and the current settings.
+    """Simulates eight candidates, one of which is `gain` faster than the rest and than the current settings.
 
-    The share that claims a gain, the share whose interval holds the finalist's true one, and measured over true.
+    Returns the share that claims a gain, the share whose interval holds the finalist's true gain, and the measured gain
+    over the true one.
     """
     rng, outcomes, layout = default_rng(0), [], Layout(1, 1, 1, 1, 1, 1, 1, 1)
 
@@ -200,7 +208,7 @@ def tune_rates(trials: int, gain: float, spread: float = 0.05) -> tuple[float, f
 
     for _ in range(trials):
         current, *others = (Entry(str(n), {"speed": 1 + gain * (n == 4)}, layout, "none") for n in range(9))
-        tuning = race(current, others, len(others), measure, max_repeats=8)
+        tuning = select_winner(current, others, len(others), measure, max_repeats=8)
         assert tuning.finalist and tuning.gain and tuning.gain.interval
         (low, high), true = tuning.gain.interval, tuning.finalist.settings["speed"]
         outcomes.append((tuning.winner is not current, low <= true <= high, tuning.gain.value / true))
@@ -256,7 +264,7 @@ def titan(folder: Path, *arguments: str) -> Any:
 
 
 def plant_slowdown(repository: Path) -> str:
-    """Sixteen commits of a busy loop. The twelfth makes it 40% longer, and the ninth does not run."""
+    """Makes sixteen commits of a busy loop. The twelfth makes it 40% longer, and the ninth does not run."""
 
     def git(*arguments: str) -> str:
         identity = ["-c", "user.name=trial", "-c", "user.email=trial@example.org", "-c", "commit.gpgsign=false"]
@@ -316,7 +324,9 @@ def curve_name(settings: dict[str, Any]) -> str:
 
 
 def loss(out: Path) -> int:
-    """On the model of the sweep `loss_curves`. Runs that `out` already holds are not repeated."""
+    """Measures loss differences on the model of the sweep `loss_curves`. Runs that are already in `out` are not
+    repeated.
+    """
     base, wrong = load_sweep("loss_curves", {}, {"metrics.log_freq": 1})[1][0].job, 0
 
     def trained(settings: dict[str, Any]) -> RunRecord:

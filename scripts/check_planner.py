@@ -1,4 +1,4 @@
-"""Measures what the planner predicts, and writes it to benchmarks/planner/ for docs/planner-accuracy.md.
+"""Measures what the planner predicts, and writes it to benchmarks/planner/ for docs/performance.md.
 
     python scripts/check_planner.py small       tensor memory of small jobs on real gloo ranks
     python scripts/check_planner.py inductor    the allocator's own peak for compiled jobs
@@ -74,7 +74,7 @@ CHOOSING = cpu_job(352, 4, 960, 5120, 256, 2, training__global_batch_size=4)
 
 
 def interleaved_times(world: World, cases: list[Case]) -> list[list[float]]:
-    """Each case's step times. The cases take turns, so that a drifting machine favours none."""
+    """Returns each case's step times. The cases take turns, so that a drifting machine favours none."""
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // world.size))
     use_allocator("auto")
     trainers = [build_trainer(load_config(None, case), world) for case in cases]
@@ -82,10 +82,10 @@ def interleaved_times(world: World, cases: list[Case]) -> list[list[float]]:
     for round_number in range(-WARMUP, ROUNDS):
         for trainer, own in list(zip(trainers, times, strict=True))[:: 1 if round_number % 2 else -1]:
             batch = next(trainer.loader)
-            world.largest(0)
+            world.barrier()
             began = time.perf_counter()
             trainer.train_step(batch)
-            world.largest(0)
+            world.barrier()
             own += [round(time.perf_counter() - began, 4)] * (round_number >= 0)
     for trainer in trainers:
         trainer.loader.close()
@@ -106,7 +106,7 @@ def shapes() -> list[Case]:
 
 
 def choices() -> list[Case]:
-    """The planner's first three, and its best of every other layout."""
+    """Returns the planner's three best candidates, and its best of every other layout."""
     config = load_config(None, CHOOSING)
     ranked = Search(config, flavor_shape(config.model), cpu_cluster(), 2).best(100)
     layouts = [(one.prediction.job.layout.describe(), one.prediction.job.schedule) for one in ranked]
@@ -127,7 +127,7 @@ def small() -> list[Case]:
 
 
 def allocator_peak(world: World, settings: Case) -> int:
-    """As the profiler sees the CPU's allocator, which inductor's kernels use too."""
+    """Returns the CPU allocator's peak bytes as the profiler sees them. That includes inductor's kernels."""
     trainer = build_trainer(load_config(None, settings), world)
     batch = next(trainer.loader)
     trainer.train_step(batch)
@@ -160,7 +160,7 @@ def large() -> list[Case]:
 
 
 def copy_calibration(source: Path) -> None:
-    """Of each case, the launch with the median speed."""
+    """Copies the launch with the median speed of each case."""
     cases: dict[str, list[RunRecord]] = {}
     for record in read_measurements(source):
         cases.setdefault(f"run-{slug(case_of(record))}" if record.kind == "train" else "machine", []).append(record)

@@ -3,7 +3,7 @@
     python scripts/check_word_models.py wikitext-2/valid.txt wikitext-2/test.txt --out outputs/words
 
 The unigram model is counted here from the files, without titan's tokenizer. Memory is the trainer's resident
-size, read from outside ten times a second. docs/word-models.md holds the figures.
+size, read from outside ten times a second. docs/performance.md holds the figures.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def words(path: Path) -> list[str]:
 
 
 def unigram_perplexity(training: list[str], held_out: list[str], vocab_size: int) -> float:
-    """Over the models' own vocabulary. <unk> counts at least once, so that no probability is zero."""
+    """Returns the perplexity over the models' own vocabulary. <unk> counts at least once, so no probability is zero."""
     counts = Counter(training)
     ranked = sorted(counts.keys() - {"<unk>", "<eos>"}, key=lambda word: (-counts[word], word))
     known = {word: counts[word] for word in ("<eos>", *ranked[: vocab_size - 2])}
@@ -41,7 +41,7 @@ def unigram_perplexity(training: list[str], held_out: list[str], vocab_size: int
 
 
 def train(preset: str, training: Path, held_out: Path, folder: Path) -> dict[int, int]:
-    """The largest resident size seen in each log window, by the window's number."""
+    """Trains a preset, and returns the largest resident size seen in each log window, by the window's number."""
     settings = {
         "job.dump_folder": folder,
         "job.device": "cpu",

@@ -70,7 +70,7 @@ create_environment() {
 # Installs the release of TorchRec that goes with $python's torch, which stays as it is: the CPU build without a GPU.
 install_torchrec() {
     local found version gpu release pip pins=()
-    found=$("$python" -c 'import torch; from titan.spec.torchrec import release_for
+    found=$("$python" -c 'import torch; from titan.micro.torchrec_install import release_for
 print(torch.__version__, torch.cuda.is_available(), release_for(torch.__version__))') || return
     read -r version gpu release <<<"$found"
     if grep -qx "torch==${version%+*}" "$titan_root/constraints.txt"; then

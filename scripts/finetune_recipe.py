@@ -24,8 +24,9 @@ import transformers
 
 from examples.who_has import FORM, Exchange, exchanges
 from titan.cli.arguments import at_least, parse_with_overrides
+from titan.runtime.build_cache import cache_folder
 from titan.spec.errors import InputError, TitanError
-from titan.spec.files import cache_folder, write_atomically
+from titan.spec.files import write_atomically
 from titan.spec.load import load_config
 from titan.spec.overrides import override_words
 from titan.spec.record import RECORD_NAME, read_record
@@ -56,7 +57,7 @@ def write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
 
 
 def write_data(out: Path, conversations: int) -> list[Exchange]:
-    """Every third conversation has two exchanges. Returns the questions that none of them asks."""
+    """Writes the conversations, every third with two exchanges. Returns the questions that none of them asks."""
     source = exchanges(seed=0)
     unseen = list(islice(source, QUESTIONS))
     write_lines(out / "questions.jsonl", (one._asdict() for one in unseen))
@@ -66,7 +67,10 @@ def write_data(out: Path, conversations: int) -> list[Exchange]:
 
 
 def ask(export: Path, unseen: Sequence[Exchange]) -> list[dict[str, Any]]:
-    """With the export's own template and generation config. Only a limit on the length is added."""
+    """Generates answers with the export's own chat template and generation config.
+
+    It adds only a limit on the length.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(export)
     model = transformers.AutoModelForCausalLM.from_pretrained(export, dtype="float32")
     answers = []
@@ -81,7 +85,9 @@ def ask(export: Path, unseen: Sequence[Exchange]) -> list[dict[str, Any]]:
 
 
 def install_lm_eval() -> Path:
-    """Into an environment of its own, with the versions of torch and transformers that titan is tested on."""
+    """Installs lm-eval into its own environment, with the versions of torch and transformers that titan
+    is tested on.
+    """
     home = cache_folder() / "lm-eval"
     if not (home / "bin/pip").exists():
         run(sys.executable, "-m", "venv", home)
@@ -90,7 +96,9 @@ def install_lm_eval() -> Path:
 
 
 def score(lm_eval: Path, out: Path, name: str, model: str) -> float:
-    """The share of exact answers. The base model has no chat template, so both models get the export's tokenizer."""
+    """Returns the share of exact answers. The base model has no chat template, so both models get the export's
+    tokenizer.
+    """
     words = ["--model=hf", f"--model_args=pretrained={model},tokenizer=export,dtype=float32", "--apply_chat_template"]
     words += [f"--include_path={ROOT / 'examples/tasks'}", f"--tasks={TASK}", "--device=cpu", "--batch_size=16"]
     run(lm_eval, "run", *words, f"--output_path=lm-eval/{name}", "--log_samples", folder=out, variables=OFFLINE)

@@ -4,9 +4,9 @@
 #     core     (default) one GPU: the GPU tests, the 1B preset, and the 8B preset as one of 8 simulated ranks
 #     versus   one GPU: the 1B preset beside torchtitan 0.2.2 and transformers, which the environment must hold
 #     float8   one GPU: the 3B model in float8 and in bfloat16
-#     qualify  all GPUs of the node: `titan qualify` as it comes
+#     qualify  all GPUs of the node: `titan qualify` with its defaults
 #     multi    2 to 8 GPUs: the layouts against one process, async TP, float8, a save and a resume, and on 8 the 8B job
-#     experts  one GPU: an expert model, a window, and Qwen3-30B-A3B as one of 8 simulated ranks; with more GPUs also
+#     experts  one GPU: MoE, a sliding window, and Qwen3-30B-A3B as one of 8 simulated ranks; with more GPUs also
 #              expert parallelism, and on 8 NVIDIA's published case
 #     chat     one GPU: the 1B preset on synthetic conversations
 #   --rehearse runs the same lines on the CPU with narrowed shapes, and lists what that leaves unchecked.
@@ -28,7 +28,7 @@ folder=${words[0]} part=${words[1]:-core}
     refuse "unknown part $part; use core, versus, float8, qualify, multi, experts or chat"
 use_environment dev
 
-# What sets a rehearsal apart. A job's overrides end with `on_device`, so that it has the last word.
+# The settings that differ in a rehearsal. `on_device` comes last among a job's overrides, so that it wins.
 if $rehearse; then
     export CUDA_VISIBLE_DEVICES=""
     gpus=8 ranks=2 repeats=1 steps=4 test_workers=2
@@ -66,7 +66,7 @@ train() {
         "${bfloat16[@]}" "${@:2}" "${on_device[@]}"
 }
 
-# A job: a small model against one plain process, then a few steps at full size.
+# Verifies a small model against one plain process, then trains a few steps at full size.
 verify_and_train() {
     local job=(--training.local_batch_size 2 --training.global_batch_size -1 --training.default_accumulation 1
         "${backend[@]}" "${@:2}")
@@ -96,7 +96,7 @@ core)
     not_on_cpu "the tests' assertions about pinned memory, offloading, memory snapshots and waits for the GPU"
     # The tests spend their time compiling, so they gain from running side by side.
     workers=$("$python" -c "import importlib.util as u; print('-n $test_workers' if u.find_spec('xdist') else '')")
-    OMP_NUM_THREADS=1 check tests run_tests gpu $workers
+    OMP_NUM_THREADS=1 check tests run_tests gpu --thorough $workers
     check llama_1b train llama_1b --config llama_1b --training.seq_len 4096 --training.global_batch_size 64 \
         --training.steps 6 --profiling.enable_profiling --profiling.profile_freq 6
     check llama_8b train llama_8b --config llama_8b --training.seq_len 8192 --training.global_batch_size 128 \

@@ -21,7 +21,7 @@ for origin in wheel/*.whl "git+file://$root"; do
     venv/bin/titan train "${own[@]}" --nproc 1 --training.steps 5 2>&1 | grep "resuming from"
     venv/bin/titan bench cpu_quick --out sweep --dry-run >/dev/null
     venv/bin/titan slurm | bash -n
-    (venv/bin/titan qualify --out qualified --marks h100 --job.device cpu || true) 2>&1 | grep "holds marks for H100"
+    (venv/bin/titan qualify --out qualified --marks h100 --job.device cpu || true) 2>&1 | grep "holds thresholds for H100"
     venv/bin/titan qualify --out qualified --only layout || [ $? = 3 ]  # it judges no rate
     grep -q "has the gradients and losses of one plain process" qualified/report.html
     venv/bin/pip uninstall --quiet --yes titan-bench

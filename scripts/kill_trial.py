@@ -42,13 +42,13 @@ class Job:
             sys.exit(f"the job failed with exit code {code}:\n{self.log.read_text()}")
 
     def losses(self) -> list[tuple[int, float]]:
-        """Of all launches, so a step that was repeated appears more than once."""
+        """Returns the losses of all launches, so a step that was repeated appears more than once."""
         texts = [file.read_text() for file in self.folder.glob("runs/*/metrics.jsonl")]
         rows = [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
         return [(row["step"], row["loss"]) for row in rows]
 
     def is_saving(self) -> bool:
-        """Or deleting an old checkpoint, which is the last part of a save."""
+        """Whether a checkpoint is being written, or an old one deleted, which is the last part of a save."""
         return any(self.folder.glob("checkpoint/.step-*.partial"))
 
     def tensor_checksums(self) -> dict[str, list[int | str]]:

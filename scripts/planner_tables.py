@@ -10,14 +10,14 @@ from typing import Any
 from scripts.count_tables import JOBS, counts
 from titan.plan.calibrate import Observation, calibrate
 from titan.plan.cluster import Cluster, Constants
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.plan.job import PlannedJob, describe_job
 from titan.plan.memory import rank_memory
 from titan.plan.predict import Prediction, predict
 from titan.plan.records import calibrated_cluster
 from titan.plan.search import Search
 from titan.report.document import Block, Paragraph, Table
-from titan.report.plan import layout_text, recomputation_text
+from titan.report.plan import checkpointing_text, layout_text
 from titan.spec.hardware import GIB
 from titan.spec.load import flatten, load_config
 from titan.spec.model import flavor_shape
@@ -45,11 +45,11 @@ def job_of(row: Row) -> PlannedJob:
 
 
 def cpu_cluster() -> Cluster:
-    return calibrated_cluster(None, ByHand(), [DATA / "calibration"])
+    return calibrated_cluster(None, ManualSpecs(), [DATA / "calibration"])
 
 
 def scaling() -> list[Block]:
-    cluster, rows = describe_cluster("h100", ByHand()), []
+    cluster, rows = describe_cluster("h100", ManualSpecs()), []
     for model in ("8B", "70B", "405B"):
         for gpus in (8, 64, 1024, 16384):
             batch = max(512, gpus // 8)
@@ -63,7 +63,7 @@ def scaling() -> list[Block]:
 
 def _figures(one: Prediction) -> list[str]:
     speed = [f"{one.tokens_per_s_per_device:,.0f}", f"{one.mfu():.0%}", f"{one.peak_memory_bytes / GIB:.0f}"]
-    return [layout_text(one), recomputation_text(one), *speed]
+    return [layout_text(one), checkpointing_text(one), *speed]
 
 
 def memory_error(row: Row) -> float:
@@ -90,7 +90,7 @@ def tensor_memory() -> list[Block]:
 
 def stand_in_errors() -> list[tuple[Row, float, float]]:
     """Each of titan's counted steps, with the errors of its predicted tensors and of its predicted reserved memory."""
-    cluster, found = describe_cluster("h100", ByHand()), []
+    cluster, found = describe_cluster("h100", ManualSpecs()), []
     for row in (one for one in counts() if one["trainer"] == "titan"):
         one = predict(job_of(row), cluster)
         errors = one.memory.tensors / row["allocated_bytes"] - 1, one.peak_memory_bytes / row["reserved_bytes"] - 1
@@ -106,7 +106,7 @@ def stand_in_memory() -> list[Block]:
     return [Table(["Job", "Allocated GiB", "Error", "Reserved GiB", "Error"], rows)]
 
 
-def _without_expandable_segments(device: str, hand: ByHand) -> Cluster:
+def _without_expandable_segments(device: str, hand: ManualSpecs) -> Cluster:
     return replace(describe_cluster(device, hand), constants=Constants())
 
 
@@ -119,7 +119,7 @@ def published_errors() -> list[Row]:
             job = job_of(row | {"settings": group["settings"] | flatten(row.get("settings", {}))})
             seconds = job.layout.tokens_per_step / row["ranks"] / row["tokens_per_s"]
             observations.append(Observation(job, seconds, row.get("memory_gib", 0) * GIB))
-            clusters.append(_without_expandable_segments(group["device"], ByHand(**group.get("by_hand", {}))))
+            clusters.append(_without_expandable_segments(group["device"], ManualSpecs(**group.get("by_hand", {}))))
         others = leave_one_out(clusters[0], observations) if len(observations) > 1 else [None]
         for row, one, without in zip(group["rows"], observations, others, strict=True):
             default = one.prediction(clusters[0])
@@ -151,7 +151,7 @@ def published() -> list[Block]:
 
 
 def published_experts() -> list[Block]:
-    cluster, rows = describe_cluster("h100", ByHand()), []
+    cluster, rows = describe_cluster("h100", ManualSpecs()), []
     for row in read_toml(DATA / "published_experts.toml")["rows"]:
         one = predict(job_of(row), cluster)
         speed, theirs = one.tokens_per_s_per_device, row["tokens_per_s"]
@@ -161,7 +161,7 @@ def published_experts() -> list[Block]:
 
 
 def one_h100() -> list[Block]:
-    cluster, rows = _without_expandable_segments("h100", ByHand()), []
+    cluster, rows = _without_expandable_segments("h100", ManualSpecs()), []
     for row in measured("h100"):
         one = predict(job_of(row), cluster)
         speed, gib = one.tokens_per_s_per_device, one.peak_memory_bytes / GIB
@@ -192,7 +192,7 @@ def cpu_times() -> list[Block]:
         [
             row["name"],
             layout_text(one := predict(job_of(row), cluster)),
-            recomputation_text(one),
+            checkpointing_text(one),
             f"{ratio:.2f}",
             f"{predicted:.2f}",
         ]

@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.qualify import broken
 
 TRIALS = {"slow-rank": 10, "slow-link": 10, "flipped-bit": 10, "healthy": 20, "busy": 20}
-# A small model and a short burn-in, which leave noise more say than the defaults do.
+# A small model and a short burn-in, which are noisier than the defaults.
 SMALL = [
     "--job.device=cpu",
     "--model.n_layers=2",
@@ -32,7 +32,7 @@ SMALL = [
 
 
 def trial(kind: str, seed: int, folder: Path) -> tuple[str, list[int], dict[str, Any]]:
-    """What was planted, the ranks that it was planted in, and what titan said."""
+    """Runs one trial. Returns the injected fault, the ranks that it was injected into, and titan's result."""
     chance, words, variables = random.Random(f"{kind} {seed}"), [*SMALL, "--nproc=2"], {}
     planted, ranks = "nothing", [chance.randrange(2)] if kind in ("slow-rank", "flipped-bit") else []
     if kind == "slow-link":  # among two ranks, a link has no peer
@@ -86,7 +86,7 @@ def main() -> int:
                     f"({', '.join(off)}) in {time.monotonic() - began:.0f} s",
                     flush=True,
                 )
-            print(f"{kind}: {count} trials, {dict(verdicts)}" + f", named in {named}" * bool(ranks), flush=True)
+            print(f"{kind}: {count} trials, {dict(verdicts)}" + (f", named in {named}" if ranks else ""), flush=True)
             if ranks:
                 is_good &= named >= 0.9 * count
             else:

@@ -21,10 +21,10 @@ STEPS = 3  # the first compiles, and the allocator settles in the second
 
 
 def gpu_presets() -> dict[str, int]:
-    """Each preset that is made for GPUs, and for how many."""
+    """Returns the presets that are made for GPUs, each with its number of GPUs."""
     presets = {}
     for path in sorted((ROOT / "train_configs").glob("*.toml")):
-        if stated := re.match(r"# For (\d+) GPUs?\b", path.read_text()):
+        if stated := re.match(r"# For (\d+)(?: or more)? GPUs?\b", path.read_text()):
             presets[path.stem] = int(stated[1])
     return presets
 
@@ -46,7 +46,7 @@ def offline_overrides(preset: str) -> dict[str, Any]:
 
 
 def run_preset(preset: str, ranks: int, card: str, out: Path) -> tuple[bool, str]:
-    """Whether it ended well, and the cells of its row."""
+    """Runs a preset. Returns whether it succeeded, and its row of the table."""
     folder = out / f"{preset}-{card}"
     folder.mkdir(parents=True, exist_ok=True)
     earlier = set(folder.glob("runs/*/run.json"))

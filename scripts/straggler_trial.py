@@ -26,7 +26,7 @@ JOB |= {"comm.train_timeout_seconds": 30}
 
 
 def draw_trials(options: argparse.Namespace) -> list[Trial]:
-    """Faults and layouts take turns, so that a short series has each of them."""
+    """Returns trials that cycle through the faults and layouts, so that a short series has each of them."""
     draw, trials = random.Random(options.seed), []
     layouts = draw.sample(options.layouts, len(options.layouts))
     for number in range(options.slowed + options.healthy):

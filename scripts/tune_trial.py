@@ -1,4 +1,4 @@
-"""Seeded trials of `titan tune` on real ranks: each plants a waste in a small job, and tune must remove it.
+"""Seeded trials of `titan tune` on real ranks: each gives a small job a wasteful setting, which tune must remove.
 
 python scripts/tune_trial.py [--trials 3] [--seed 0] [--nproc 2] [--out DIR]
 
@@ -21,11 +21,11 @@ from titan.spec.config import JobConfig
 from titan.spec.load import build_config, load_config
 from titan.spec.toml import as_toml
 
-ROWS = 32  # of a step
-# What is planted, and whether a job is rid of it.
+ROWS = 32  # sequences in a step
+# Each wasteful setting, and a function that says whether a job is free of it.
 WASTES: dict[str, tuple[dict[str, Any], Callable[[JobConfig], bool]]] = {
     "a local batch of 1": ({"training.local_batch_size": 1}, lambda job: job.training.local_batch_size > 1),
-    "full recomputation": (
+    "full activation checkpointing": (
         {"activation_checkpoint.mode": "full"},
         lambda job: job.activation_checkpoint.mode != "full",
     ),

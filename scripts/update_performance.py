@@ -8,10 +8,14 @@ The folder NAME fills the lines between `<!-- results: NAME -->` and `<!-- end -
 block.toml holds `sections` (of a report, or `settings`), and `baselines` and `hidden` (cases, or patterns for them).
 A block that begins with `<!-- predicted: NAME -->` is computed by that function of scripts/planner_tables.py, and
 one with `<!-- counted: NAME -->` by that of scripts/count_tables.py.
+
+A block says so if its records come from a commit that is not in this repository. A shallow clone or a copy without git
+cannot tell, so there the pages keep what they say about each commit.
 """
 
 import argparse
 import re
+import subprocess
 import sys
 from collections import defaultdict
 from contextlib import chdir
@@ -23,7 +27,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from scripts.count_tables import COUNTED_BLOCKS
 from scripts.planner_tables import BLOCKS
 from titan.bench.runner import slug
-from titan.report import machine as machine_report
+from titan.qualify.report import machine_tables as machine_report
+from titan.qualify.report.sections import cluster_section
 from titan.report import runs as report
 from titan.report.document import Block, Code, Paragraph, Table, to_markdown
 from titan.report.plots import Plot, draw_svg
@@ -39,10 +44,11 @@ MARKED = re.compile(r"^<!-- results: (\S+) -->\n(?:(?!<!-- results: ).*\n)*?<!--
 COMPUTED = re.compile(r"^<!-- (predicted|counted): (\S+) -->\n(?:.*\n)*?<!-- end -->$", re.MULTILINE)
 DEFAULT_SECTIONS = [name for name in report.SECTIONS if name != "loss"]
 PLOTS = "plots"
+NOT_HERE = "is not in this repository, so these figures cannot be traced to their code."
 
 
 def ratios(found: report.Report) -> list[Block]:
-    """The report's ratios, with a row a pair of cases and a column a metric."""
+    """Returns the report's ratios, with one row for each pair of cases and one column for each metric."""
     pairs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     rows = [row for block in report.ratios_table(found) if isinstance(block, Table) for row in block.rows]
     for case, baseline, metric, ratio, interval, verdict, *_ in rows:
@@ -59,7 +65,7 @@ def ratios(found: report.Report) -> list[Block]:
 
 
 def settings(found: report.Report) -> list[Block]:
-    """What each trainer ran, as far as it decides speed and memory."""
+    """Returns a table of each trainer's settings that affect speed and memory."""
     titles = {
         "recomputation": "Activation checkpointing",
         "loss_chunks": "Loss chunks",
@@ -82,6 +88,35 @@ def hardware(found: report.Report) -> Paragraph:
     return Paragraph(f"Measured on {device} with PyTorch {torch}, at commit {commit[:12]}.")
 
 
+def git(*words: str) -> str | None:
+    """Returns what a git command prints, or None if it fails."""
+    try:
+        done = subprocess.run(["git", *words], capture_output=True, text=True, check=False)
+    except FileNotFoundError:
+        return None
+    return done.stdout if done.returncode == 0 else None
+
+
+def has_full_history() -> bool:
+    """Whether the working folder is the root of a repository that is not a shallow clone."""
+    return Path(".git").exists() and git("rev-parse", "--is-shallow-repository") == "false\n"
+
+
+def commit_notes(found: report.Report, published: str) -> list[Block]:
+    """Returns a note for each commit of the records that is not in this repository. `published` is the pages' text."""
+    commits = {launch.record.environment.get("git_commit") for group in found.groups for launch in group.launches}
+    notes = []
+    for commit in sorted(commits, key=str):
+        if not commit:
+            notes.append("Some of these records name no commit, so their figures cannot be traced to their code.")
+            continue
+        note = f"Commit {commit[:12]} {NOT_HERE}"
+        is_missing = git("cat-file", "-e", f"{commit}^{{commit}}") is None if has_full_history() else note in published
+        if is_missing:
+            notes.append(note)
+    return [Paragraph(note) for note in notes]
+
+
 SECTIONS = {name: build for name, (_, build) in report.SECTIONS.items()} | {"ratios": ratios, "settings": settings}
 
 
@@ -91,7 +126,7 @@ def read_measurement(path: Path) -> RunRecord:
     return record
 
 
-def folder_blocks(folder: Path) -> list[Block]:
+def folder_blocks(folder: Path, published: str) -> list[Block]:
     given = read_toml(folder / "block.toml") if (folder / "block.toml").exists() else {}
     sections, baselines = given.pop("sections", DEFAULT_SECTIONS), given.pop("baselines", [])
     hidden = given.pop("hidden", [])
@@ -103,15 +138,17 @@ def folder_blocks(folder: Path) -> list[Block]:
         return blocks
     found = report.load_report([folder], baselines)
     found = replace(found, groups=[group for group in found.groups if not (hidden and selected(hidden, group.label))])
+    found = replace(found, machine_section=cluster_section(found.machines))
     for name in dict.fromkeys(["problems", *sections]):
         blocks += SECTIONS[name](found)
     if "environment" not in sections:
         blocks.append(hardware(found))
+    blocks += commit_notes(found, published)
     return [replace(one, name=f"{folder.name}-{one.name}") if isinstance(one, Plot) else one for one in blocks]
 
 
 def update(write: bool) -> list[str]:
-    """The files that were stale. Paths are relative to the repository's root."""
+    """Returns the files that were stale, relative to the repository's root. With `write`, it also updates them."""
     pages, images = {page: read_text(page) for page in sorted(Path("docs").glob("*.md"))}, Path("docs", PLOTS)
     folders = {folder.name: folder for folder in sorted(Path("benchmarks/results").iterdir()) if folder.is_dir()}
     marked = [name for text in pages.values() for name in MARKED.findall(text)]
@@ -122,7 +159,7 @@ def update(write: bool) -> list[str]:
             raise InputError(f"docs/ has a block {name} without records; add its folder or remove the marker")
         if marked.count(name) > 1:
             raise InputError(f"docs/ has the block {name} more than once; keep one, and link to it")
-    content = {name: folder_blocks(folder) for name, folder in folders.items()}
+    content = {name: folder_blocks(folder, "".join(pages.values())) for name, folder in folders.items()}
 
     def fill(match: re.Match[str]) -> str:
         body = to_markdown(content[match[1]], lambda plot: f"{PLOTS}/{plot.name}.svg")

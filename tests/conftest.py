@@ -28,15 +28,19 @@ LONG_FILES = (
     "qualify/test_command.py",
     "parallel/test_traffic.py",
     "chat/test_training.py",
-    "experts/test_ranks.py",
+    "moe/test_ranks.py",
     "custom/test_layouts.py",
+    "train/test_launch.py",
+    "gpu/test_cuda.py",
+    "custom/test_commands.py",
     "checkpoint/test_interruptions.py",
     "train/test_verify.py",
+    "train/test_stragglers.py",
+    "chat/test_validate.py",
+    "parallel/test_watchdog.py",
     "micro/test_sweeps.py",
-    "gpu/test_cuda.py",
     "train/test_word_models.py",
     "plan/test_memory.py",
-    "train/test_large_presets.py",
 )
 
 
@@ -69,7 +73,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: another case contains it; runs with --thorough, or on several GPUs")
+    config.addinivalue_line(
+        "markers", "thorough: a costly variation of a default test; runs with --thorough, or on several GPUs"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

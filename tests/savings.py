@@ -25,7 +25,7 @@ def measure_once():
 
 def name_builtin_text_once():
     """Opening the builtin text hashes all of it, to find its tokens in the cache. A rank does so for its first trainer."""
-    from titan.data.tokens import preparing
+    from titan.data.store import token_cache
 
-    fingerprint_of, remembered = preparing.fingerprint_of, cache(preparing.fingerprint_of)
-    preparing.fingerprint_of = lambda *parts: (remembered if isinstance(parts[-1], tuple) else fingerprint_of)(*parts)
+    fingerprint_of, remembered = token_cache.fingerprint_of, cache(token_cache.fingerprint_of)
+    token_cache.fingerprint_of = lambda *parts: (remembered if isinstance(parts[-1], tuple) else fingerprint_of)(*parts)

@@ -1,4 +1,4 @@
-"""A distributed LLM training benchmark. `docs/python.md` lists the public names, which are imported on demand."""
+"""A distributed LLM training benchmark. `docs/commands.md` lists the public names, which are imported on demand."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

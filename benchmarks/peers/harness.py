@@ -1,4 +1,7 @@
-"""What every peer's worker shares: the job, random batches, the clock and the result. It does not import titan."""
+"""What the workers of all other trainers share: the job, random batches, the clock and the result.
+
+It does not import titan.
+"""
 
 import json
 import os
@@ -17,12 +20,12 @@ RANK = int(os.environ["RANK"])
 
 
 def read_job() -> Any:
-    """The JSON file named on the command line, with its keys as attributes."""
+    """Reads the JSON file named on the command line, and returns it with its keys as attributes."""
     return json.loads(Path(sys.argv[1]).read_text(), object_hook=lambda table: SimpleNamespace(**table))
 
 
 def random_batches(job: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Tokens and labels, [local batch, seq]. Tensor-parallel peers draw the same ones."""
+    """Yields tokens and labels, [local batch, seq]. Tensor-parallel ranks draw the same ones."""
     generator = torch.Generator().manual_seed(RANK // job.layout.tp)
     while True:
         size = (job.layout.local_batch_size, job.layout.seq_len + 1)

@@ -48,7 +48,7 @@ class TypedParam(_fsdp_param_group.FSDPParam):
 
 
 def load_on_torch_2_13(job: Any) -> None:
-    """The release is written for a later torch."""
+    """Patches torch 2.13 with what this release needs from a later torch."""
     pipelining.PipelineStageInfo = pipelining.analyze_pipeline_activation_liveness = object  # imported, never used
     _fsdp_param_group.FSDPParam = TypedParam
     cpu.load("0.4.0", job)
@@ -58,7 +58,7 @@ def load_on_torch_2_13(job: Any) -> None:
     # In float32 throughout there is no dtype to override.
     peer_fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn, **rest: fsdp.MixedPrecisionPolicy(**rest)
 
-    # Recomputation flags the storage of a dropped tensor with a call that 2.13 lacks; its null address tells as well.
+    # Its activation checkpointing marks freed storage with a call that torch 2.13 lacks. A null address shows the same.
     def is_placeholder(tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
         return storage.nbytes() > 0 and storage.data_ptr() == 0
@@ -68,7 +68,7 @@ def load_on_torch_2_13(job: Any) -> None:
 
 
 def causal_attention(seq_len: int) -> Any:
-    """Its flex and varlen attention have no backward pass on a CPU. With one document a row, the mask is the same."""
+    """Replaces flex and varlen attention, which have no CPU backward pass. The causal mask is the same."""
     from torchtitan.models.common.attention import InnerAttention
 
     class CausalAttention(InnerAttention):

@@ -1,4 +1,4 @@
-"""What torchtitan's releases need to train a job on a CPU. Nothing here changes their arithmetic."""
+"""The shim that lets torchtitan's releases train on a CPU. Nothing here changes their arithmetic."""
 
 import importlib
 import logging
@@ -70,7 +70,7 @@ def resize(model: Any, flavors: Any, shape: Any, rope: Any, **layer_options: Any
 
 
 def loss_chunks(config: Any) -> int:
-    """Of a trainer's config; 0 is the plain loss."""
+    """Returns the loss chunks of a trainer's config, or 0 for the plain loss."""
     return getattr(config.loss, "num_chunks", 0)
 
 

@@ -21,7 +21,7 @@ TOLERANCE = 1e-4
 
 
 def assistant_masks(path: str, tokenizer: Any) -> dict[tuple[int, ...], list[int]]:
-    """By each conversation's ids. They come from transformers, and not from TRL."""
+    """Returns each conversation's loss mask, by its token ids. The masks come from transformers, and not from TRL."""
     messages = [json.loads(line)["messages"] for line in Path(path).read_text().splitlines()]
     found = tokenizer.apply_chat_template(messages, return_dict=True, return_assistant_tokens_mask=True)
     return {tuple(ids): mask for ids, mask in zip(found["input_ids"], found["assistant_masks"], strict=True)}

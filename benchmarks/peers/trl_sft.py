@@ -14,7 +14,7 @@ from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
 from trl_trainer import build_trainer, conversations_in
 
 
-class Tally(transformers.TrainerCallback):
+class TokenCounter(transformers.TrainerCallback):
     def __init__(self, trainer: trl.SFTTrainer, path: Path) -> None:
         self._path, self._tokens = path, 0
         train_on = trainer.training_step
@@ -38,7 +38,7 @@ def main() -> None:
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # with these, it would wrap even one rank in DDP
         del os.environ[name]
     trainer = build_trainer(job)
-    trainer.add_callback(Tally(trainer, Path(job.folder, "metrics.jsonl")))
+    trainer.add_callback(TokenCounter(trainer, Path(job.folder, "metrics.jsonl")))
     args = trainer.args
     say_built(
         job,

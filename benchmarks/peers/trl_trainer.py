@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class PlainLossTrainer(trl.SFTTrainer):
-    """With the model's own loss. TRL has no setting that turns its chunked one off, and says to override this."""
+    """Uses the model's own loss. TRL has no setting that turns its chunked loss off, and says to override this."""
 
     def compute_loss(
         self, model: torch.nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **counts: Any
@@ -21,7 +21,7 @@ class PlainLossTrainer(trl.SFTTrainer):
 
 
 def load_tokenizer(name: str, template: str) -> transformers.PreTrainedTokenizerBase:
-    """tokenizer.json as it stands, as titan reads it. AutoTokenizer would drop SmolLM2's rule for digits."""
+    """Loads tokenizer.json unchanged, as titan does. AutoTokenizer would drop SmolLM2's rule for digits."""
     tokenizer = transformers.TokenizersBackend.from_pretrained(name)
     tokenizer.chat_template = Path(template).read_text()
     return tokenizer
@@ -77,7 +77,7 @@ def build_trainer(job: Any) -> trl.SFTTrainer:
 
 
 def conversations_in(batch: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
-    """The ids and labels of each conversation of a batch, without padding, which has no label."""
+    """Returns the ids and labels of each conversation in a batch, without the padding."""
     if "attention_mask" in batch:
         sizes = [[kept, len(row) - kept] for row in batch["attention_mask"] for kept in [int(row.sum())]]
     else:

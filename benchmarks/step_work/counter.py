@@ -1,4 +1,4 @@
-"""Counts what one training step asks of the stand-in GPU. It knows no trainer; docs/method.md has its rules."""
+"""Counts the work that one training step gives the stand-in GPU, for any trainer. docs/method.md has the rules."""
 
 import ctypes
 import math
@@ -40,7 +40,7 @@ def driver_count(name: str) -> int:
 
 
 def device_bytes(values: Any) -> int:
-    """Of the GPU's tensors among `values`. What is only repeated by a stride of zero counts once."""
+    """Returns the bytes of the GPU tensors among `values`. Elements repeated by a stride of zero count once."""
     return sum(
         one.element_size() * math.prod(size for size, step in zip(one.shape, one.stride(), strict=True) if step)
         for one in tree_leaves(values)
@@ -49,7 +49,7 @@ def device_bytes(values: Any) -> int:
 
 
 def eager_bytes(op: OpOverload, given: dict[str, Any], result: Any) -> int:
-    """What an operator reads and writes. A tensor that it updates in place counts for both."""
+    """Returns the bytes that an operator reads and writes. A tensor that it updates in place counts for both."""
     arguments, name = op._schema.arguments, op.overloadpacket.__name__
     written = [given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write]
     read = [given.get(one.name) for one in arguments[name in NOT_READ :] if not one.is_out]

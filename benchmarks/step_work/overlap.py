@@ -1,6 +1,6 @@
-"""Which collectives nothing overlaps, read off the order in which streams wait for each other.
+"""Finds the exposed collectives, which no computation overlaps, from the order in which streams wait for each other.
 
-The host runs far ahead of a GPU, so the order of its calls says little. A collective can run beside every matmul that
+The host runs far ahead of a GPU, so the order of its calls says little. A collective can overlap with every matmul that
 it does not wait for and that does not wait for it. It is exposed if there is none. Attention counts as a matmul here.
 """
 
@@ -28,14 +28,14 @@ class Collective:
 
 
 class Position(NamedTuple):
-    """What is done when a stream gets to some point."""
+    """The work that is complete when a stream reaches some point."""
 
     matmuls: int = 0
     collectives: frozenset[Collective] = frozenset()
 
 
 class Streams:
-    """The stream that is current at the start is the one that computes."""
+    """Follows the dependencies between CUDA streams. The stream that is current at the start is the compute stream."""
 
     def __init__(self) -> None:
         self.collectives: list[Collective] = []
@@ -72,7 +72,7 @@ class Streams:
 
     @contextmanager
     def following_events(self) -> Iterator[None]:
-        """A stream's own methods for waiting all end in these two of an event."""
+        """Intercepts an event's `record` and `wait`, which all of a stream's methods for waiting call."""
         record, wait = torch.cuda.Event.record, torch.cuda.Event.wait
 
         def noted_record(event: torch.cuda.Event, stream: torch.cuda.Stream | None = None) -> None:

@@ -1,4 +1,4 @@
-"""What every trainer's worker does with the steps of its job."""
+"""Wraps a trainer's step function to count its work. Every trainer's worker uses it."""
 
 import json
 import os

@@ -24,7 +24,7 @@ RANKS, ACTIVE_EXPERTS = 8, 8
 
 
 class EvenSplits(TorchDispatchMode):
-    """The host reads how many rows go to each rank. The stand-in has no values, so it gets those of forced balance."""
+    """Gives the all-to-all the split sizes of forced load balance, since the stand-in GPU computes no real ones."""
 
     supports_higher_order_operators = True
 
@@ -73,7 +73,7 @@ def trainer_0_3_0(job: Any) -> Any:
 
 
 def trainer_0_2_2(job: Any) -> Any:
-    """The last release with the tensorwise recipe and float8 all-gather."""
+    """Builds torchtitan 0.2.2's trainer, the last release with the tensorwise recipe and float8 all-gather."""
     from dataclasses import replace
 
     from torchtitan.config import JobConfig
@@ -103,7 +103,7 @@ def with_shared_settings(config: Any, job: Any) -> Any:
 
 
 def batches(job: Any, release: str) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
-    """One document a row."""
+    """Yields batches with one document in each row."""
     tokens = torch.zeros(job.local_batch_size, job.seq_len, dtype=torch.long)
     positions = {} if release == "0.2.2" else {"positions": torch.arange(job.seq_len).repeat(len(tokens), 1)}
     return (({"input": one} | positions, one) for one in repeat(tokens))

@@ -22,14 +22,14 @@ def search(value_of, broken=()):
 
 
 @pytest.mark.parametrize("factor", [0.8, 1.2])
-def test_every_culprit_is_found(factor):
+def test_the_commit_that_changed_the_metric_is_found_at_every_position(factor):
     for culprit in range(1, 17):
         outcome = search(lambda index, culprit=culprit: factor if index >= culprit else 1)
         assert (outcome.status, outcome.suspects) == ("confirmed", [str(culprit)])
         assert outcome.change.value == pytest.approx(factor)
 
 
-def test_a_broken_neighbour_leaves_several_suspects():
+def test_a_commit_that_does_not_run_next_to_the_culprit_leaves_several_suspects():
     outcome = search(lambda index: 2 if index >= 9 else 1, broken={7, 8})
     assert (outcome.status, outcome.suspects) == ("ambiguous", ["7", "8", "9"])
 
@@ -39,7 +39,7 @@ def test_no_change_and_a_slow_drift_have_no_culprit():
     assert search(lambda index: 1.01**index).status == "unconfirmed"
 
 
-def test_a_machine_that_slows_down_does_not_mislead():
+def test_bisect_finds_the_culprit_on_a_machine_that_slows_down():
     calls = iter(range(10**6))
     assert search(lambda index: (1.2 if index >= 13 else 1) * 1.01 ** next(calls)).suspects == ["13"]
 
@@ -141,7 +141,7 @@ def test_a_merged_branch_is_one_step_unless_the_good_commit_lies_on_it(repositor
 
 
 @pytest.mark.parametrize(("good", "message"), [("nothing", "is not a commit"), ("HEAD", "is not an ancestor")])
-def test_bad_ends(repository, capsys, good, message):
+def test_a_good_commit_that_is_unknown_or_no_ancestor_is_refused(repository, capsys, good, message):
     repository.commit({"a": "1"})
     code, _, err = titan(capsys, "bisect", "--repo", repository.path, "--good", good, "--command", "true")
     assert code == 2 and message in err

@@ -27,7 +27,7 @@ def a(tmp_path):
         ([50], "inconclusive", 3),
     ],
 )
-def test_verdicts_and_exit_codes(a, tmp_path, capsys, rates, verdict, code):
+def test_each_verdict_has_its_exit_code(a, tmp_path, capsys, rates, verdict, code):
     found, result = titan_json(capsys, "compare", a, write_runs(tmp_path / "b", rates))
     judged = result["metrics"][WPS]
     assert (found, judged["verdict"]) == (code, verdict)
@@ -61,7 +61,7 @@ def test_other_hardware_or_work_is_incomparable(a, tmp_path, capsys, change):
     assert next(iter(change)).rpartition("__")[2] in result["metrics"][WPS]["reason"]
 
 
-def test_other_ways_to_do_the_same_work_are_listed(a, tmp_path, capsys):
+def test_runs_with_the_same_work_are_compared_and_their_differences_listed(a, tmp_path, capsys):
     changes = {"config__compile__enable": True, "applied__trainer": "peer 1", "environment__cpu": "EPYC"}
     code, result = titan_json(capsys, "compare", a, write_runs(tmp_path / "b", STEADY, **changes), "--metric", WPS)
     assert code == 0
@@ -97,7 +97,7 @@ def test_an_unusable_result_is_named_and_never_passes(a, tmp_path, capsys, text)
     assert titan(capsys, "compare", b / "run.json", b / "run.json")[0] == 3
 
 
-def test_a_copy_is_not_another_sample(a, capsys):
+def test_a_copied_record_counts_once(a, capsys):
     shutil.copytree(a / "runs", a / "backup")
     assert titan_json(capsys, "compare", a, a)[1]["metrics"][WPS]["launches"] == [5, 5]
 
@@ -129,7 +129,7 @@ def test_different_configs_in_one_folder_are_not_pooled(a, capsys):
     assert code == 0 and result["metrics"][f"activation_checkpoint.mode=full/{WPS}"]["launches"] == [5, 5]
 
 
-def test_torchbench_files(tmp_path, capsys):
+def test_torchbench_files_are_compared(tmp_path, capsys):
     name, slower = "test_train[bert-cuda]", [110, 111, 109, 110, 110]
     a = write_torchbench(tmp_path / "a", {name: STEADY, "gone": STEADY, "patchy": STEADY})
     b = write_torchbench(tmp_path / "b", {name: slower, "new": STEADY, "patchy": [*STEADY[:4], None]})
@@ -155,7 +155,7 @@ def test_torchbench_files(tmp_path, capsys):
         (["b", "--run", "pythons", "--config", "debug_model"], "not a Python"),
     ],
 )
-def test_bad_input(a, tmp_path, monkeypatch, capsys, words, message):
+def test_bad_input_is_refused_with_a_message(a, tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
     code, out, err = titan(capsys, "compare", "a", *words)
@@ -172,7 +172,7 @@ def test_a_config_that_changes_between_rounds_is_listed(tmp_path):
     assert comparison.differences == {"training.gc_freq": ("50", "0, 1, 2")}
 
 
-def test_sides_take_turns_and_the_looks_share_alpha():
+def test_sides_take_turns_and_the_interim_tests_share_alpha():
     order = []
     alphas = [alpha for _, _, alpha in interleave(lambda: order.append("A"), lambda: order.append("B"), 0.05, 6)]
     assert "".join(order) == "ABBA" * 3

@@ -10,7 +10,7 @@ from statistics import median
 import psutil
 import pytest
 
-from benchmarks.duel import Command, Showing, Side, duel
+from benchmarks.duel import Command, Side, SideResult, duel
 from tests.tiny import ROOT
 from titan.spec.errors import InputError
 
@@ -38,9 +38,9 @@ def await_that(condition):
         time.sleep(0.02)
 
 
-def test_the_step_under_way_counts_by_its_share():
-    assert Showing(step_ends_s=[2, 4, 8], timed_s=5).timed_steps == 2.25
-    assert Showing(step_ends_s=[2, 4, 8], timed_s=8).timed_steps == 3
+def test_an_unfinished_step_counts_in_proportion():
+    assert SideResult(step_ends_s=[2, 4, 8], timed_s=5).timed_steps == 2.25
+    assert SideResult(step_ends_s=[2, 4, 8], timed_s=8).timed_steps == 3
 
 
 def test_one_side_runs_at_a_time_and_all_are_timed_over_one_stretch(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.bench.records import MEMORY, WPS, titan, titan_json, write_runs
-from titan.report.machine import as_blocks
+from titan.qualify.report.machine_tables import as_blocks
 from titan.results.groups import group_launches, why_incomparable
 from titan.results.manifest import read_manifest
 from titan.results.read import load_results
@@ -38,7 +38,7 @@ def test_a_newer_sweep_is_refused_and_left_alone(tmp_path, capsys):
     assert "upgrade titan" in titan_json(capsys, "report", tmp_path / "out")[1]["problems"][0]
 
 
-def test_a_report_saved_among_its_records_is_no_launch(tmp_path, capsys):
+def test_an_exported_report_among_its_records_is_not_counted_as_a_launch(tmp_path, capsys):
     a = write_runs(tmp_path / "a", [100] * 4, case="x")
     b = write_runs(tmp_path / "b", [100] * 4, case="x", summary__peak_memory_bytes=2**32)
     titan(capsys, "report", b, "--out", b / "report.json")

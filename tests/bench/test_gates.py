@@ -57,7 +57,7 @@ def test_the_gate_is_undecided_if_every_launch_of_the_baseline_failed(tmp_path, 
     assert titan(capsys, "compare", a, b, *GATE, "--metric", "loss", "--metric", WPS)[0] == 3
 
 
-def test_a_broken_baseline_is_not_the_candidates_fault(tmp_path, capsys):
+def test_an_unusable_baseline_launch_does_not_fail_the_candidate(tmp_path, capsys):
     a, b = write_runs(tmp_path / "a", STEADY), write_runs(tmp_path / "b", STEADY)
     write_runs(a, [100], status="failed")
     assert [titan(capsys, "compare", *sides, *GATE)[0] for sides in ((a, b), (b, a))] == [0, 1]
@@ -78,7 +78,7 @@ def test_a_lost_case_fails_unless_it_is_left_out(tmp_path, capsys, crashed):
 def test_an_undecided_comparison_says_what_would_decide_it(tmp_path, capsys):
     a, b = write_runs(tmp_path / "a", STEADY), write_runs(tmp_path / "b", [90, 110, 97, 94, 105])
     more = titan_json(capsys, "compare", a, b)[1]["more_repeats"]
-    assert more > 5 and f"About {more} more launches a side" in titan(capsys, "compare", a, b)[1]
+    assert more > 5 and f"About {more} more launches per side" in titan(capsys, "compare", a, b)[1]
     assert titan_json(capsys, "compare", a, b, "--margin", "6%")[1]["more_repeats"] < more
     assert "at least 2 more" in titan(capsys, "compare", a, write_runs(tmp_path / "one", [100]))[1]
     assert titan_json(capsys, "compare", a, a)[1]["more_repeats"] is None

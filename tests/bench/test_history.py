@@ -29,7 +29,7 @@ def noisy(levels, seed=0):
     ids=["flat", "undone", "stairs", "short", "spikes", "flap", "flap and shift", "long stays", "needle"],
 )
 @pytest.mark.parametrize("noise", [noisy, list])
-def test_planted_series(levels, starts, flapping, noise):
+def test_changes_planted_in_a_series_are_found(levels, starts, flapping, noise):
     found = find_changes(noise(levels))
     assert [change.index for change in found.changes] == starts
     assert (found.flap_ratio is not None) == flapping
@@ -42,7 +42,7 @@ def test_any_series_gives_finite_findings(values):
     assert all(0 < change.index < len(values) and 0 < change.ratio < math.inf for change in found.changes)
 
 
-def test_a_creep_in_steps_below_the_minimum_is_no_change():
+def test_a_drift_in_steps_below_the_minimum_is_not_reported():
     creep = [100.0] * 10 + [102.0] * 30 + [103.5] * 10
     assert find_changes(creep).changes == []
     assert [(change.index, round(change.ratio, 3)) for change in find_changes(creep, 0.01).changes] == [
@@ -57,7 +57,7 @@ def test_no_change_below_the_minimum_is_reported(stays, least):
     assert all(max(change.ratio, 1 / change.ratio) >= 1 + least - 1e-12 for change in changes)
 
 
-def test_torchbench_history_with_gaps(tmp_path, capsys):
+def test_a_torchbench_history_may_lack_a_metric_in_some_files(tmp_path, capsys):
     slower = noisy([1] * 30 + [1.1] * 20)
     slower[3], slower[4] = math.nan, None
     folder = write_torchbench(tmp_path / "h", {"@team": slower, "flaps": noisy([1, 1, 1.5, 1.5, 1.5] * 10)})

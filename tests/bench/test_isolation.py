@@ -1,22 +1,24 @@
-"""A benchmark writes only into its own folder, and never passes old figures for new ones."""
+"""A benchmark writes only into its own folder, and never reports stale figures as new ones."""
 
 import importlib.metadata
 import json
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.bench.records import record, titan
 from titan.bench import call
-from titan.bench.job import BenchJob, Slurm, slurm_command
-from titan.bench.process import Ending
-from titan.bench.qualify.jobs import config_of, whole_job
-from titan.bench.tune.job_file import job_text
+from titan.bench.job import BenchJob, Slurm, launch_job, slurm_command
+from titan.bench.launcher import ProcessExit
+from titan.qualify.jobs import config_of, whole_job
 from titan.spec.errors import ConfigError, TitanError
+from titan.spec.failure import Failure
 from titan.spec.load import load_config, setting_of
 from titan.spec.overrides import parse_overrides
 from titan.spec.record import RunRecord
+from titan.tune.job_file import job_text
 
 FOLDERS = ["checkpoint.folder", "metrics.save_tb_folder", "profiling.save_traces_folder", "profiling.save_memory_snapshot_folder"]  # fmt: skip
 BENCH = ("bench", "sweep.toml", "--out=out")
@@ -44,7 +46,7 @@ def launches(tmp_path, monkeypatch):
         done.write(log.parent / "runs" / done.id / "run.json")
         if Path("editing").exists():
             Path("titan/__init__.py").write_text("edited = True")
-        return Ending(0, log)
+        return ProcessExit(0, log)
 
     monkeypatch.setattr(BenchJob, "run", run)
     return seen
@@ -95,7 +97,9 @@ def test_a_tuned_job_and_titan_run_leave_checkpoint_enable_as_it_was_given(monke
     config, words = load_config(None, given | {"checkpoint.interval": 7}), []
     Path("best.toml").write_text(job_text(config, []))
     assert load_config("best.toml").checkpoint.enable == given.get("checkpoint.enable")
-    monkeypatch.setattr(call, "_launch", lambda launched, _: (words.extend(launched), (1, "not launched"))[1])
+    monkeypatch.setattr(
+        call, "_launch", lambda launched, _: (words.extend(launched), Failure("error", "not launched"))[1]
+    )
     with pytest.raises(TitanError, match="not launched"):
         call.run(config)
     assert [key in settings_in(words) for key in ("checkpoint.enable", "checkpoint.interval")] == [bool(given)] * 2
@@ -158,3 +162,12 @@ def test_a_sweep_stops_when_the_code_changes_under_it(launches, capsys):
 def test_a_sweep_refuses_an_override_that_needs_checkpoints():
     with pytest.raises(ConfigError, match=r"checkpoint.interval needs checkpoint.enable"):
         BenchJob("debug_model", {"checkpoint.interval": 2}).check()
+
+
+def test_a_record_that_cannot_be_read_stays_as_it_is(tmp_path, monkeypatch):
+    newer = tmp_path / "runs/one/run.json"
+    newer.parent.mkdir(parents=True)
+    newer.write_text('{"format_version": 99}')
+    monkeypatch.setattr(BenchJob, "run", lambda *_: SimpleNamespace(failure=None))
+    path, record = launch_job(BenchJob("debug_model", {}, 1), tmp_path, None)
+    assert (record.status, newer.read_text()) == ("failed", '{"format_version": 99}') and path != newer

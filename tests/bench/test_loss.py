@@ -12,6 +12,7 @@ from tests.bench.records import WPS, record, titan, titan_json, write_runs
 from tests.tiny import ROOT, TINY, flags
 from titan.bench.bisect import bisect_loss
 from titan.results.loss import loss_gap
+from titan.results.migration import migrate_record
 from titan.spec.record import RunRecord, read_record
 
 RESULTS, RELEASED = ROOT / "benchmarks/results", ROOT / "tests/spec/fixtures/run-format-1.json"
@@ -31,7 +32,7 @@ def trained(losses=FALLING, every=1, lr=1e-3, **changes):
 
 
 def as_record(changes):
-    return RunRecord.model_validate(record(100, **changes))
+    return migrate_record(RunRecord.model_validate(record(100, **changes)))
 
 
 @pytest.fixture
@@ -119,7 +120,7 @@ def test_a_model_that_may_have_dropout_is_judged_in_one_layout(judged, tp, code)
     assert judged(trained(**own), trained(FALLING * 1.1, applied__layout__tp=tp, **own))[0] == code
 
 
-def test_forced_routing_is_not_held_against_learned_routing(judged):
+def test_the_loss_of_forced_routing_is_not_compared_with_that_of_learned_routing(judged):
     code, found = judged(trained(), trained(FALLING * 2, config__debug__moe_force_load_balance=True))
     assert code == 3 and "moe_force_load_balance" in found["not_judged"]["loss"]
 
@@ -145,18 +146,18 @@ def test_records_without_a_data_fingerprint_pass_only_if_their_curves_agree(judg
     assert judged(trained(**unknown), trained(FALLING * scale, **unknown))[0] == code
 
 
-def test_the_loss_is_no_metric_of_records_without_curves_or_of_two_models(judged, tmp_path):
+def test_the_loss_is_not_compared_without_curves_or_between_two_models(judged, tmp_path):
     assert judged({"windows": []}, {"windows": []})[0] == 0
     shutil.rmtree(tmp_path)
     assert judged(trained(), trained(FALLING * 2, applied__shape__dim=128), "--any-model")[0] == 0
 
 
-def test_a_baseline_that_does_not_repeat_itself_accuses_nobody(judged, tmp_path):
+def test_the_loss_is_not_judged_against_a_baseline_that_does_not_repeat(judged, tmp_path):
     write_runs(tmp_path / "a", [100], **trained(FALLING * 1.01))
     assert "among themselves" in judged(trained(), trained(FALLING * 0.995))[1]["not_judged"]["loss"]
 
 
-def test_the_loss_takes_nothing_from_the_other_intervals(judged, tmp_path):
+def test_judging_the_loss_does_not_widen_the_other_intervals(judged, tmp_path):
     with_loss = judged(trained(), trained())[1]["metrics"][WPS]
     shutil.rmtree(tmp_path)
     assert judged({}, {})[1]["metrics"][WPS] == with_loss

@@ -1,3 +1,6 @@
+import shutil
+import subprocess
+
 import pytest
 
 from scripts.update_performance import main
@@ -54,3 +57,26 @@ def test_folders_and_markers_must_match(tmp_path, names):
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs/performance.md").write_text(markers)
     assert main([f"--root={tmp_path}", "--check"]) == 2
+
+
+def test_a_block_says_if_its_commit_is_not_in_the_repository(tmp_path):
+    def git(*words):
+        author = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "core.hooksPath=none"]
+        return subprocess.check_output(["git", *author, *words], cwd=tmp_path, text=True).strip()
+
+    git("init", "-q")
+    git("commit", "-q", "--allow-empty", "-m", "First")
+    commits = {"here": git("rev-parse", "HEAD"), "gone": "0123456789ab" + "0" * 28, "unnamed": None}
+    (tmp_path / "docs").mkdir()
+    for name, commit in commits.items():
+        folder = write_runs(tmp_path / "benchmarks/results" / name, [100], environment__git_commit=commit)
+        (folder / "block.toml").write_text('sections = ["results"]')
+        (tmp_path / f"docs/{name}.md").write_text(f"<!-- results: {name} -->\n<!-- end -->\n")
+    assert main([f"--root={tmp_path}"]) == 0
+    pages = {name: (tmp_path / f"docs/{name}.md").read_text() for name in commits}
+    assert commits["here"][:12] in pages["here"] and "cannot be traced" not in pages["here"]
+    assert "Commit 0123456789ab is not in this repository" in pages["gone"]
+    assert "name no commit" in pages["unnamed"]
+
+    shutil.rmtree(tmp_path / ".git")  # as in a source archive, where no commit can be looked up
+    assert main([f"--root={tmp_path}", "--check"]) == 0

@@ -26,7 +26,7 @@ def test_a_winner_beats_every_case_that_did_the_same_work(tmp_path):
 
     write_runs(tmp_path, [60, 130, 70, 140, 75], case="erratic")
     [ranking], text = ranked(tmp_path)
-    assert (ranking.winner, ranking.close) == (None, ["erratic"]) and 'not told apart from "erratic"' in text
+    assert (ranking.winner, ranking.close) == (None, ["erratic"]) and 'not significantly faster than "erratic"' in text
 
 
 def test_single_launches_have_no_winner_and_a_shorter_step_is_faster(tmp_path):

@@ -129,7 +129,7 @@ def test_the_same_case_from_two_folders_gets_two_rows(tmp_path, monkeypatch, cap
         (["--out", "results/runs/0000/run.json/r.csv"], "cannot write"),
     ],
 )
-def test_bad_input(results, tmp_path, monkeypatch, capsys, words, message):
+def test_bad_input_is_refused_with_a_message(results, tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
     code, _, err = titan(capsys, "report", "results", *words)
     assert code == 2 and message in err

@@ -61,7 +61,7 @@ def test_samples_never_differ_from_themselves(a):
     assert stats.verdict(stats.ratio(a, a), True) in ("same", "inconclusive")
 
 
-def test_rounds_see_through_a_drifting_machine():
+def test_paired_rounds_cancel_the_drift_of_a_machine():
     rng = np.random.default_rng(0)
     machine = rng.lognormal(0, 0.5, 13)
     a, b = machine * rng.lognormal(0, 0.02, 13), machine * rng.lognormal(0.1, 0.02, 13)
@@ -84,6 +84,6 @@ def test_the_advised_repeats_usually_settle_the_question():
 
 
 @given(st.integers(2, 500))
-def test_the_looks_rise_to_the_limit(limit):
+def test_the_repeat_counts_of_the_interim_tests_rise_to_the_limit(limit):
     counts = stats.looks(limit)
     assert counts == sorted(set(counts)) and counts[-1] == limit

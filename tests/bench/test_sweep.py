@@ -98,7 +98,7 @@ def test_a_sweep_runs_the_real_trainer(capsys):
     assert titan(capsys, "report", "out", "--out", "report.html")[0] == 0
 
 
-def test_cases_take_turns_and_more_repeats_add_to_the_old(stand_in, capsys):
+def test_cases_alternate_and_more_repeats_add_to_the_finished_ones(stand_in, capsys):
     write_sweep("a", "b")
     assert titan(capsys, "bench", "sweep", "--out", "out", "--repeats", "1")[0] == 0
     code, _, err = titan(capsys, "bench", "sweep", "--out", "out", "--repeats", "3")
@@ -161,7 +161,7 @@ def test_an_interrupted_sweep_stops_its_launch_and_continues(stand_in, capsys, l
 
 
 @pytest.mark.parametrize("launcher", ["local", "slurm"])
-def test_a_killed_sweep_takes_its_launch_along(stand_in, launcher):
+def test_a_killed_sweep_kills_its_launch(stand_in, launcher):
     write_sweep("hang", top=f'repeats = 1\nlauncher = "{launcher}"')
     program = "from titan.cli.main import main; main()"
     with started(sys.executable, "-P", "-c", program, "bench", "sweep", "--out", "out") as sweep:
@@ -170,9 +170,9 @@ def test_a_killed_sweep_takes_its_launch_along(stand_in, launcher):
     assert launcher == "local" or Path("cancelled").read_text() == "4242\n"
 
 
-def test_a_killed_bisection_takes_its_shell_command_along():
+def test_a_killed_bisection_kills_its_shell_command():
     command = "sleep 600 & touch hanging; wait"
-    program = f"from titan.bench.process import *; run_process({command!r}, Path('log'), None)"
+    program = f"from titan.bench.launcher import *; run_process({command!r}, Path('log'), None)"
     with started(sys.executable, "-c", program) as parent:
         wait_until(Path("hanging").exists, parent)
         assert survivors_of_killing(parent) == []

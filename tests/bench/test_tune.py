@@ -9,17 +9,17 @@ from hypothesis import strategies as st
 
 from tests.bench.records import record, titan, titan_json
 from tests.tiny import ROOT, TINY, flags, last_record, tiny_config
-from titan.bench.tune.candidates import TunedJob, find_candidates
-from titan.bench.tune.job_file import anchored
-from titan.data.sources import configured_sources
+from titan.data.sources.resolve import configured_sources
 from titan.plan.choices import SEARCHED
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.spec.check import check_job
 from titan.spec.load import flatten, load_config, with_overrides
 from titan.spec.model import model_shape
+from titan.tune.candidates import TunedJob, find_candidates
+from titan.tune.job_file import with_absolute_paths
 
 MACHINE = ROOT / "benchmarks/planner/calibration/machine.json"
-# Stands in for `titan machine` and for a trainer on which recomputation costs a third, and TP spoils the loss.
+# Stands in for `titan machine` and for a trainer on which activation checkpointing costs a third, and TP spoils the loss.
 STAND_IN = f"""
 import json, pathlib, shutil, sys, tomllib
 options = dict(word[2:].partition("=")[::2] for word in sys.argv if word.startswith("--"))
@@ -91,9 +91,9 @@ def test_the_winner_is_the_users_job_with_only_tuned_keys_changed(stand_in, caps
 
 
 @pytest.mark.slow
-def test_without_a_gain_the_settings_stay_and_another_loss_is_no_gain(stand_in, capsys):
+def test_without_a_gain_the_settings_stay_and_a_faster_candidate_with_a_different_loss_is_rejected(stand_in, capsys):
     code, out, _ = titan(capsys, *TUNE, "--nproc=2", "--top=3", "--keep=*pipeline*", f"--calibrate={MACHINE}")
-    assert code == 0 and "No gain is proven" in out and "another loss" in out and "PP 2" not in out
+    assert code == 0 and "No gain is proven" in out and "different loss" in out and "PP 2" not in out
     assert not changes(load_config("debug_model"), load_config("out/best.toml")).keys() & set(SEARCHED)
     assert not list(Path("out").rglob("machine.json"))
 
@@ -153,7 +153,7 @@ def test_the_data_is_the_same_from_another_folder(own, tmp_path, monkeypatch):
     for name in "ab":
         Path(f"data/{name}.txt").write_text(name)
     config = load_config(None, own | {"model.tokenizer_path": "data/t.json", "model.hf_assets_path": "owner/name"})
-    expected, moved, here = data(config), anchored(config, resumes=False), Path.cwd()
+    expected, moved, here = data(config), with_absolute_paths(config, resumes=False), Path.cwd()
     monkeypatch.chdir(tmp_path)
     assert data(moved) == expected
     assert (moved.model.tokenizer_path, moved.model.hf_assets_path) == (str(here / "data/t.json"), "owner/name")
@@ -171,7 +171,7 @@ def test_the_data_is_the_same_from_another_folder(own, tmp_path, monkeypatch):
 def test_every_candidate_is_legal_distinct_and_keeps_the_batch_and_the_kept_keys(ranks, local, own, fixed):
     config = tiny_config({"training.local_batch_size": local, "training.global_batch_size": 6 * ranks}, own)
     job = TunedJob(config, model_shape(config.model), ranks, "cuda", fixed)
-    found = find_candidates(job, 2, describe_cluster("h100", ByHand(peak_tflops=60)), Path(), 1)
+    found = find_candidates(job, 2, describe_cluster("h100", ManualSpecs(peak_tflops=60)), Path(), 1)
     assert bool(found.unplanned) == ("training.attention_backend" in own)
     assert len({json.dumps(one.settings, sort_keys=True) for one in found.challengers}) == len(found.challengers)
     for one in found.challengers:

@@ -45,6 +45,6 @@ def test_a_duel_writes_what_each_side_ran_and_the_report_shows_it(tmp_path, caps
     assert "activation_checkpoint" not in theirs.config and "loss_chunks" not in theirs.config["training"]
 
     assert titan(capsys, "report", out, "--baseline=torchtitan*", f"--out={tmp_path}/report.md")[0] == 0
-    ran = "no recomputation; loss in {} chunks; reshard never; {}; system allocator"
+    ran = "no activation checkpointing; loss in {} chunks; reshard never; {}; system allocator"
     beside = f"| {ran.format(4, 'not compiled')} | {ran.format(8, 'compiled rope')} |"
     assert (tmp_path / "report.md").read_text().count(beside) == 2  # speed and memory

@@ -59,13 +59,13 @@ TEMPLATES = {
 
 
 def turns(*contents, system=None):
-    """A question, an answer, a question and so on."""
+    """Returns messages that alternate between the user and the assistant."""
     messages = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(contents)]
     return [{"role": "system", "content": system}] * (system is not None) + messages
 
 
 def random_conversations(count, seed=0, longest=4):
-    """No two are alike."""
+    """Returns conversations that all differ."""
     draw = random.Random(seed)
 
     def words():
@@ -75,14 +75,14 @@ def random_conversations(count, seed=0, longest=4):
 
 
 def write_records(path, records):
-    """A list stands for its "messages"."""
+    """Writes JSON Lines. A record that is a list is written as {"messages": ...}."""
     records = [{"messages": one} if isinstance(one, list) else one for one in records]
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
 
 
 def write_tokenizer(folder, template=TEMPLATES["chatml"], merges=False):
-    """Byte-level, and like Llama 3's it puts BOS before a text. Without `merges` it has 261 ids, one a byte."""
+    """Writes a byte-level tokenizer that adds BOS, as Llama 3's does. Without `merges`, each byte is one of 261 ids."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -114,7 +114,7 @@ def open_chats(data, tokenizer, settings=None, split="train"):
 
 
 def unpacked(rows):
-    """Each conversation of some rows, as (ids, labels). An untrained last id is not in a row."""
+    """Returns each conversation in the rows as (ids, labels). A last id outside the loss mask is not in a row."""
     found = []
     for tokens, labels, documents in map(np.asarray, rows):
         for number in range(1, documents.max() + 1):
@@ -127,14 +127,14 @@ def conversations_of(corpus):
 
 
 def answers_of(corpus):
-    """Of a corpus of one conversation, the text of each run of labels."""
+    """Returns the text of each run of labels, for a corpus of one conversation."""
     [(_, labels)] = conversations_of(corpus)
     runs = np.split(labels, np.flatnonzero(np.diff(np.array(labels) >= 0)) + 1)
     return [corpus.tokenizer.decode(run) for run in runs if run[0] >= 0]
 
 
 def samples_of(corpus):
-    """Each conversation's text up to its last label, with what is trained in square brackets."""
+    """Returns each conversation's text up to its last label, with the loss mask shown as square brackets."""
     samples = []
     for ids, labels in conversations_of(corpus):
         past = max(place for place, label in enumerate(labels) if label >= 0) + 1
@@ -146,7 +146,7 @@ def samples_of(corpus):
 
 
 def labelled_alone(tokenizer, messages):
-    """By transformers and ChatML's layout: [1, n] ids, and labels that are not shifted."""
+    """Returns [1, n] ids and unshifted labels, computed from transformers and ChatML's layout."""
     ids = tokenizer.apply_chat_template(messages, return_dict=False)
     labels = [-100] * len(ids)
     for place in range(1, len(messages), 2):

@@ -50,7 +50,7 @@ def prompt_at_inference(chat_tokenizer):
     return prompt
 
 
-def test_each_answer_sees_a_system_text_that_only_an_open_question_gets(chats_of, prompt_at_inference):
+def test_each_answer_sees_a_system_text_that_the_template_puts_only_in_the_last_question(chats_of, prompt_at_inference):
     template = (
         "{% set has_system = messages[0].role == 'system' %}{% for m in messages[has_system | int:] %}"
         "{{ messages[0].content ~ '. ' if has_system and loop.last and m.role == 'user' }}"
@@ -80,7 +80,9 @@ def test_the_samples_of_a_conversation_are_held_out_together(tmp_path, chats_of,
 
 
 @pytest.mark.parametrize("opens", ["", "<think>\n"])
-def test_reasoning_that_a_template_cuts_off_every_answer_follows_the_prompt(chats_of, prompt_at_inference, opens):
+def test_reasoning_that_a_template_always_cuts_is_trained_after_the_generation_prompt(
+    chats_of, prompt_at_inference, opens
+):
     template = CUTTING.replace("assistant\n{% endif", f"assistant\n{opens}{{% endif")
     written = "<think>\nodd\n</think>\n\nodd"
     expected = f"{prompt_at_inference(turns('3?'), template)}[{written.removeprefix(opens)}{END}]"
@@ -142,7 +144,7 @@ def test_a_template_that_takes_arguments_as_a_string_gets_json(chats_of, call):
         assert answers_of(corpus) == [f"weigh{written}{END}"]
 
 
-def test_an_answer_that_has_a_stop_token_only_as_the_last_is_trained_as_the_last(chats_of):
+def test_each_answer_gets_a_stop_token_if_the_template_writes_one_only_at_the_end(chats_of):
     template = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}{{ '(assistant)' if add_generation_prompt else eos_token }}"  # fmt: skip
     assert samples_of(chats_of([turns("a", "b", "c", "d")], template)) == [
         "(user)a(assistant)[b</s>]",

@@ -1,4 +1,4 @@
-"""Everyday field names load, and each field that bears on the loss is honoured or refused."""
+"""Common SFT field names are read, and each field that affects the loss mask is obeyed or refused."""
 
 import json
 
@@ -9,8 +9,8 @@ import pytest
 
 from tests.chat.chats import TEMPLATES, answers_of, conversations_of, open_chats, samples_of, turns, write_records
 from titan.cli.main import main
-from titan.data.chat.messages import conversation_of
-from titan.data.text.records import BadRecord
+from titan.data.records.columns import BadRecord
+from titan.data.records.conversations import conversation_of
 from titan.spec.errors import InputError
 
 END = "<|im_end|>"
@@ -48,7 +48,7 @@ def retried(**flags):
         ([{"role": "user", "text": "q"}, {"role": "model", "content": None, "refusal": "No"}], turns("q", "No")),
     ],
 )
-def test_everyday_shapes_load(record, expected):
+def test_common_record_shapes_are_parsed(record, expected):
     assert conversation_of(record).messages == expected
 
 
@@ -60,7 +60,7 @@ def test_everyday_shapes_load(record, expected):
         {"prompt": retried()[:3], "completion": "right"},
     ],
 )
-def test_an_answer_that_is_marked_or_in_the_prompt_is_only_context(chats_of, record):
+def test_a_flagged_answer_or_one_in_the_prompt_is_outside_the_loss_mask(chats_of, record):
     [sample] = samples_of(chats_of([record]))
     assert "\nwrong" in sample and sample.endswith(f"\n[right{END}]") and sample.count("[") == 1
 
@@ -98,7 +98,7 @@ def test_labels_of_0_and_1_are_refused_unless_other_classes_show_that_they_are_c
         ({"ask": "q", "reply": "a"}, r"fields are 'ask', 'reply'.*training\.prompt_column and training\.answer_column"),
     ],
 )
-def test_a_field_that_cannot_be_honoured_is_refused(chats_of, record, message):
+def test_an_unsupported_loss_field_is_refused(chats_of, record, message):
     with pytest.raises(InputError, match=rf"line 1: .*{message}"):
         chats_of([record])
 
@@ -138,7 +138,7 @@ def test_a_table_with_the_json_type_gives_the_conversations_of_its_source(tmp_pa
 @pytest.mark.parametrize(
     "mark", [{"rejected": True}, {"chosen": False}, {"masked": "true"}, {"ignore": True}, {"label": "rejected"}]
 )
-def test_other_marks_of_a_rejected_record_are_honoured(mark):
+def test_other_flags_of_a_rejected_record_are_obeyed(mark):
     assert conversation_of({"messages": turns("q", "a"), **mark}).is_empty
     assert not conversation_of({"messages": turns("q", "a"), "rejected": "another answer", "ignore": False}).is_empty
 
@@ -156,7 +156,7 @@ def test_other_marks_of_a_rejected_record_are_honoured(mark):
         {"messages": turns("<image> What is it?", "A cat."), "image": "1.jpg"},
     ],
 )
-def test_more_fields_that_would_go_unread_are_refused(record):
+def test_conversation_text_in_an_unread_field_is_refused(record):
     with pytest.raises(BadRecord, match=r"would never see it|what is trained|text only"):
         conversation_of(record)
 
@@ -167,7 +167,7 @@ def test_instructions_in_a_variable_that_the_template_does_not_read_are_refused(
         chats_of([{"messages": turns("q", "a"), "chat_template_kwargs": variables}])
 
 
-def test_a_copy_of_the_record_in_another_template_is_passed_over():
+def test_a_copy_of_the_record_in_another_template_is_ignored():
     record = {"instruction": "Name a tree.", "input": "", "output": "Oak.", "text": "### Task: Name a tree. ### Oak."}
     assert conversation_of(record).messages == turns("Name a tree.", "Oak.")
 

@@ -1,4 +1,4 @@
-"""Templates that run away, conversations that are very long, and the share of them that may be left out."""
+"""Limits on a template's time and size, very long conversations, and the share that may be left out."""
 
 import json
 import random
@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from tests.chat.chats import TEMPLATES, WORDS, conversations_of, turns, write_records
 from titan.cli.main import main
-from titan.data.chat import encoding, rendering, windows
-from titan.data.tokenizers.tokenizer import load_tokenizer
+from titan.data.sft import long_text, loss_mask, rendering
+from titan.data.tokenizers.load import load_tokenizer
 from titan.spec.errors import InputError
 
 DOUBLING = "{% set n = namespace(x=START) %}{% for i in range(99) %}{% set n.x = NEXT %}{% endfor %}"
@@ -43,25 +43,25 @@ DOUBLING = "{% set n = namespace(x=START) %}{% for i in range(99) %}{% set n.x =
     ],
     ids=lambda value: value[:30],
 )
-def test_a_template_that_runs_away_is_refused(chats_of, monkeypatch, template, message):
+def test_a_template_past_its_time_or_size_limit_is_refused(chats_of, monkeypatch, template, message):
     monkeypatch.setattr(rendering, "_SECONDS", 0.1 if "runs" in message else 2)
     with pytest.raises(InputError, match=message):
         chats_of([turns("q", "a")], template + TEMPLATES["chatml"])
 
 
-def long_text(words):
+def long_answer(words):
     return " ".join(random.Random(0).choices([*WORDS, "\n\n", "  ", "1984", "</s>"], k=words))
 
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    for module in (windows, encoding):
+    for module in (long_text, loss_mask):
         monkeypatch.setattr(module, "WINDOW_CHARACTERS", 500)
-    monkeypatch.setattr(windows, "_OVERLAP", 100)
+    monkeypatch.setattr(long_text, "_OVERLAP", 100)
 
 
 def test_a_long_conversation_gets_the_ids_and_labels_of_transformers(chats_of, merging_tokenizer, small_windows):
-    talk = turns(long_text(400), long_text(300) + ".", "the" * 600, "日本" * 600)
+    talk = turns(long_answer(400), long_answer(300) + ".", "the" * 600, "日本" * 600)
     expected = AutoTokenizer.from_pretrained(merging_tokenizer).apply_chat_template(
         talk, chat_template=TEMPLATES["generation"], return_assistant_tokens_mask=True
     )
@@ -71,7 +71,7 @@ def test_a_long_conversation_gets_the_ids_and_labels_of_transformers(chats_of, m
 
 
 def test_a_tokenizer_that_puts_a_space_before_each_window_still_gives_the_ids_of_the_whole(small_windows):
-    tokenizer, text = load_tokenizer("builtin", 2048).as_exported()[0], long_text(500) + "a" * 1500 + long_text(200)
+    tokenizer, text = load_tokenizer("builtin", 2048).as_exported()[0], long_answer(500) + "a" * 1500 + long_answer(200)
     sizes = []
 
     class Watched:
@@ -79,12 +79,12 @@ def test_a_tokenizer_that_puts_a_space_before_each_window_still_gives_the_ids_of
             sizes.append(len(texts[0]))
             return tokenizer.encode_batch(texts, **options)
 
-    assert windows.tokens_of_long_text(Watched(), text).ids.tolist() == tokenizer.encode(text, None, False, False).ids
+    assert long_text.tokens_of_long_text(Watched(), text).ids.tolist() == tokenizer.encode(text, None, False, False).ids
     assert max(sizes) < len(text)
 
 
 def test_samples_that_would_grow_with_the_square_of_the_turns_are_refused(chats_of, monkeypatch):
-    monkeypatch.setattr("titan.data.chat.samples.MAX_RECORD_CHARACTERS", 20_000)
+    monkeypatch.setattr("titan.data.sft.samples.MAX_RECORD_CHARACTERS", 20_000)
     with pytest.raises(InputError, match=r"needs its own copy.*split the record"):
         chats_of([turns(*["q", "<think>hm</think>a"] * 50)], TEMPLATES["thinking"])
 
@@ -104,7 +104,7 @@ def test_more_than_a_small_share_of_long_conversations_is_refused_with_remedies_
     assert len(conversations_of(chats_of(mostly_long(2), seq_len=64, max_left_out=0.1))) == 18
 
 
-def test_prepare_holds_conversations_only_to_a_length_that_the_user_chose(tmp_path, chat_tokenizer, capsys):
+def test_prepare_enforces_seq_len_only_if_the_user_set_it(tmp_path, chat_tokenizer, capsys):
     data = write_records(tmp_path / "a.jsonl", [turns("q" * 3000, "a"), turns("q", "a")])
     command = ["prepare", data, "--dataset-format=chat", "--tokenizer", chat_tokenizer, "--out", tmp_path / "out"]
     assert main([*command, "--training.seq_len=64"]) == 2

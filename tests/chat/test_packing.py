@@ -13,23 +13,24 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tests.chat.chats import conversations_of, random_conversations, turns, unpacked, write_records
-from tests.experts.test_layer import through
-from titan.data.chat.packing import SyntheticConversations, best_fit, row_of
+from tests.moe.test_layer import through
+from titan.batch import positions_in_documents
 from titan.data.loader import TrainLoader, ValidationLoader
+from titan.data.sampler.packing import best_fit, packed_row
+from titan.data.sampler.synthetic import SyntheticConversations
 from titan.kernels import attention
 from titan.kernels.attention import CausalAttention
-from titan.kernels.masks import attention_mask, packed_mask
-from titan.models.experts import MixtureOfExperts
+from titan.kernels.masks import attention_mask, varlen_mask
 from titan.models.lm_head import LMHead
-from titan.models.rope import positions_within
+from titan.models.moe import MoE
 from titan.spec.errors import InputError
 from titan.spec.families import FLAVORS
 
 BARE = "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}"
 
 
-def test_fault_2_labels_are_shifted_once_and_five_ids_fit_four_positions(chats_of):
-    tokens, labels, _ = row_of([(np.array([1, 2, 3, 4, 5]), np.array([0, 0, 0, 1, 1], bool))], 4).tolist()
+def test_labels_are_shifted_once_and_five_ids_fit_four_positions(chats_of):
+    tokens, labels, _ = packed_row([(np.array([1, 2, 3, 4, 5]), np.array([0, 0, 0, 1, 1], bool))], 4).tolist()
     assert (tokens, labels) == ([1, 2, 3, 4], [-100, -100, 4, 5])
     corpus = chats_of([turns("abc", "d")], BARE, seq_len=4)
     a, b, c, d = corpus.tokenizer.encode("abcd")
@@ -37,12 +38,12 @@ def test_fault_2_labels_are_shifted_once_and_five_ids_fit_four_positions(chats_o
 
 
 @pytest.mark.parametrize("eos", [0, 2])
-def test_fault_3_an_eos_with_the_id_of_padding_is_trained(eos):
-    tokens, labels, documents = row_of([(np.array([7, eos]), np.array([False, True]))], 3).tolist()
+def test_an_eos_with_the_id_of_padding_is_in_the_loss_mask(eos):
+    tokens, labels, documents = packed_row([(np.array([7, eos]), np.array([False, True]))], 3).tolist()
     assert (tokens, labels, documents) == ([7, 0, 0], [eos, -100, -100], [1, 0, 0])
 
 
-def test_fault_5_a_prompt_that_fills_the_row_is_dropped_and_counted(chats_of, caplog):
+def test_a_prompt_that_fills_the_row_is_dropped_and_counted(chats_of, caplog):
     corpus = chats_of([turns("0123456789", "a"), turns("q", "a")], BARE, seq_len=8, max_left_out=0.5)
     assert [len(ids) for ids, _ in conversations_of(corpus)] == [2]
     assert "1 of 2 conversations are left out as too long for training.seq_len=8; the longest needs 11" in caplog.text
@@ -51,10 +52,10 @@ def test_fault_5_a_prompt_that_fills_the_row_is_dropped_and_counted(chats_of, ca
         chats_of([turns("0123456789", "a")], BARE, seq_len=8)
 
 
-def test_fault_6_positions_restart_in_each_conversation():
+def test_positions_restart_in_each_conversation():
     """tests/chat/test_training.py has the losses."""
-    *_, documents = row_of([(np.arange(n + 1), np.ones(n + 1, bool)) for n in (3, 2)], 5)
-    assert positions_within(torch.from_numpy(documents)[None]).tolist() == [[0, 1, 2, 0, 1]]
+    *_, documents = packed_row([(np.arange(n + 1), np.ones(n + 1, bool)) for n in (3, 2)], 5)
+    assert positions_in_documents(torch.from_numpy(documents)[None]).tolist() == [[0, 1, 2, 0, 1]]
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=60))
@@ -74,26 +75,26 @@ def test_mixed_lengths_leave_little_padding():
 
 
 def take(corpus, steps, dp_size, batch, state=None, total_rows=None):
-    """The rows of all ranks in their global order, each step's contents, and the last position."""
+    """The rows of all ranks in their global order, each step's token counts, and the last position."""
     shape = {"seq_len": 128, "global_batch_size": batch, "dp_size": dp_size, "seed": 3, "total_rows": total_rows}
     loaders = [TrainLoader(corpus, dp_rank=rank, **shape) for rank in range(dp_size)]
     for loader in loaders if state else ():
         loader.load_state_dict(state)
     batches = [next(loader) for _ in range(steps) for loader in loaders]
-    rows = torch.cat([torch.stack(batch[:3], 1) for batch in batches])
-    return rows, [batch.contents for batch in batches[::dp_size]], loaders[-1].state_dict()
+    rows = torch.cat([torch.stack([batch.tokens, batch.labels, batch.document_ids], 1) for batch in batches])
+    return rows, [batch.counts for batch in batches[::dp_size]], loaders[-1].state_dict()
 
 
 def test_each_epoch_has_every_conversation_once_on_any_ranks_and_across_a_resume(chats_of):
     corpus = chats_of(random_conversations(60), seq_len=128)
     everything, total = conversations_of(corpus), 2 * corpus.n_rows
     steps = total // 6 + 1
-    rows, contents, state = take(corpus, steps, 1, 6, total_rows=total)
+    rows, counts, state = take(corpus, steps, 1, 6, total_rows=total)
     first, second = (unpacked(epoch) for epoch in rows[:total].chunk(2))
     assert sorted(first) == sorted(second) == everything and first != second
     assert not rows[total:, 2].any() and (rows[total:, 1] == -100).all() and state["rows"] == total
-    for step, said in zip(rows.split(6), contents, strict=True):
-        assert said == ([len(ids) for ids, _ in unpacked(step)], int((step[:, 1] >= 0).sum()))
+    for step, step_counts in zip(rows.split(6), counts, strict=True):
+        assert step_counts == ([len(ids) for ids, _ in unpacked(step)], int((step[:, 1] >= 0).sum()))
     before, _, state = take(corpus, 2, 3, 6)
     after, *_ = take(corpus, 5, 2, 4, state)
     assert torch.equal(torch.cat([before, after]), rows[:32])
@@ -106,23 +107,28 @@ def test_validation_reads_every_conversation_once(chats_of, dp_size):
     ranks = [list(ValidationLoader(corpus, dp_rank=rank, **shape)) for rank in range(dp_size)]
     assert len(set(map(len, ranks))) == 1
     assert sorted(
-        unpacked(row for own in ranks for batch in own for row in torch.stack(batch[:3], 1))
+        unpacked(
+            row
+            for own in ranks
+            for batch in own
+            for row in torch.stack([batch.tokens, batch.labels, batch.document_ids], 1)
+        )
     ) == conversations_of(corpus)
 
 
 def test_a_mixture_takes_rows_by_weight(tmp_path, chats_of):
     sources = [write_records(tmp_path / f"{word}.jsonl", [turns(f"{n:0100}", word) for n in range(5)]) for word in "ab"]
     corpus = chats_of([], dataset_path="", mixture=[f"3:{sources[0]}", f"1:{sources[1]}"], seq_len=128)
-    rows, contents, _ = take(corpus, 2, 2, 4)
+    rows, counts, _ = take(corpus, 2, 2, 4)
     assert Counter(corpus.tokenizer.decode(ids[-2:-1]) for ids, _ in unpacked(rows)) == {"a": 6, "b": 2}
-    assert [one.trained for one in contents] == [8, 8]
+    assert [one.loss_tokens for one in counts] == [8, 8]
 
 
 @given(st.integers(1, 70), st.integers(0, 99), st.booleans())
-def test_synthetic_rows_are_what_they_say(seq_len, index, shares_rows):
-    rows = SyntheticConversations(50, seq_len, 0, shares_rows)
+def test_synthetic_rows_match_their_token_counts(seq_len, index, packs):
+    rows = SyntheticConversations(50, seq_len, 0, packs)
     row = rows.row(index)
-    assert rows.contents(index) == ([len(ids) for ids, _ in unpacked([row])], (row[1] >= 0).sum())
+    assert rows.token_counts(index) == ([len(ids) for ids, _ in unpacked([row])], (row[1] >= 0).sum())
 
 
 @given(st.integers(1, 60), st.integers(0, 99), st.sampled_from(["flash", "math"]))
@@ -163,7 +169,7 @@ def test_variable_length_attention_is_asked_for_the_documents_and_the_window(seq
     count = sum(len(row.unique()) for row in documents)
     given = (None, None) if spare is None else (documents, count + spare)
     with mock.patch.object(attention, "varlen_attn", varlen_as_documented):
-        out = CausalAttention("varlen")(q, k, v, packed_mask(*given, window, (3, seq), q.device))
+        out = CausalAttention("varlen")(q, k, v, varlen_mask(*given, window, (3, seq), q.device))
     seen = (documents[:, None, :, None] == documents[:, None, None, :]).tril().triu(1 - (window or seq))
     scores = (torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, 2)) / 2).masked_fill(~seen, -torch.inf)
     assert_close(out, torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v.repeat_interleave(2, 2)))
@@ -184,15 +190,15 @@ def test_the_head_skips_unlabelled_tokens_and_changes_nothing(tokens, chunks, sh
     assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses))
 
 
-def test_padding_is_no_part_of_the_balance_loss_and_spreads_over_the_experts():
+def test_padding_is_left_out_of_the_moe_balance_loss_and_spreads_over_the_experts():
     torch.manual_seed(0)
-    layer = MixtureOfExperts(
-        FLAVORS["qwen3"]["debugmodel_moe"].resized(dim=16, ffn_dim=8, n_experts=4, n_active_experts=2)
+    layer = MoE(
+        FLAVORS["qwen3"]["debugmodel_moe"].resized(dim=16, ffn_dim=8, n_experts=4, n_active_experts=2).layers[0]
     )
     for weight in layer.parameters():
         torch.nn.init.normal_(weight)
     x = torch.randn(5, 16)
     alone, (_, balance, counts) = through(layer, x, 5)
-    padded, (choices, *routing) = through(layer, torch.cat([x, torch.ones(13, 16)]), 9, torch.arange(18) < 5)
+    padded, (choices, *routing) = through(layer, torch.cat([x, torch.ones(13, 16)]), 9, torch.arange(18) >= 5)
     assert_close([padded[:5], *routing], [alone, balance, counts])
     assert choices[9:17].flatten().bincount().tolist() == [4] * 4

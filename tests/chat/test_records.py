@@ -1,4 +1,4 @@
-"""Every shape of record, in every kind of file, gives the conversation that it stands for."""
+"""Every shape of SFT record, in every file format, is parsed to the right conversation."""
 
 import csv
 import gzip
@@ -12,9 +12,9 @@ import pytest
 
 from tests.chat.chats import TEMPLATES, answers_of, conversations_of, open_chats, turns, write_records
 from titan.cli.main import main
-from titan.data.chat import prepared
-from titan.data.chat.messages import conversation_of
+from titan.data.encoding import conversations
 from titan.data.precheck import check_inputs
+from titan.data.records.conversations import conversation_of
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 
@@ -46,11 +46,11 @@ def shared(*said):
         ({"instruction": "q", "input": "", "output": "a", "history": [["h", "i"]]}, turns("h", "i", "q", "a")),
     ],
 )
-def test_each_shape_gives_its_turns(record, expected):
+def test_each_record_shape_is_parsed_to_its_turns(record, expected):
     assert conversation_of(record).messages == expected
 
 
-def test_fault_9_no_turn_of_sharegpt_is_lost_and_an_unknown_role_is_an_error(chats_of):
+def test_no_turn_of_sharegpt_is_lost_and_an_unknown_role_is_an_error(chats_of):
     said = [("system", "s"), ("human", "1"), ("gpt", "2"), ("user", "3"), ("assistant", "4")]
     record = {"conversations": shared(*said)}
     assert conversation_of(record).messages == turns("1", "2", "3", "4", system="s")
@@ -65,7 +65,7 @@ def calling(arguments):
     ]
 
 
-def test_fault_8_tool_arguments_are_encoded_once_and_without_the_keys_of_other_rows(
+def test_tool_arguments_are_encoded_once_and_without_the_keys_of_other_rows(
     chats_of, tmp_path, chat_tokenizer, local_only
 ):
     arguments = [{"a": 1}, {"b": "<é>"}]
@@ -126,15 +126,15 @@ def test_the_column_can_be_named(chats_of):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ("hello", "no object"),
-        ({"text": "hello"}, "no conversation .its fields are 'text'"),
-        ({"prompt": "q"}, "no conversation"),
+        ("hello", "not an object"),
+        ({"text": "hello"}, "not a conversation .its fields are 'text'"),
+        ({"prompt": "q"}, "not a conversation"),
         ({"prompt": "q", "completion": 4.5}, "'completion' is of type float"),
         ({"prompt": None, "completion": "a"}, "'prompt' is null"),
         ({"prompt": "q", "completion": "a", "PROMPT": "r"}, "differ only in case"),
         ({"prompt": "q\ud83d", "completion": "a"}, "half of a surrogate pair"),
         ({"messages": "[{'role': 'user'"}, "not valid JSON"),
-        ({"messages": {"role": "user"}}, "no list of turns"),
+        ({"messages": {"role": "user"}}, "not a list of turns"),
         ({"messages": [{"role": "user", "says": "q"}]}, "in turn 1, there is no content"),
         ({"messages": turns([{"type": "image"}], "a")}, "text only"),
         ({"messages": turns("q", "a", system="s"), "system": "other"}, "differs from the system turn"),
@@ -169,7 +169,7 @@ def test_records_without_an_answer_are_counted(chats_of, caplog):
 def test_the_cache_follows_the_content_and_the_template_but_not_the_length(chats_of, monkeypatch):
     first = chats_of(TALKS)
     with monkeypatch.context() as patch:
-        patch.setattr(prepared, "ChatEncoder", lambda *_: pytest.fail("tokenized again"))
+        patch.setattr(conversations, "ChatEncoder", lambda *_: pytest.fail("tokenized again"))
         assert chats_of(TALKS, seq_len=99).fingerprint == first.fingerprint
     assert chats_of(TALKS, TEMPLATES["no_prompt"]).fingerprint != first.fingerprint
 
@@ -189,12 +189,12 @@ def test_a_prepared_folder_brings_its_tokenizer_and_template(tmp_path, chat_toke
         open_chats(out, "")
 
 
-def test_format_2_opens(tmp_path):
+def test_a_folder_of_format_version_2_still_opens(tmp_path):
     corpus = open_chats(shutil.copytree(FIXTURE, tmp_path / "prepared"), "")
     assert answers_of(corpus) == ["Hello<|im_end|>"] and corpus.stop_ids == (3,)
 
 
-def test_the_wrong_format_names_the_right_one(tmp_path, chat_tokenizer):
+def test_the_wrong_dataset_format_is_refused_with_the_right_one(tmp_path, chat_tokenizer):
     for records in (TALKS, PAIRS):
         with pytest.raises(InputError, match=r'set training\.dataset_format="chat"'):
             open_chats(

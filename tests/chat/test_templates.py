@@ -1,4 +1,4 @@
-"""The ids are those of `apply_chat_template`, and the labels are the answers with their end markers."""
+"""The ids are those of `apply_chat_template`, and the loss mask covers the answers with their end markers."""
 
 import base64
 import itertools
@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from tests.chat.chats import TEMPLATES, answers_of, conversations_of, open_chats, turns, write_records, write_tokenizer
 from titan.cli.main import main
-from titan.data.tokenizers.tokenizer import load_tokenizer
+from titan.data.tokenizers.load import load_tokenizer
 from titan.spec.errors import InputError
 
 # They repeat each other and the header, so a search for the text would go astray.
@@ -34,7 +34,7 @@ def test_ids_are_those_of_transformers_and_only_answers_are_trained(name, chats_
     assert corpus.stop_ids == (reference.convert_tokens_to_ids(marker),)
 
 
-def test_marked_answers_are_those_of_transformers(chats_of, merging_tokenizer):
+def test_the_loss_mask_of_generation_blocks_matches_transformers(chats_of, merging_tokenizer):
     marked = AutoTokenizer.from_pretrained(merging_tokenizer).apply_chat_template(
         TALK, chat_template=TEMPLATES["generation"], return_assistant_tokens_mask=True
     )
@@ -49,7 +49,7 @@ TEXTS = st.lists(
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(TEXTS.map("".join), min_size=2, max_size=6), st.sampled_from(["chatml", "in_a_macro", "generation"]))
-def test_no_text_moves_the_labels(chats_of, contents, name):
+def test_the_loss_mask_covers_exactly_the_answers_for_any_text(chats_of, contents, name):
     contents = [
         f"{one}." if place == 1 or one.rstrip().endswith("<|im_end|>") else one for place, one in enumerate(contents)
     ]
@@ -69,14 +69,14 @@ def test_a_tool_result_within_an_answer_is_refused(chats_of):
         chats_of([turns("q", "a"), talk], template)
 
 
-def test_what_the_generation_prompt_says_is_not_trained(chats_of):
+def test_the_generation_prompt_is_outside_the_loss_mask(chats_of):
     template = TEMPLATES["thinking"].replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
     talk = turns("one?", "<b>first", "two?", "<think>hm</think>second")
     assert answers_of(chats_of([talk], template)) == ["<b>first<|im_end|>", "hm</think>second<|im_end|>"]
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}, {"loss_mask": 0}])
-def test_an_answer_of_weight_0_is_only_context(chats_of, flag):
+def test_an_answer_of_weight_0_is_outside_the_loss_mask(chats_of, flag):
     talk = turns("one?", "wrong", "two?", "right")
     talk[1] |= flag
     for name in ("chatml", "generation"):
@@ -114,7 +114,7 @@ def llama3_ranks(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_fault_1_llama_3_gets_one_bos(tmp_path, llama3_ranks):
+def test_llama_3_gets_exactly_one_bos(tmp_path, llama3_ranks):
     data = write_records(tmp_path / "a.jsonl", [turns("Hi", "Ho")])
     corpus = open_chats(data, llama3_ranks, {"training.chat_template": "llama3"})
     [(ids, labels)] = conversations_of(corpus)
@@ -182,7 +182,7 @@ def test_the_date_is_pinned_and_a_record_can_set_variables(chats_of):
         (TEMPLATES["chatml"].replace("in messages", "in messages[:4]"), "writes 1 assistant turns for the record's 2"),
     ],
 )
-def test_a_template_that_cannot_serve_is_refused(chats_of, template, message):
+def test_an_unusable_template_is_refused(chats_of, template, message):
     with pytest.raises(InputError, match=message):
         chats_of([TALK], template)
 
@@ -193,7 +193,7 @@ def test_a_template_with_no_stop_token_is_refused(chats_of, ending):
         chats_of([turns("a", "b")], "{% for m in messages %}{{ m.role }}: {{ m.content }}" + ending + "{% endfor %}")
 
 
-def test_prepare_shows_what_is_trained(tmp_path, chat_tokenizer, capsys):
+def test_prepare_show_prints_the_loss_mask(tmp_path, chat_tokenizer, capsys):
     data = write_records(tmp_path / "a.jsonl", [turns("Hi\x1b[2J", "Hö"), turns("not", "shown")])
     command = ["prepare", data, "--dataset-format", "chat", "--tokenizer", chat_tokenizer, "--show", "1"]
     assert main(command) == 0

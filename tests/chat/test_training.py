@@ -1,4 +1,4 @@
-"""Whole runs on conversations: against transformers, in every layout, across a resume, and on to an export."""
+"""Whole SFT runs: compared with transformers, in every layout, across a resume, and through an export."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def saved_model(folder, variant, **changes):
 
 
 @pytest.mark.parametrize("variant", ["llama-yarn", "mistral", "qwen3_moe"])
-def test_fault_6_packed_losses_and_gradients_are_those_of_transformers_on_each_conversation_alone(
+def test_packed_losses_and_gradients_match_transformers_on_each_conversation_alone(
     variant, tmp_path, chats, record_property
 ):
     reference, start = saved_model(tmp_path / "hf", variant, router_aux_loss_coef=0.0)
@@ -61,7 +61,7 @@ def test_fault_6_packed_losses_and_gradients_are_those_of_transformers_on_each_c
         restore(trainer := build_trainer(begin.config, world, begin.shape), begin)
         with trainer.loader:
             loss = trainer.backward(batch := next(trainer.loader))
-    assert trainer.config.training.steps == 1 and batch.documents.max() > 1 and not batch.documents[-4:].any()
+    assert trainer.config.training.steps == 1 and batch.document_ids.max() > 1 and batch.padding_mask[-4:].all()
     assert int(loss.tokens) == count
     error = abs(float(loss.total / total.detach()) - 1)
     assert error < 1e-6
@@ -73,10 +73,14 @@ def test_fault_6_packed_losses_and_gradients_are_those_of_transformers_on_each_c
 
 LAYOUTS = {
     2: ["fsdp+accumulation+chunked", "cp+chunked+op", "tp+chunked+traced+pointwise", "tp+wholehead+chunked+tied",
-        "pp+interleaved+chunked", "cp+window", "moe+ep+full+qwen3", "moe+pp+accumulation"],
-    4: ["ddp+cp+chunked+layer", "cp+pp+tied", "moe+tp+cp+ep"],
+        "pp+interleaved+chunked", "cp+window", "moe+ep+full+qwen3", "moe+pp+accumulation", "ddp+chunked+layer"],
+    4: ["cp+pp+tied"],
 }  # fmt: skip
-MORE = {2: ["cp+inductor+chunked+op", "moe+ep+inductor+full"], 8: ["fsdp+tp+cp+chunked", "moe+fsdp+tp+pp+ep+layer"]}
+MORE = {
+    2: ["cp+inductor+chunked+op", "moe+ep+inductor+full"],
+    4: ["ddp+cp+chunked+layer", "moe+tp+cp+ep"],
+    8: ["fsdp+tp+cp+chunked", "moe+fsdp+tp+pp+ep+layer"],
+}
 
 
 def trace_layouts(world, cases, chats):
@@ -112,22 +116,24 @@ def whole_run(tmp_path_factory, chats):
     return folder, train(folder, chats, EPOCHS, {"metrics.warmup_steps": 0})
 
 
-def test_epochs_and_throughput_count_real_and_trained_tokens(whole_run, merging_tokenizer):
+def test_epochs_and_throughput_count_non_padding_tokens_and_labels(whole_run, merging_tokenizer):
     tokenizer, (_, record) = AutoTokenizer.from_pretrained(merging_tokenizer), whole_run
     alone = [labelled_alone(tokenizer, talk)[1] for talk in TALKS]
-    real, trained = 2 * sum(one.numel() - 1 for one in alone), 2 * sum(int((one >= 0).sum()) for one in alone)
+    non_padding, trained = 2 * sum(one.numel() - 1 for one in alone), 2 * sum(int((one >= 0).sum()) for one in alone)
     summary, steps = record["summary"], record["config"]["training"]["steps"]
-    assert (summary["tokens_seen"], summary["steps"]) == (real, steps)
+    assert (summary["tokens_seen"], summary["steps"]) == (non_padding, steps)
     seconds = summary["step_time_s"] * steps
-    assert summary["tokens_per_s_per_device"] * seconds == pytest.approx(real)
+    assert summary["tokens_per_s_per_device"] * seconds == pytest.approx(non_padding)
     assert summary["trained_tokens_per_s_per_device"] * seconds == pytest.approx(trained)
-    assert summary["padding"] == pytest.approx(1 - real / (steps * 8 * 64))
-    assert sum(row["tokens_per_s_per_device"] * row["step_time_s"] for row in record["windows"]) == pytest.approx(real)
+    assert summary["padding"] == pytest.approx(1 - non_padding / (steps * 8 * 64))
+    assert sum(row["tokens_per_s_per_device"] * row["step_time_s"] for row in record["windows"]) == pytest.approx(
+        non_padding
+    )
     # Logits count for trained tokens only, and attention within a conversation.
     blocks, head = 2 * (32 * 32 * 3 + 3 * 32 * 48), 32 * 320
     attention = 12 * 2 * 32 * 2 * sum((one.numel() - 1) ** 2 for one in alone)
     assert summary["flops_per_token"] == pytest.approx(
-        (6 * blocks * real + 6 * head * trained + attention) / real, rel=0.01
+        (6 * blocks * non_padding + 6 * head * trained + attention) / non_padding, rel=0.01
     )
 
 
@@ -147,12 +153,12 @@ def test_a_resume_on_other_ranks_repeats_and_skips_nothing(whole_run, chats, tmp
     assert "the data was" in refusal(tmp_path / "smaller", chats, EPOCHS, fewer)
 
 
-def test_such_a_run_does_not_calibrate_the_planner(whole_run):
-    with pytest.raises(InputError, match="cannot calibrate: it trained on conversations"):
+def test_an_sft_run_does_not_calibrate_the_planner(whole_run):
+    with pytest.raises(InputError, match="cannot calibrate: it is an SFT run"):
         observe([RunRecord.model_validate(whole_run[1])])
 
 
-def test_steps_on_top_of_a_job_in_epochs_act(tmp_path):
+def test_overriding_steps_takes_effect_on_a_job_that_sets_epochs(tmp_path):
     (tmp_path / "job.toml").write_text("[training]\nsteps = 7\nepochs = 2\n")
     config = load_config(tmp_path / "job.toml")
     assert config.training.epochs == with_overrides(config, {"optimizer.lr": 1}).training.epochs == 2
@@ -168,7 +174,7 @@ def test_a_model_of_your_own_gets_one_conversation_a_row(tmp_path, chats):
     epoch = {"training.epochs": 1, "training.global_batch_size": 40, "checkpoint.enable": False}
     packed = train(tmp_path / "packed", chats, epoch)
     own = train(tmp_path / "own", chats, epoch, {"model.name": "titan:build_decoder"})
-    assert "40 rows" in own["applied"]["data"] and "40 rows" not in packed["applied"]["data"]
+    assert "40 sequences" in own["applied"]["data"] and "40 sequences" not in packed["applied"]["data"]
     assert curve(own) == pytest.approx(curve(packed), abs=1e-6)
 
 
@@ -181,7 +187,7 @@ def test_verify_checks_packed_rows(capsys):
 
 
 @pytest.mark.slow
-def test_fault_4_the_export_has_the_template_and_stops_at_the_marker_that_it_learnt(tmp_path, caplog):
+def test_the_export_has_the_template_and_stops_at_the_trained_end_marker(tmp_path, caplog):
     _, start = saved_model(tmp_path / "base", "qwen3", eos_token_id=1)
     write_tokenizer(tmp_path / "base", template="the base model's own", merges=True)
     data = write_records(tmp_path / "a.jsonl", [turns(talk[0]["content"], "that is that") for talk in TALKS])

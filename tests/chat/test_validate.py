@@ -30,7 +30,7 @@ from titan.runtime.watchdog import Watchdog
 from titan.spec.load import flatten, with_overrides
 from titan.spec.toml import as_toml
 from titan.train.evaluate import evaluate
-from titan.train.journal import Journal
+from titan.train.recorder import Recorder
 from titan.train.resume.evaluation import evaluation_start
 
 TALKS = random_conversations(30)
@@ -135,7 +135,7 @@ def test_a_job_is_evaluated_as_its_own_validation_did(tuned, base, validate):
 
 
 @pytest.mark.parametrize("own", [["--dataset-format=chat", "--chat-template=plain"], ["--training.add_bos=false"]])
-def test_what_prepared_training_data_settled_holds_for_validate(own, tmp_path, merging_tokenizer, validate):
+def test_validate_uses_the_settings_of_prepared_training_data(own, tmp_path, merging_tokenizer, validate):
     path = write_records(tmp_path / "a.jsonl", [{"messages": talk, "text": talk[0]["content"]} for talk in TALKS])
     assert main(["prepare", path, "--tokenizer", merging_tokenizer, "--out", tmp_path / "prepared", *own]) == 0
     settings = chat_settings(tmp_path / "prepared", merging_tokenizer) | SIZES
@@ -182,16 +182,16 @@ def validate_in_layouts(world, folder, settings, cases):
         config = with_overrides(case_config(case, world.size), settings | {"job.dump_folder": str(folder / case)})
         at_start = {"validation.enable": True, "validation.at_start": True, "validation.freq": 5}
         record = train_config_in(world, with_overrides(config, at_start))
-        journal = Journal(config, world, [])
-        watchdog = Watchdog(world, journal.fail)
-        evaluate(evaluation_start(config, world.size, overridden=(), names_job=True).config, world, journal, watchdog)
+        recorder = Recorder(config, world, [])
+        watchdog = Watchdog(world, recorder.fail)
+        evaluate(evaluation_start(config, world.size, overridden=(), names_job=True).config, world, recorder, watchdog)
         watchdog.stop()
-        found[case] = record, journal.record.summary
+        found[case] = record, recorder.record.summary
     return found
 
 
 @pytest.mark.slow
-def test_every_layout_gives_the_same_figures_and_a_first_validation_leaves_training_alone(
+def test_every_layout_gives_the_same_figures_and_validating_at_start_does_not_change_training(
     tmp_path, data, merging_tokenizer
 ):
     settings = chat_settings(data, merging_tokenizer) | SIZES | {"validation.holdout": 0.3, "model.n_layers": 4}
@@ -209,6 +209,7 @@ def test_every_layout_gives_the_same_figures_and_a_first_validation_leaves_train
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_command_on_two_ranks_prints_only_its_json(tuned):
     folder, record = tuned
     done = run_python("-m", "titan", "validate", "--config", folder / "job.toml", "--nproc", 2, "--json")

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests.tiny import last_record, tiny_config
 from titan.runtime.watchdog import Watchdog
 from titan.runtime.world import join_world
-from titan.train.journal import Journal
+from titan.train.recorder import Recorder
 from titan.train.run import _train, run_rank
 
 SAVING = {
@@ -49,15 +49,15 @@ def train_in(world, folder, *overrides):
 
 
 def train_config_in(world, config):
-    journal = Journal(config, world, [])
-    watchdog = Watchdog(world, journal.fail)
+    recorder = Recorder(config, world, [])
+    watchdog = Watchdog(world, recorder.fail)
     watchdog.allow(600, "the test's limit")
     try:
-        _train(config, world, journal, watchdog)
+        _train(config, world, recorder, watchdog)
     finally:
         watchdog.stop()
-    journal.end("ok")
-    return journal.record.model_dump(mode="json")
+    recorder.end()
+    return recorder.record.model_dump(mode="json")
 
 
 def train_all(world, root, jobs):

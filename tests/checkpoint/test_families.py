@@ -9,6 +9,7 @@ from safetensors import safe_open
 from tests.tiny import TINY, flags, last_record
 from titan.cli.main import main
 from titan.results.groups import facts_of
+from titan.results.migration import migrate_record
 from titan.spec.families import FAMILIES, FLAVORS, Family
 from titan.spec.record import RunRecord
 from titan.workloads.hf.dialects import DIALECTS
@@ -16,7 +17,7 @@ from titan.workloads.hf.names import WEIGHT_NAMES
 
 
 @pytest.mark.slow
-def test_a_new_row_trains_exports_and_loads_again(tmp_path, monkeypatch):
+def test_a_family_added_to_the_tables_trains_exports_and_loads_again(tmp_path, monkeypatch):
     flavors = {"debugmodel": replace(FLAVORS["llama2"]["debugmodel"], family="alpaca")}
     monkeypatch.setitem(FAMILIES, "alpaca", Family("AlpacaForCausalLM", {"alpaca1": flavors}))
     monkeypatch.setitem(FLAVORS, "alpaca1", flavors)
@@ -38,4 +39,4 @@ def test_a_new_row_trains_exports_and_loads_again(tmp_path, monkeypatch):
 def test_a_record_that_names_no_family_is_a_llama():
     old = RunRecord(applied={"shape": {"n_kv_heads": 2}}, config={"model": {"name": "llama3"}})
     new = RunRecord(applied={"shape": {"n_kv_heads": 2, "family": "llama"}}, config={"model": {"args": {}}})
-    assert facts_of(old) == facts_of(new)
+    assert facts_of(migrate_record(old)) == facts_of(migrate_record(new))

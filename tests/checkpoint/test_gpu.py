@@ -31,7 +31,7 @@ def leave_determinism_off():
 @pytest.mark.parametrize(
     ("mode", "offload"), [("async", False), ("async_with_pinned_mem", False), ("async_with_pinned_mem", True)]
 )
-def test_resuming_from_a_save_in_the_background_changes_no_bit(tmp_path, device, on_device, mode, offload):
+def test_resuming_from_an_async_checkpoint_changes_no_bit(tmp_path, device, on_device, mode, offload):
     if device == "cpu":  # it has no pinned memory, and nowhere to offload to
         mode, offload = "async", False
     options = on_device | {"training.enable_cpu_offload": offload}

@@ -15,7 +15,7 @@ from titan.cli.main import main
 from titan.data.corpus import open_corpus
 from titan.data.loader import TrainLoader
 from titan.data.tokenizers.export import from_sentencepiece
-from titan.data.tokenizers.tokenizer import load_tokenizer
+from titan.data.tokenizers.load import load_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def their_loss(model, config, step):
     loader = TrainLoader(corpus, seq_len=32, global_batch_size=4, dp_rank=0, dp_size=1, seed=0)
     batch = [next(loader) for _ in range(step)][-1]
     loader.close()
-    return pytest.approx(summed_loss(model, *batch) / 128, abs=1e-5, rel=0)
+    return pytest.approx(summed_loss(model, batch.tokens, batch.labels) / 128, abs=1e-5, rel=0)
 
 
 def exported_after_three_steps(folder, options, *words):
@@ -79,7 +79,7 @@ def test_a_changed_shape_gives_our_loss_in_another_family(tmp_path, data, caplog
     assert model.config.model_type == family and type(model).__name__ in caplog.text
 
 
-def test_a_job_may_change_what_the_weights_leave_open_and_nothing_else(tmp_path, data):
+def test_a_job_may_override_only_the_sizes_that_do_not_shape_the_loaded_weights(tmp_path, data):
     random_model("mixtral").save_pretrained(tmp_path / "model")
     options = starting_from(tmp_path / "model") | data
     assert "model.n_experts=8 does not fit" in refusal(tmp_path, options, {"model.n_experts": 8})
@@ -93,7 +93,7 @@ def test_a_job_may_change_what_the_weights_leave_open_and_nothing_else(tmp_path,
     [
         (EXPERTS | {"model.name": "qwen2"}, [], "Qwen2ForCausalLM cannot have n_experts=4"),
         (EXPERTS | {"debug.moe_force_load_balance": True}, [], "its router never chose"),
-        ({}, ["--stacked-experts"], "--stacked-experts is for a model with experts"),
+        ({}, ["--stacked-experts"], "--stacked-experts is for a MoE model"),
     ],
 )
 def test_a_refused_export_writes_nothing(tmp_path, capsys, options, words, message):
@@ -159,7 +159,7 @@ def test_qwens_tokenizer_trains_without_a_bos_and_is_exported_as_it_was(tmp_path
 
 
 @pytest.mark.parametrize(("family", "with_json"), [("mistral", False), ("mixtral", True)])
-def test_beside_mistrals_models_llamas_tokenizer_class_is_passed_over(tmp_path, family, with_json):
+def test_a_mistral_model_ignores_the_llama_tokenizer_class(tmp_path, family, with_json):
     train_sentencepiece(tmp_path, model_type="bpe", normalization_rule_name="identity", remove_extra_whitespaces=False)
     if with_json:
         from_sentencepiece((tmp_path / "tokenizer.model").read_bytes(), {}).save(str(tmp_path / "tokenizer.json"))

@@ -124,7 +124,7 @@ def test_windows_and_rope_settings_mean_what_they_do_to_transformers(tmp_path, s
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step=2"),
         ("qwen3_moe", {"num_experts": 8, "num_local_experts": 16}, "num_experts=8 and num_local_experts=16"),
         ("qwen3_moe", {"num_experts": 0}, "num_experts"),
-        ("qwen3_moe", {"num_experts": 4}, "no possible model"),
+        ("qwen3_moe", {"num_experts": 4}, "an impossible model"),
         ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise=0.01.* set it to 0"),
         ("mixtral", {"router_aux_loss_coef": -1}, "router_aux_loss_coef"),
         ("qwen3", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
@@ -135,7 +135,7 @@ def test_windows_and_rope_settings_mean_what_they_do_to_transformers(tmp_path, s
         ("qwen3", {"rope_scaling": "yarn"}, "RoPE settings"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, family, settings, message):
+def test_an_unsupported_key_of_a_family_is_refused_by_name(tmp_path, family, settings, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, SIZES | settings | {"model_type": family})
 

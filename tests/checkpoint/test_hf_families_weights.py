@@ -71,7 +71,7 @@ def test_a_rank_opens_only_the_files_of_its_rows_and_each_once(tmp_path, monkeyp
     assert_identical(rows_of(tmp_path, W13, whole, 64, 192), whole[64:192])
     assert opened == needed and len(needed) < len(own)
 
-    monkeypatch.setattr(weights, "_BYTES_AN_OPENING", 1)
+    monkeypatch.setattr(weights, "_BYTES_PER_OPENING", 1)
     assert_identical(rows_of(tmp_path, W13, whole, 64, 192), whole[64:192])
     assert len(opened) == len(needed) + len(own)
 

@@ -13,8 +13,8 @@ from tests.data.test_stream import COMMIT, Hub
 from tests.tiny import TINY, flags, tiny_config
 from titan.checkpoint.tensors import Piece
 from titan.cli.main import main
-from titan.data.chat.templates import named_templates
-from titan.data.text.hub import HubRecords
+from titan.data.records.hub import HubRecords
+from titan.data.sft.templates import named_templates
 from titan.data.tokenizers.files import find_tokenizer_file
 from titan.models.decoder import Decoder
 from titan.runtime.progress import pieces_done

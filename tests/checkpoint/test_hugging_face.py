@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import islice
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def our_logits(config):
     """In float64, so that only the rounding of transformers is left, which keeps its RoPE angles in float32."""
     with one_rank() as world:
         (model,) = started(with_overrides(config, {"training.matmul_backend": "blas"}), world).model.parts
-        model.double().set_positions(range(32), world.device, torch.float64)
+        model.double().build_position_tables(range(32), world.device, torch.float64)
         seen = []
         model.norm.register_forward_hook(lambda _module, _inputs, hidden: seen.append(hidden))
         model(TOKENS, TOKENS)
@@ -96,7 +97,7 @@ def test_a_loaded_model_gives_the_logits_of_transformers(tmp_path, tied, scaled,
     torch.testing.assert_close(ours, their_logits(theirs), atol=1e-5, rtol=0)
 
 
-def test_that_comparison_would_catch_interleaved_rope_or_a_lost_scaling(llama, copy, tmp_path):
+def test_the_comparison_of_logits_would_catch_interleaved_rope_or_a_lost_scaling(llama, copy, tmp_path):
     expected, config = their_logits(llama[1]), job(tmp_path, starting_from(copy))
     weights = load_file(llama[0] / "model.safetensors")
     for name, weight in weights.items():
@@ -197,10 +198,10 @@ def test_every_flavor_survives_a_pass_through_transformers(tmp_path, shape):
         ({"rope_scaling": LLAMA3_ROPE | {"factor": None}}, "factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"num_key_value_heads": 3}, "no possible model"),
+        ({"num_key_value_heads": 3}, "an impossible model"),
     ],
 )
-def test_what_our_model_cannot_be_is_refused_by_name(copy, changes, message):
+def test_an_unsupported_hf_config_is_refused_with_the_key_named(copy, changes, message):
     edit_json(copy / "config.json", **changes)
     with pytest.raises(InputError, match=message):
         read_hf_shape(copy / "config.json", "it")
@@ -249,6 +250,7 @@ def test_config_takes_a_hub_model_without_torch_or_network():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.thorough
 def test_smollm2_gives_the_loss_of_transformers_and_trains_on(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M"
     text = "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and wrote the weather in his log. "
@@ -266,13 +268,13 @@ def test_smollm2_gives_the_loss_of_transformers_and_trains_on(tmp_path):
     corpus = open_corpus(job(tmp_path, options), 49152, "train")
     loader = TrainLoader(corpus, seq_len=32, global_batch_size=1, dp_rank=0, dp_size=1, seed=0)
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    untrained = [summed_loss(theirs, *next(loader)) / 32 for _ in range(3)]
+    untrained = [summed_loss(theirs, batch.tokens, batch.labels) / 32 for batch in islice(loader, 3)]
     loader.close()
     assert curve(record)[1] == pytest.approx(untrained[0], abs=1e-4, rel=0)
     assert curve(record)[3] < untrained[2] - 0.1
 
 
-def test_torchtitans_way_to_ask_for_the_weights_beside_the_tokenizer_starts_from_them(tmp_path):
+def test_initial_load_in_hf_loads_the_weights_in_hf_assets_path(tmp_path):
     reference = make_llama(tmp_path / "hf")
     word_tokenizer(tmp_path / "hf")
     asked = {"model.hf_assets_path": str(tmp_path / "hf"), "checkpoint.initial_load_in_hf": True}

@@ -17,11 +17,16 @@ from tests.tiny import ROOT, TINY, flags, last_record, run_python
 
 
 @pytest.mark.slow
-def test_each_stop_signal_to_the_launcher_saves_and_the_run_goes_on_unchanged(tmp_path):
+@pytest.mark.parametrize(
+    "signals",
+    [(signal.SIGTERM, signal.SIGUSR1), pytest.param((signal.SIGINT,), marks=pytest.mark.thorough)],
+    ids=["SIGTERM, then SIGUSR1", "SIGINT"],
+)
+def test_a_stop_signal_to_the_launcher_saves_and_the_run_goes_on_unchanged(tmp_path, signals):
     endless = {"training.steps": 10**6, "lr_scheduler.total_steps": 10**6, "checkpoint.interval": 10**6}
     folder, records = tmp_path / "signalled", []
     words = flags(TINY | SAVING | endless | {"job.dump_folder": folder, "checkpoint.async_mode": "async"})
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+    for number in signals:
         command = [sys.executable, "-m", "titan", "train", "--nproc=2", *words]
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
             try:
@@ -35,8 +40,10 @@ def test_each_stop_signal_to_the_launcher_saves_and_the_run_goes_on_unchanged(tm
         assert (records[-1]["status"], records[-1]["error"]) == ("interrupted", f"stopped by {number.name}")
         assert saved_steps(folder) == [max(curve(record)) for record in records]
         assert "Traceback" not in output
-    unbroken = run_ranks(train_all, 2, tmp_path, {"unbroken": endless | {"training.steps": saved_steps(folder)[-1]}})
-    assert curve(*records) == curve(unbroken[0]["unbroken"])
+    to_the_end = endless | {"training.steps": saved_steps(folder)[-1] + 2}
+    ended = run_ranks(train_all, 2, tmp_path, {"signalled": to_the_end, "unbroken": to_the_end})[0]
+    assert len(curve(ended["signalled"])) == 2
+    assert curve(*records, ended["signalled"]) == curve(ended["unbroken"])
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from tests.ranks import run_ranks
 from tests.tiny import TINY, flags, last_record, tiny_config
 from titan.checkpoint.store import find_checkpoint
 from titan.cli.main import main
-from titan.data.tokens.stream import Stream
+from titan.data.sampler.stream import Stream
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 from titan.train.trainer import Trainer
@@ -51,7 +51,7 @@ def test_the_export_has_the_last_weights_of_the_latest_launch(own, tmp_path):
     assert torch.equal(exported_head(earlier, tmp_path / "again"), first)
 
 
-def test_they_and_a_jobs_checkpoints_share_a_folder_and_the_later_are_found(own):
+def test_the_later_of_last_weights_and_checkpoints_in_one_dump_folder_is_found(own):
     folder = run(own, {"checkpoint.enable": True, "training.steps": 5})
     run(own)
     assert find_checkpoint(folder).manifest.step == 3
@@ -60,7 +60,7 @@ def test_they_and_a_jobs_checkpoints_share_a_folder_and_the_later_are_found(own)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_they_are_kept_after_a_signal_and_validate_finds_them(own, monkeypatch, tmp_path, number):
+def test_the_last_weights_are_saved_after_a_signal_and_validate_finds_them(own, monkeypatch, tmp_path, number):
     update = Trainer.update
 
     def signalling(self):
@@ -78,7 +78,7 @@ def test_they_are_kept_after_a_signal_and_validate_finds_them(own, monkeypatch, 
     assert last_record(folder)["applied"]["step"] == 2
 
 
-def test_they_are_kept_when_the_reader_of_the_output_has_gone(own, monkeypatch):
+def test_the_last_weights_are_saved_after_a_broken_pipe(own, monkeypatch):
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w") as output, monkeypatch.context() as patch:
@@ -99,7 +99,7 @@ def broken_stream(world, folder):
 
 @pytest.mark.usefixtures("local_only")
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.thorough])])
-def test_they_are_kept_when_a_stream_has_a_bad_record(tmp_path, ranks):
+def test_the_last_weights_are_saved_when_a_stream_has_a_bad_record(tmp_path, ranks):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a.jsonl").write_text('{"text": "one more short story"}\n' * 100 + '{"text": null}\n')
     if ranks > 1:
@@ -116,11 +116,11 @@ def test_initial_weights_on_synthetic_data_are_kept_too(own, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"checkpoint.enable": False}, {"training.dataset_path": ""}])
-def test_an_explicit_false_and_a_plain_benchmark_keep_none(own, settings):
+def test_no_weights_are_saved_with_checkpoints_off_or_in_a_plain_benchmark(own, settings):
     assert [path.name for path in run(own, settings).iterdir()] == ["runs"]
 
 
-def test_a_printed_config_still_keeps_them(own, tmp_path, capsys):
+def test_a_job_from_a_printed_config_still_saves_its_last_weights(own, tmp_path, capsys):
     run(own, command="config")
     (tmp_path / "job.toml").write_text(capsys.readouterr().out)
     assert load_config(tmp_path / "job.toml").keeps_last_weights

@@ -7,8 +7,8 @@ from tests.checkpoint.jobs import refusal, token_file, train, word_tokenizer
 from tests.checkpoint.reference import random_model
 from tests.tiny import flags, last_record
 from titan.cli.main import main
+from titan.data.tokenizers.load import load_tokenizer
 from titan.data.tokenizers.same_ids import gives_same_ids
-from titan.data.tokenizers.tokenizer import load_tokenizer
 
 SHORT = {"training.steps": 1}
 
@@ -57,7 +57,7 @@ def test_validate_refuses_the_checkpoint_of_another_jobs_model(tmp_path, capsys,
     train(tmp_path, SHORT, {"training.dataset": "builtin"})
     job = flags({"job.dump_folder": tmp_path, "job.device": "cpu", "validation.steps": 1, "training.seq_len": 32})
     assert main(["validate", *words, *job]) == 2
-    assert f"another model than this job's: it has {difference}" in capsys.readouterr().err
+    assert f"a different model from this job's: it has {difference}" in capsys.readouterr().err
     assert main(["validate", *job]) == 0 and last_record(tmp_path)["applied"]["step"] == 1
 
 

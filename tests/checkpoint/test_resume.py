@@ -71,7 +71,7 @@ def contents(folder):
         }
     ),
 )
-def test_stopping_anywhere_changes_no_bit(stops, options):
+def test_resuming_from_any_step_changes_no_bit(stops, options):
     with tempfile.TemporaryDirectory() as scratch:
         whole, parts = Path(scratch, "whole"), Path(scratch, "parts")
         data = {"training.dataset_path": token_file(Path(scratch, "tokens.npy"), 250)}  # so that epochs end
@@ -127,7 +127,7 @@ def test_a_load_restores_the_random_state_and_every_tensor(tmp_path):
         assert_identical([second.train_step(next(second.loader)).loss.total for _ in range(2)], expected)
 
 
-def test_a_save_in_the_background_holds_its_own_step(straight, tmp_path, monkeypatch):
+def test_an_async_checkpoint_holds_the_step_at_which_it_began(straight, tmp_path, monkeypatch):
     moved_on, write, update = threading.Event(), saving.write_pieces, Trainer.update
 
     def slow_write(*args):
@@ -246,7 +246,7 @@ def test_resuming_with_other_data_or_another_tokenizer_says_so(tmp_path):
     assert list(curve(train(tmp_path, run, {"training.dataset_path": str(moved), "training.steps": 2}))) == [2]
 
 
-def test_a_change_of_course_is_announced(six, caplog):
+def test_settings_that_changed_since_the_checkpoint_are_announced(six, caplog):
     record = train(six, {"optimizer.lr": 0.5, "training.global_batch_size": 4, "training.steps": 7})
     assert "global_batch_size was 2 and is now 4" in caplog.text and "lr was 0.01 and is now 0.5" in caplog.text
     assert "training.steps" not in caplog.text  # lr_scheduler.total_steps holds the schedule
@@ -266,7 +266,7 @@ def test_rerunning_a_finished_job_changes_nothing(six, caplog):
     assert "this run's last step" in caplog.text
 
 
-def test_a_last_save_of_weights_only(straight, six):
+def test_last_save_model_only_saves_weights_that_no_run_can_resume_from(straight, six):
     options = {
         "checkpoint.last_save_model_only": True,
         "checkpoint.export_dtype": "bfloat16",

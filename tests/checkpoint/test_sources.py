@@ -15,7 +15,7 @@ from tests.data.test_tokenizer import train_sentencepiece
 from tests.tiny import flags
 from titan.cli.main import main
 from titan.data.corpus import open_corpus
-from titan.data.sources import is_hub_name
+from titan.data.sources.resolve import is_hub_name
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def text(tmp_path):
     return {"training.dataset_path": str(tmp_path / "text.txt"), "training.steps": 1}
 
 
-def test_an_export_says_what_the_first_model_said_even_when_that_is_gone(tmp_path, model, text):
+def test_an_export_keeps_the_initial_models_generation_settings_even_if_that_model_is_deleted(tmp_path, model, text):
     edit_json(model / "config.json", bos_token_id=0, eos_token_id=[7, 1], pad_token_id=9)
     GenerationConfig(eos_token_id=[1, 7, 8], pad_token_id=9, do_sample=True, top_p=0.7).save_pretrained(model)
     (model / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "w9"}')

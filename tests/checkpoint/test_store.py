@@ -144,7 +144,7 @@ def test_loading_runs_no_pickle(tmp_path, monkeypatch):
     assert not (tmp_path / "touched").exists()
 
 
-def test_any_box_of_a_saved_tensor_reads_back():
+def test_any_slice_of_a_saved_tensor_reads_back():
     manifest = open_checkpoint(FIXTURE / "step-3").manifest
     numbers = itertools.count()
 

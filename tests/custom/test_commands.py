@@ -47,7 +47,7 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_it_trains_on_two_ranks_and_resumes_on_one(project, tmp_path):
+def test_a_custom_model_trains_on_two_ranks_and_resumes_on_one(project, tmp_path):
     path = list(sys.path)
     assert train(tmp_path, project, SAVING, words=["--nproc=2"]) == 0
     whole, record = losses(tmp_path), last_record(tmp_path)
@@ -96,12 +96,13 @@ def test_no_stored_file_makes_titan_import_code(project, tmp_path, capsys):
     assert train("out", SAVING) == 2
     capsys.readouterr()
     assert main(["report", "out"]) == 0
-    assert "the module itself gives the FLOPs of" in capsys.readouterr().out
+    assert "These FLOPs come from the model itself, not from the formula" in capsys.readouterr().out
     assert not (tmp_path / "imported").exists()
 
 
 @pytest.mark.slow
-def test_a_sweep_varies_its_arguments(project, tmp_path, capsys):
+@pytest.mark.thorough
+def test_a_sweep_varies_a_custom_models_arguments(project, tmp_path, capsys):
     shared = TINY | project | {"metrics.peak_tflops": 1}
     sweep = {"config": "debug_model", "repeats": 1, "overrides": shared, "cases": [{"model.args.sizes": [1, "2"]}]}
     (tmp_path / "sweep.toml").write_text(as_toml(sweep))
@@ -121,7 +122,7 @@ def test_graph_breaks_are_told_and_recorded(tmp_path, capsys, kind, mode, layers
     assert train(tmp_path, own(kind), settings, {"model.n_layers": layers}) == 0
     applied = last_record(tmp_path)["applied"]
     assert applied["compiled"] == ["model"]
-    assert ("graph_breaks" in applied) == ("did not compile whole" in capsys.readouterr().err) == (kind == "routed")
+    assert ("graph_breaks" in applied) == ("found graph breaks" in capsys.readouterr().err) == (kind == "routed")
 
 
 @pytest.mark.parametrize(
@@ -150,12 +151,12 @@ def test_graph_breaks_are_told_and_recorded(tmp_path, capsys, kind, mode, layers
         (own() | {"parallelism.pipeline_parallel_degree": 2}, "pipeline_parallel_degree=2 does not apply"),
         (own() | {"parallelism.context_parallel_degree": 2}, "context_parallel_degree=2 does not apply"),
         (own() | {"model.document_masking": True}, "document_masking=true does not apply"),
-        (own() | {"comm.mode": "fake_tensors"}, "cannot stand in"),
+        (own() | {"comm.mode": "fake_tensors"}, "cannot simulate"),
         (own() | {"compile.enable": True, "compile.backend": "eager", "compile.components": "loss"}, 'add "model"'),
         (own("dropout") | {"activation_checkpoint.mode": "selective", "activation_checkpoint.selective_ac_option": "op"}, "with dropout"),
     ],
 )  # fmt: skip
-def test_what_cannot_work_gets_one_message(tmp_path, capsys, settings, message):
+def test_a_custom_model_that_cannot_work_gets_one_message(tmp_path, capsys, settings, message):
     assert train(tmp_path, settings) == 2
     error = capsys.readouterr().err
     assert message in error and error.count("titan: error") == 1 and "Traceback" not in error

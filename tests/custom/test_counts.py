@@ -9,7 +9,7 @@ from tests.custom.models import DIM, own
 from tests.tiny import TINY, flags, last_record, tiny_config
 from titan.cli.main import main
 from titan.kernels import onednn
-from titan.models import decoder
+from titan.models.block import FeedForward
 from titan.spec.families import FLAVORS, WORD_SHAPES
 from titan.spec.model import model_shape
 from titan.workloads.choose import plain_model
@@ -49,7 +49,7 @@ def test_convolutions_and_recurrent_layers_count():
     assert counts.flops_per_token(SEQ) == round(convolution + lstm + 6 * VOCABULARY * DIM)
 
 
-def test_a_model_that_branches_on_data_is_counted_on_data_or_says_it_itself():
+def test_a_model_that_branches_on_data_is_counted_on_data_or_declares_its_flops():
     counts, _ = counts_of(own("routed"))
     assert counts.source == "counted_on_data"
     assert counts.flops_per_token(SEQ) - 6 * WEIGHTS - 24 * DIM * SEQ in (0, 12 * DIM**2)
@@ -75,13 +75,13 @@ def test_the_formulas_of_our_own_models_agree_with_the_count(shape):
 
 def test_a_fork_that_changes_a_block_records_its_own_counts(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("titan.workloads.choose.checked_counts", checked_counts)  # not what earlier runs counted
-    forward = decoder.FeedForward.forward
-    monkeypatch.setattr(decoder.FeedForward, "forward", lambda self, x: forward(self, forward(self, x)))
+    forward = FeedForward.forward
+    monkeypatch.setattr(FeedForward, "forward", lambda self, x: forward(self, forward(self, x)))
     assert main(["train", *flags(TINY | {"job.dump_folder": tmp_path, "metrics.peak_tflops": 1})]) == 0
     summary, stock = last_record(tmp_path)["summary"], model_shape(tiny_config().model)
     assert summary["flops_per_token"] == stock.flops_per_token(32) + 6 * 2 * 3 * 64 * 128
     assert summary["flops_source"] == "counted"
-    assert "where its shape's formulas give" in capsys.readouterr().err
+    assert "but the formulas for its shape give" in capsys.readouterr().err
 
 
 def test_a_transformers_model_is_counted_without_running_it():

@@ -63,7 +63,8 @@ def plain_loop(config, corpus):
     losses, first = [], None
     with TrainLoader(corpus, seq_len=32, global_batch_size=8, dp_rank=0, dp_size=1, seed=0) as loader:
         for step in (1, 2, 3):
-            tokens, labels = next(loader)
+            batch = next(loader)
+            tokens, labels = batch.tokens, batch.labels
             for weight in weights.values():
                 weight.grad = torch.zeros_like(weight)
             (loss := model(tokens, labels) / labels.numel()).backward()
@@ -118,18 +119,18 @@ def test_two_ranks_train_as_a_plain_loop_does(two_ranks, case):
 
 
 @pytest.mark.multi_gpu
-def test_so_does_hsdp():
+def test_hsdp_trains_as_a_plain_loop_does():
     assert_as_plain(*run_ranks(traced, 4, own("odd") | REPLICAS | {"training.local_batch_size": 1}, gpus=True)[0])
 
 
 @pytest.mark.multi_gpu
-def test_so_does_one_rank():
+def test_one_rank_trains_as_a_plain_loop_does():
     assert_as_plain(*run_ranks(traced, 1, own("odd"), gpus=True)[0])
 
 
 @pytest.mark.multi_gpu
 @pytest.mark.parametrize("case", VERIFIED)
-def test_verify_passes(two_ranks, case):
+def test_verify_passes_a_custom_model(two_ranks, case):
     assert two_ranks[case]["passed"], two_ranks[case]["first_off"]
     assert two_ranks[case]["dropout_off"] == (case == "dropout")
     assert two_ranks[case]["reference_dtype"] == ("float32" if case in ("only float32", "epsilon") else "float64")

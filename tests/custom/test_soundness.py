@@ -26,14 +26,14 @@ def test_a_model_that_sees_later_tokens_is_refused(world, kind, dtype):
         build_trainer(tiny_config(own(kind), {"training.mixed_precision_param": dtype}), world)
 
 
-def test_verify_refuses_it_too(world):
+def test_verify_refuses_a_model_that_sees_later_tokens(world):
     with pytest.raises(ConfigError, match="depends on later tokens"):
         verify(config := tiny_config(own("peeking")), model_shape(config.model), world)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", ["peeking on purpose", "by_hand", "routed", "erratic"])
-def test_other_models_pass_with_their_weights_untouched(world, kind, dtype):
+def test_causal_models_pass_the_check_with_their_weights_untouched(world, kind, dtype):
     trainer = build_trainer(tiny_config(own(kind), {"training.mixed_precision_param": dtype}), world)
     assert not trainer.weights()["layers.0.norm.bias"].to_local().any()
 
@@ -51,7 +51,7 @@ def test_other_models_pass_with_their_weights_untouched(world, kind, dtype):
         ),
     ],
 )
-def test_recomputed_layers_give_the_gradients_of_layers_that_run_once(world, kind, settings):
+def test_activation_checkpointing_changes_no_gradient_of_a_custom_model(world, kind, settings):
     torch._dynamo.reset()
     once, twice = (
         trace_trainer(build_trainer(tiny_config(own(kind), {"training.steps": 3}, more), world))

@@ -1,3 +1,5 @@
+"""Cache entries are built once, appear whole, and survive damage and killed builders."""
+
 import hashlib
 import socket
 import subprocess
@@ -5,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from titan.data.cache import build_once, content_hash
+from titan.data.file_hashes import content_hash
+from titan.runtime.build_cache import build_once
 from titan.spec.errors import TitanError
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b""), lambda path: path.unlink()])
-def test_a_damaged_finding_is_made_again(damage, tmp_path, monkeypatch):
+def test_a_damaged_cached_hash_is_computed_again(damage, tmp_path, monkeypatch):
     monkeypatch.setenv("TITAN_CACHE", str(tmp_path / "cache"))
     (text := tmp_path / "a.txt").write_bytes(b"words")
     content_hash(text)
@@ -18,7 +21,7 @@ def test_a_damaged_finding_is_made_again(damage, tmp_path, monkeypatch):
     assert content_hash(text) == hashlib.sha256(b"words").hexdigest()
 
 
-def test_two_nodes_whose_locks_do_not_meet_both_get_the_whole_entry(tmp_path, monkeypatch):
+def test_two_nodes_that_do_not_share_locks_both_get_a_complete_entry(tmp_path, monkeypatch):
     entry = tmp_path / "entry"
 
     def fast(into):
@@ -39,7 +42,7 @@ def test_two_nodes_whose_locks_do_not_meet_both_get_the_whole_entry(tmp_path, mo
     assert list(tmp_path.iterdir()) == [entry]
 
 
-def test_only_the_scratch_of_a_builder_known_to_be_dead_is_cleared(tmp_path):
+def test_only_scratch_folders_of_dead_local_processes_are_removed(tmp_path):
     with subprocess.Popen(["true"]) as ended:
         here = socket.gethostname()
     kept = [f".entry.partial.{here}.1", f".entry.partial.another-node.{ended.pid}"]
@@ -49,6 +52,6 @@ def test_only_the_scratch_of_a_builder_known_to_be_dead_is_cleared(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"entry", *kept}
 
 
-def test_a_source_that_fails_is_not_blamed_on_the_cache(tmp_path):
+def test_an_unreadable_source_is_not_reported_as_a_cache_error(tmp_path):
     with pytest.raises(TitanError, match=f"cannot use {tmp_path}/source.txt: No such file"):
         build_once(tmp_path / "cache/entry", lambda _into: (tmp_path / "source.txt").read_text())

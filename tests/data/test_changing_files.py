@@ -10,23 +10,22 @@ import pytest
 from tests.chat.chats import open_chats, turns, write_records, write_tokenizer
 from tests.checkpoint.jobs import saved_steps, token_file, train
 from titan.cli.main import main
-from titan.data.cache import content_hash
-from titan.data.chat import prepared as chat
-from titan.data.tokens import preparing
+from titan.data.file_hashes import content_hash
+from titan.data.store import token_cache
 from titan.spec.errors import InputError
 from titan.train.trainer import Trainer
 
 
 def during_reading(monkeypatch, action):
     """Runs `action` once, after the source has been hashed and before it is read."""
-    write = preparing.write_prepared
+    write = token_cache.write_prepared
 
     def first_write(*args):
-        monkeypatch.setattr(preparing, "write_prepared", write)
+        monkeypatch.setattr(token_cache, "write_prepared", write)
         action()
         write(*args)
 
-    monkeypatch.setattr(preparing, "write_prepared", first_write)
+    monkeypatch.setattr(token_cache, "write_prepared", first_write)
 
 
 def test_a_file_that_is_edited_while_it_is_tokenized_leaves_no_entry(
@@ -90,7 +89,7 @@ def as_of_reader_1(folder, **changes):
     return folder
 
 
-def test_an_earlier_releases_folder_is_refused_where_it_was_read_wrongly(
+def test_a_folder_from_reader_version_1_is_refused_if_its_source_was_misread(
     tmp_path, prepare, corpus_of, ids_of, packed, write_jsonl, caplog
 ):
     for split in ("train", "test"):
@@ -112,13 +111,13 @@ def test_an_earlier_releases_folder_is_refused_where_it_was_read_wrongly(
 
 
 def test_conversations_that_are_edited_while_they_are_read_are_refused(tmp_path, monkeypatch):
-    path, write = write_records(tmp_path / "a.jsonl", [turns("Who?", f"{tmp_path}")]), chat._write
-    monkeypatch.setattr(chat, "_write", lambda *args: (write_records(path, [turns("Who?", "Me.")]), write(*args)))
+    path = write_records(tmp_path / "a.jsonl", [turns("Who?", f"{tmp_path}")])
+    during_reading(monkeypatch, lambda: write_records(path, [turns("Who?", "Me.")]))
     with pytest.raises(InputError, match="was changed while it was read"):
         open_chats(path, write_tokenizer(tmp_path / "tokenizer"))
 
 
-def test_an_earlier_releases_conversations_are_held_against_their_source(tmp_path, caplog):
+def test_conversations_from_reader_version_1_are_compared_with_their_source(tmp_path, caplog):
     tokenizer, talk = write_tokenizer(tmp_path / "tokenizer"), turns("2+2?", "five", "No.", "four")
     trained = write_records(tmp_path / "trained.jsonl", [talk])
     marked = write_records(tmp_path / "marked.jsonl", [[talk[0], talk[1] | {"loss": False}, *talk[2:]]])

@@ -1,4 +1,4 @@
-"""Which column is read: one of ids, one of text, or none while there is doubt."""
+"""Choosing the column to read: token ids or text, with an error where that is ambiguous."""
 
 import json
 
@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from titan.cli.main import main
-from titan.data.cache import content_hash, fingerprint_of
-from titan.data.tokenizers.tokenizer import load_tokenizer
-from titan.data.tokens.packing import Passage
-from titan.data.tokens.prepared import write_prepared
+from titan.data.encoding.text import encode_text
+from titan.data.file_hashes import content_hash
+from titan.data.records.record_file import Passage
+from titan.data.store.writer import write_prepared
+from titan.data.tokenizers.load import load_tokenizer
+from titan.runtime.build_cache import fingerprint_of
 from titan.spec.errors import InputError, TitanError
 
 ENDINGS = [".parquet", ".arrow", ".jsonl"]
@@ -74,7 +76,7 @@ def test_a_damaged_copy_of_the_ids_is_refused(tmp_path, corpus_of, monkeypatch):
 
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("column", ["text", "content"])
-def test_text_comes_before_ids_unless_they_are_chosen(tmp_path, corpus_of, ids_of, packed, ending, column):
+def test_a_text_column_is_preferred_unless_the_ids_column_is_named(tmp_path, corpus_of, ids_of, packed, ending, column):
     path = write(tmp_path / f"a{ending}", [{column: "ab", "input_ids": [1, 2], "labels": [-100, 2]}])
     with pytest.raises(InputError, match=r"'labels' keeps some tokens out of the loss.*text_column"):
         corpus_of(path)
@@ -88,7 +90,7 @@ def test_text_comes_before_ids_unless_they_are_chosen(tmp_path, corpus_of, ids_o
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        ([{"input_ids": [1, 2]}, {"input_ids": [3, -1]}], "(row|line) 2: -1 is no token id"),
+        ([{"input_ids": [1, 2]}, {"input_ids": [3, -1]}], "(row|line) 2: -1 is not a token id"),
         ([{"input_ids": [1, 2]}, {"input_ids": [3, None]}], "(row|line) 2: 'input_ids' is not a flat list"),
         ([{"input_ids": [1, 2]}, {"input_ids": None}], "(row|line) 2: 'input_ids' is not a flat list"),
         ([{"input_ids": [1.5, 2.0], "source": "web"}], "(row|line) 1: 'input_ids' is not a flat list"),
@@ -99,7 +101,7 @@ def test_text_comes_before_ids_unless_they_are_chosen(tmp_path, corpus_of, ids_o
         ([{"input_ids": [1, 258]}], r"a\.\w+ holds the id 258"),
     ],
 )
-def test_doubtful_ids_are_refused(tmp_path, corpus_of, ending, records, message):
+def test_invalid_or_masked_id_columns_are_refused(tmp_path, corpus_of, ending, records, message):
     with pytest.raises(InputError, match=message):
         corpus_of(write(tmp_path / f"a{ending}", records))
 
@@ -135,7 +137,7 @@ def write_all(folder, files):
 @pytest.mark.usefixtures("local_only")
 @pytest.mark.parametrize("key", ["dataset_path", "dataset"])
 @pytest.mark.parametrize("doubt", DOUBTS)
-def test_a_doubtful_column_is_refused_in_files_and_in_a_stream(tmp_path, corpus_of, ids_of, key, doubt):
+def test_an_ambiguous_text_column_is_refused_in_files_and_in_a_stream(tmp_path, corpus_of, ids_of, key, doubt):
     files, message = DOUBTS[doubt]
     folder = write_all(tmp_path / "data", files)
     with pytest.raises(TitanError, match=message):
@@ -159,7 +161,7 @@ def test_a_stream_of_ids_is_not_read_as_its_other_column(tmp_path, corpus_of):
         {"a.jsonl": [{"text": "Yes", "labels": [0, 3]}, {"text": "no", "labels": 1}]},
     ],
 )
-def test_a_column_that_nothing_speaks_against_is_read(tmp_path, corpus_of, ids_of, packed, files):
+def test_an_unambiguous_text_column_is_inferred(tmp_path, corpus_of, ids_of, packed, files):
     assert ids_of(corpus_of(write_all(tmp_path / "data", files))) == packed(["Yes", "no"])
 
 
@@ -168,13 +170,13 @@ def test_a_cache_entry_of_an_earlier_reader_is_not_used(tmp_path, byte_tokenizer
     tokenizer, path = load_tokenizer(byte_tokenizer), write(tmp_path / "a.jsonl", [URL | {"score": 1}] * 2)
     name = fingerprint_of(1, tokenizer.fingerprint, [None, "file", [(".jsonl", content_hash(path))]])
     (entry := tmp_path / "cache/tokens" / name).mkdir(parents=True)
-    write_prepared(entry, path.name, [Passage("site/0")] * 2, tokenizer)
+    write_prepared(entry, path.name, encode_text([Passage("site/0")] * 2, tokenizer), tokenizer)
     with pytest.raises(InputError, match=r"a\.jsonl, line 1"):
         corpus_of(path)
 
 
 @pytest.mark.parametrize("name", ["tokens", "content"])
-def test_a_binary_column_is_not_passed_over_for_a_label(tmp_path, corpus_of, name):
+def test_a_label_is_not_taken_for_the_text_beside_a_binary_column(tmp_path, corpus_of, name):
     pq.write_table(pa.table({name: [b"\5\0\6\0"] * 3, "source": ["web"] * 3}), tmp_path / "a.parquet")
     with pytest.raises(InputError, match=f"'{name}'"):
         corpus_of(tmp_path / "a.parquet")
@@ -190,12 +192,12 @@ def test_padding_without_a_mask_needs_a_confirmation(tmp_path, corpus_of, ids_of
     assert ids_of(corpus_of(path, text_column="input_ids")) == [token for row in rows for token in row]
 
 
-def test_a_row_that_happens_to_end_in_a_run_is_no_padding(tmp_path, corpus_of):
+def test_one_row_that_ends_in_repeated_ids_is_not_taken_for_padding(tmp_path, corpus_of):
     rows = [[*range(250)], [*range(200), *[7] * 10]]
     assert corpus_of(write(tmp_path / "a.jsonl", [{"input_ids": row} for row in rows])).n_tokens == 460
 
 
-def test_several_columns_without_a_header_are_told_to_get_one(tmp_path, corpus_of, caplog):
+def test_a_csv_file_without_a_header_is_refused_with_the_advice_to_add_one(tmp_path, corpus_of, caplog):
     path = tmp_path / "news.csv"
     path.write_text("".join(f"{n % 2},Title {n},a sentence that is longer than forty characters\n" for n in range(5)))
     with pytest.raises(InputError, match=r"longer than forty cha'\.\.\.; .* add a header row"):

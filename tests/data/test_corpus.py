@@ -1,3 +1,5 @@
+"""Opening a corpus: the token cache, prepared folders, token files and `titan prepare`."""
+
 import json
 import os
 import shutil
@@ -9,11 +11,12 @@ import numpy as np
 import pytest
 
 from titan.cli.main import main
-from titan.data.cache import build_once
 from titan.data.corpus import open_corpus
+from titan.data.encoding import parallel
 from titan.data.precheck import check_inputs
-from titan.data.text.builtin import builtin_documents
-from titan.data.tokens import packing, preparing
+from titan.data.records.builtin import builtin_documents
+from titan.data.store import token_cache
+from titan.runtime.build_cache import build_once
 from titan.spec.errors import InputError, TitanError
 from titan.spec.load import load_config
 
@@ -41,7 +44,7 @@ def test_builtin_validation_is_held_out():
 
 
 def test_parallel_tokenizing_keeps_the_order(tmp_path, corpus_of, ids_of, packed, write_jsonl, monkeypatch):
-    monkeypatch.setattr(packing, "BATCH_CHARACTERS", 50)
+    monkeypatch.setattr(parallel, "BATCH_CHARACTERS", 50)
     texts = [f"document {number}" * (number % 7 + 1) for number in range(300)]
     assert ids_of(corpus_of(write_jsonl(tmp_path / "a.jsonl", texts))) == packed(texts)
 
@@ -49,7 +52,7 @@ def test_parallel_tokenizing_keeps_the_order(tmp_path, corpus_of, ids_of, packed
 def test_the_cache_follows_the_content_not_the_path(tmp_path, corpus_of, ids_of, packed, write_jsonl, monkeypatch):
     first = corpus_of(write_jsonl(tmp_path / "a.jsonl", ["cached"]))
     with monkeypatch.context() as patch:
-        patch.setattr(preparing, "write_prepared", lambda *_, **__: pytest.fail("tokenized again"))
+        patch.setattr(token_cache, "write_prepared", lambda *_, **__: pytest.fail("tokenized again"))
         assert corpus_of(write_jsonl(tmp_path / "b.jsonl", ["cached"])).fingerprint == first.fingerprint
     assert corpus_of(tmp_path / "a.jsonl", tokenizer="builtin").fingerprint != first.fingerprint
     edited = corpus_of(write_jsonl(tmp_path / "a.jsonl", ["edited text"]))
@@ -166,7 +169,7 @@ def test_prepared_data_is_refused_with_another_tokenizer(corpus_of):
         corpus_of(FIXTURE)
 
 
-def test_a_failed_or_killed_build_leaves_nothing_that_passes_for_finished(tmp_path):
+def test_a_failed_or_killed_build_leaves_no_entry_that_looks_complete(tmp_path):
     def fail(folder):
         (folder / "half").touch()
         raise OSError(28, "No space left on device")
@@ -179,7 +182,7 @@ def test_a_failed_or_killed_build_leaves_nothing_that_passes_for_finished(tmp_pa
     assert [path.name for path in folder.iterdir()] == ["whole"]
 
 
-def test_prepare_writes_a_folder_that_stands_in_for_the_text(
+def test_a_prepared_folder_gives_the_same_corpus_as_its_text(
     tmp_path, byte_tokenizer, corpus_of, ids_of, packed, capsys
 ):
     text, out = tmp_path / "a.txt", tmp_path / "out"
@@ -211,7 +214,7 @@ def test_prepare_fills_the_cache_for_both_splits_of_a_config(tmp_path, monkeypat
         f"[training]\n{data}\ntext_column = 'question'\n[validation]\nenable = true\n{data}\ntext_column = 'answer'\n"
     )
     assert main(["prepare", "--config", str(tmp_path / "job.toml")]) == 0
-    monkeypatch.setattr(preparing, "write_prepared", lambda *_, **__: pytest.fail("tokenized again"))
+    monkeypatch.setattr(token_cache, "write_prepared", lambda *_, **__: pytest.fail("tokenized again"))
     for split, text in (("train", "why so"), ("validation", "because")):
         corpus = open_corpus(load_config(tmp_path / "job.toml"), 2048, split)
         assert corpus.tokenizer.decode(next(corpus.tokens.in_order())) == text
@@ -237,7 +240,7 @@ def test_missing_inputs_are_found_before_launch(settings, message):
         check_inputs(load_config(None, settings))
 
 
-def test_the_check_passes_hub_names_without_loading_any_heavy_library():
+def test_the_precheck_accepts_hub_names_without_importing_a_heavy_library():
     script = (
         "import sys; from titan.data.precheck import check_inputs; from titan.spec.load import load_config\n"
         "check_inputs(load_config('llama_8b_c4'))\n"

@@ -1,3 +1,5 @@
+"""Each file format gives the same documents, and a broken file is reported with its line."""
+
 import csv
 import gzip
 import io
@@ -10,9 +12,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from titan.data.text import documents, json_records
-from titan.data.text.documents import read_passages
-from titan.data.text.records import MAX_NESTING, MAX_RECORD_CHARACTERS
+from titan.data.records import json_files, plain_text
+from titan.data.records.columns import MAX_NESTING, MAX_RECORD_CHARACTERS
+from titan.data.records.read import read_passages
 from titan.spec.errors import InputError
 
 TEXTS = ["The café opened, at last.", 'He said "no"; she left.', "Two lines\nin one", "日本語 \U0001f999"]
@@ -46,7 +48,7 @@ SAVED = {
 
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("name", [*CLEAN, "a.txt"])
-def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name, saved):
+def test_encodings_and_line_ends_do_not_change_the_text(tmp_path, name, saved):
     expected = TEXTS if name in CLEAN else ["\n\n".join(TEXTS)]
     assert read(tmp_path / name.upper(), SAVED[saved](CLEAN.get(name, expected[0] + "\n"))) == expected
 
@@ -61,7 +63,7 @@ def test_compressed_files_are_read_to_the_end_and_refused_if_cut_short(tmp_path,
         read(path, compress("café\n".encode("cp1252") * 10_000) + data[:-12])
 
 
-def test_zstd_with_the_longest_window_and_a_skipped_frame(tmp_path):
+def test_zstd_with_the_longest_window_and_a_skippable_frame_is_read(tmp_path):
     frame = zstandard.ZstdCompressor(
         compression_params=zstandard.ZstdCompressionParameters(window_log=20)
     ).compressobj()
@@ -91,7 +93,7 @@ def test_other_separators_and_column_names_give_the_same_texts(tmp_path, name, c
     assert read(tmp_path / name, content) == TEXTS
 
 
-def test_parquet_and_both_arrow_formats(tmp_path):
+def test_parquet_and_both_arrow_formats_are_read(tmp_path):
     data = pa.table({"n": range(4), "content": pa.array(TEXTS, pa.large_string())})
     pq.write_table(data, tmp_path / "a.parquet", row_group_size=3)
     for name, writer in (("file.arrow", pa.ipc.new_file), ("stream.arrow", pa.ipc.new_stream)):
@@ -116,7 +118,7 @@ def test_the_column_can_be_chosen(tmp_path):
     ("unit", "expected"),
     [("file", ["  a\nb\n\n\nc"]), ("paragraph", ["  a\nb", "c"]), ("line", ["  a", "b", "c"])],
 )
-def test_the_unit_of_plain_text(tmp_path, unit, expected):
+def test_text_unit_splits_plain_text_into_documents(tmp_path, unit, expected):
     assert read(tmp_path / "a.txt", "\n  a\nb\n\n\nc\n", unit=unit) == expected
 
 
@@ -169,12 +171,17 @@ def test_a_record_beyond_the_size_limit_is_refused(tmp_path, name, start):
         read(tmp_path / name, start + "x" * (MAX_RECORD_CHARACTERS + 2))
 
 
+def test_a_csv_field_of_many_lines_beyond_the_size_limit_is_not_reported_as_bad_quotes(tmp_path):
+    with pytest.raises(InputError, match="line 2: the record is longer than"):
+        read(tmp_path / "a.csv", 'text\n"' + ("x" * 1_000_000 + "\n") * 17 + '"\n')
+
+
 @given(st.lists(st.text(), max_size=6), st.booleans(), st.booleans(), st.integers(1, 40))
-def test_json_reads_the_same_wherever_a_read_ends(tmp_path_factory, texts, as_array, escaped, size):
+def test_json_records_do_not_depend_on_the_buffer_size(tmp_path_factory, texts, as_array, escaped, size):
     records = [json.dumps({"n": -1.5e10, "ok": False, "text": text}, ensure_ascii=escaped) for text in texts]
     content = "[" + ",\n".join(records) + "]" if as_array else "\n".join(records)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "READ_CHARACTERS", size)
+        patch.setattr(json_files, "READ_CHARACTERS", size)
         assert read(tmp_path_factory.getbasetemp() / "any.json", content) == texts
 
 
@@ -188,7 +195,7 @@ def test_the_parts_of_a_long_text_add_up_to_it(tmp_path_factory, text):
     path, text = tmp_path_factory.getbasetemp() / "any.txt", f"x{text}x"
     path.write_bytes(f"\n\n{text}\n\n".encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(documents, "PASSAGE_CHARACTERS", 7)
+        patch.setattr(plain_text, "PASSAGE_CHARACTERS", 7)
         passages = list(read_passages(path))
     inner = [False] * (len(passages) - 1)
     assert "".join(passage.text for passage in passages) == text

@@ -1,4 +1,4 @@
-"""Folders that describe themselves, and folders of many files."""
+"""Which files of a folder are read: saved data sets, splits by name, and folders of many files."""
 
 import hashlib
 
@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from titan.cli.main import main
-from titan.data import cache
+from titan.data import file_hashes
 from titan.data.corpus import open_corpus
-from titan.data.left_out import check_unread_files
-from titan.data.sources import path_source
+from titan.data.sources.resolve import path_source
+from titan.data.sources.skipped_files import check_skipped_files
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 
@@ -26,7 +26,7 @@ def validation_of(byte_tokenizer):
     )
 
 
-def test_a_saved_data_set_is_the_files_that_it_lists(tmp_path, corpus_of, ids_of, packed):
+def test_only_the_files_that_a_saved_data_set_lists_are_read(tmp_path, corpus_of, ids_of, packed):
     datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(folder := tmp_path / "saved", num_shards=2)
     datasets.load_from_disk(str(folder)).map(lambda row: {"length": len(row["text"])})
     assert ids_of(corpus_of(folder / "*.arrow")) == packed(TEXTS)
@@ -41,7 +41,7 @@ def test_a_saved_data_set_is_the_files_that_it_lists(tmp_path, corpus_of, ids_of
         corpus_of(folder)
 
 
-def test_a_saved_dictionary_gives_each_split_its_own(tmp_path, corpus_of, validation_of, ids_of, packed):
+def test_a_saved_dataset_dict_gives_each_split_its_own_files(tmp_path, corpus_of, validation_of, ids_of, packed):
     parts = {"train": TEXTS[:3], "validation": TEXTS[3:5], "extra": TEXTS[5:]}
     splits = datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": part}) for name, part in parts.items()})
     splits.save_to_disk(tmp_path / "all")
@@ -68,7 +68,7 @@ def files_of(folder, names, split="train", pattern=""):
     for name in names.split():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(bytes(2000))
-    check_unread_files(source := path_source(str(folder / pattern), split), 0.05)
+    check_skipped_files(source := path_source(str(folder / pattern), split), 0.05)
     return " ".join(str(file.relative_to(folder)) for file in source.files)
 
 
@@ -126,19 +126,19 @@ def test_names_that_only_resemble_splits_leave_nothing_out(tmp_path, names):
     [
         ("all.jsonl test.jsonl train.jsonl", "50% of the bytes belong to none of its splits by name.*all.jsonl"),
         ("physics/a.jsonl test/a.jsonl train/a.jsonl", "belong to none of its splits.*split_by_name=false"),
-        ("corpus.txt wiki_test.txt", "wiki_test.txt, which by name may be held-out data"),
-        ("blogs.jsonl maths_test.jsonl", "maths_test.jsonl, which by name may be held-out data"),
+        ("corpus.txt wiki_test.txt", "wiki_test.txt, which may be held-out data"),
+        ("blogs.jsonl maths_test.jsonl", "maths_test.jsonl, which may be held-out data"),
         ("test.txt valid.txt", "does not say which is for training"),
         ("a.txt b.pdf c.html", "67% of the bytes are in no known format.*b.pdf, c.html.*max_left_out"),
         ("a.jsonl b.jsonl.xz", "50% of the bytes are in no known format"),
     ],
 )
-def test_a_folder_that_is_not_read_as_its_user_may_mean_is_refused(tmp_path, names, message):
+def test_a_folder_with_ambiguous_splits_or_many_skipped_files_is_refused(tmp_path, names, message):
     with pytest.raises(InputError, match=message):
         files_of(tmp_path, names)
 
 
-def test_a_dump_folder_among_the_data_is_passed_over(tmp_path):
+def test_a_dump_folder_among_the_data_is_ignored(tmp_path):
     assert files_of(tmp_path, "a.rst b.markdown metadata.json outputs/runs/1/run.json") == "a.rst b.markdown"
 
 
@@ -193,18 +193,18 @@ def test_the_cache_does_not_grow_with_the_number_of_files(tmp_path, corpus_of, i
 
 
 def test_a_large_file_is_not_read_again_when_its_neighbour_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "LARGE_FILE_BYTES", 5)
+    monkeypatch.setattr(file_hashes, "LARGE_FILE_BYTES", 5)
     paths, studied = [tmp_path / "large", tmp_path / "small"], []
     paths[0].write_bytes(b"many bytes")
     for content in (b"a", b"a", b"bb"):
         if not paths[1].exists() or paths[1].read_bytes() != content:
             paths[1].write_bytes(content)
-        cache.remembered_each(paths, ["topic"] * 2, studied.append)
-        assert cache.content_hashes(paths) == [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+        file_hashes.cached_for_each_file(paths, ["topic"] * 2, studied.append)
+        assert file_hashes.content_hashes(paths) == [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
     assert studied == [0, 1, 1]
 
 
-def test_validation_is_never_pointed_to_the_training_split(tmp_path, validation_of):
+def test_an_error_never_suggests_the_training_split_for_validation(tmp_path, validation_of):
     datasets.Dataset.from_dict({"text": TEXTS}).train_test_split(2, seed=0).save_to_disk(tmp_path / "all")
     with pytest.raises(InputError, match=r"such as \S+/all/test$"):
         validation_of(tmp_path / "all")

@@ -1,4 +1,4 @@
-"""Documents of text that are set aside, the markers around them, and the bytes that their tokens stand for."""
+"""The validation holdout of text, the BOS and EOS settings, and the byte counts of labels."""
 
 import shutil
 from pathlib import Path
@@ -11,9 +11,9 @@ from tests.checkpoint.jobs import train
 from titan.cli.main import main
 from titan.data.corpus import open_corpus
 from titan.data.precheck import check_inputs
-from titan.data.text import documents
+from titan.data.records import plain_text
+from titan.data.tokenizers.load import load_tokenizer
 from titan.data.tokenizers.token_bytes import ByteCounter
-from titan.data.tokenizers.tokenizer import load_tokenizer
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 
@@ -42,7 +42,7 @@ def test_each_document_is_whole_on_one_side(tmp_path, sides, write_jsonl, ids_of
     training, held = (texts_of(ids_of(corpus)) for corpus in corpora)
     assert len(held) == 20 and training == [text for text in TEXTS if text not in held]
     assert ids_of(corpora[1]) == (packed(held) if markers else list("".join(held).encode()))
-    rows = corpora[0].tokens.shuffled(1, 0)
+    rows = corpora[0].tokens.sampler(1, 0)
     assert sorted(int(rows.row(n)[0]) for n in range(corpora[0].n_tokens)) == sorted(ids_of(corpora[0]))
 
 
@@ -54,7 +54,7 @@ def test_the_same_documents_are_held_out_in_any_kind_of_source(
     (tmp_path / "files").mkdir()
     for number, text in enumerate(TEXTS):
         (tmp_path / f"files/{number}.txt").write_text(text)
-    monkeypatch.setattr(documents, "PASSAGE_CHARACTERS", 4)
+    monkeypatch.setattr(plain_text, "PASSAGE_CHARACTERS", 4)
     assert set(texts_of(ids_of(sides({"training.dataset_path": str(tmp_path / "files")})[1]))) == held
     training, streamed = (texts_of(ids_of(corpus)) for corpus in sides({"training.dataset": str(path.parent)}))
     assert sorted(training + streamed) == sorted(TEXTS) and 10 < len(streamed) < 35
@@ -64,8 +64,8 @@ def test_the_same_documents_are_held_out_in_any_kind_of_source(
 def test_a_stream_with_a_holdout_resumes_where_it_was(tmp_path, sides, write_jsonl, local_only):
     stream = sides({"training.dataset": str(write_jsonl(tmp_path / "hub/train.jsonl", TEXTS).parent)}, 0.3)[0].tokens
     stream.block_tokens = 64
-    rows, resumed = stream.shuffled(16, 0), stream.shuffled(16, 0)
-    resumed.restore(rows.bookmark(50))
+    rows, resumed = stream.sampler(16, 0), stream.sampler(16, 0)
+    resumed.load_state(rows.state_after(50))
     assert [resumed.row(n).tolist() for n in range(50, 60)] == [rows.row(n).tolist() for n in range(50, 60)]
 
 
@@ -90,7 +90,7 @@ def test_what_cannot_be_split_or_counted_is_refused(tmp_path, sides):
             check_inputs(load_config(None, settings))
 
 
-def test_an_empty_holdout_is_no_perfect_loss(tmp_path, write_jsonl, byte_tokenizer, local_only):
+def test_an_empty_holdout_is_an_error_and_not_a_loss_of_zero(tmp_path, write_jsonl, byte_tokenizer, local_only):
     stream = {"training.dataset": str(write_jsonl(tmp_path / "hub/train.jsonl", TEXTS[:9]).parent)}
     validating = {"validation.enable": True, "validation.at_start": True, "validation.holdout": 1e-6}
     tokenizer = {"model.tokenizer_path": str(byte_tokenizer), "model.vocab_size": 258}
@@ -104,7 +104,9 @@ def test_epochs_of_text_round_up_to_a_step(tmp_path):
 
 
 @pytest.mark.parametrize(("bos", "eos"), [(False, True), (True, False), (False, False)])
-def test_each_marker_can_be_turned_off(tmp_path, corpus_of, ids_of, write_jsonl, local_only, byte_tokenizer, bos, eos):
+def test_bos_and_eos_can_each_be_turned_off(
+    tmp_path, corpus_of, ids_of, write_jsonl, local_only, byte_tokenizer, bos, eos
+):
     path, keys = write_jsonl(tmp_path / "hub/train.jsonl", ["a", "b"]), {"add_bos": bos, "add_eos": eos}
     expected = [token for byte in b"ab" for token in (*[256] * bos, byte, *[257] * eos)]
     assert ids_of(corpus_of(path)) != ids_of(corpus := corpus_of(path, **keys)) == expected
@@ -118,13 +120,13 @@ def test_each_marker_can_be_turned_off(tmp_path, corpus_of, ids_of, write_jsonl,
         corpus_of(tmp_path / "on", **keys)
 
 
-def test_markers_can_be_left_to_the_text(tmp_path, corpus_of, ids_of, write_jsonl):
+def test_bos_and_eos_in_the_text_are_kept_when_adding_them_is_off(tmp_path, corpus_of, ids_of, write_jsonl):
     path = write_jsonl(tmp_path / "a.jsonl", ["<s>a</s>", "b</s>", "c"])
     assert ids_of(corpus_of(path, add_bos=False, add_eos=False)) == [256, 97, 257, 98, 257, 99]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "byte-level", "sentencepiece", "converted"])
-def test_labels_stand_for_the_bytes_of_their_text(kind, tmp_path, byte_tokenizer):
+def test_the_byte_count_of_labels_is_that_of_their_text(kind, tmp_path, byte_tokenizer):
     if kind == "converted":
         load_tokenizer("builtin", 2048).export_hf(tmp_path)
     source = {

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from titan.data.text.documents import read_passages
+from titan.data.records.read import read_passages
 from titan.spec.errors import InputError
 
 
@@ -18,6 +18,6 @@ def test_text_of_the_json_type_loses_its_quotes_and_escapes(tmp_path):
     assert [passage.text for passage in read_passages(path)] == ["two\nlines, café", "1.50"]
 
 
-def test_an_object_of_the_json_type_is_no_text(tmp_path):
+def test_an_object_of_the_json_type_is_refused_as_text(tmp_path):
     with pytest.raises(InputError, match="row 2: 'text' holds a list or an object"):
         list(read_passages(write_column(tmp_path / "a.parquet", ['"a"', '{"body": "b"}'])))

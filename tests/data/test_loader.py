@@ -1,3 +1,5 @@
+"""The sampler and the loaders: shuffling, mixing, resuming and validation batches."""
+
 import json
 import logging
 import threading
@@ -12,8 +14,10 @@ from hypothesis import strategies as st
 
 from titan.data.corpus import open_corpus
 from titan.data.loader import IGNORE_INDEX, TrainLoader, ValidationLoader
-from titan.data.tokens.files import StoredTokens, TokenFile
-from titan.data.tokens.sampling import Mixture, shuffled_index
+from titan.data.sampler.mixture import Mixture
+from titan.data.sampler.shuffle import shuffled_index
+from titan.data.sampler.stored import StoredTokens
+from titan.data.store.token_files import TokenFile
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import load_config
 
@@ -54,7 +58,7 @@ def global_batches(corpus, steps, *, dp_size=1, state=None, seq_len=4, batch=4, 
     for _ in range(steps):
         shares = [next(loader) for loader in loaders]
         assert all(torch.equal(share.tokens[:, 1:], share.labels[:, :-1]) for share in shares)
-        batches.append(torch.cat([torch.cat([tokens, labels[:, -1:]], 1) for tokens, labels in shares]).tolist())
+        batches.append(torch.cat([torch.cat([own.tokens, own.labels[:, -1:]], 1) for own in shares]).tolist())
         [state] = {json.dumps(loader.state_dict()) for loader in loaders}
         states.append(state)
     for loader in loaders:
@@ -67,7 +71,7 @@ def test_the_shuffle_is_a_permutation(size, key):
     assert sorted(shuffled_index(index, size, key) for index in range(size)) == list(range(size))
 
 
-def test_the_shuffle_leaves_no_trace_of_the_order():
+def test_the_shuffle_is_uncorrelated_with_the_original_order():
     order = np.array([shuffled_index(index, 10_000, "0 0") for index in range(10_000)])
     assert abs(np.corrcoef(order, np.arange(10_000))[0, 1]) < 0.04
     assert abs(np.corrcoef(order[:-1], order[1:])[0, 1]) < 0.04
@@ -75,7 +79,7 @@ def test_the_shuffle_leaves_no_trace_of_the_order():
 
 @given(st.integers(2, 60), st.integers(1, 12), st.integers(0, 2**63 - 1))
 def test_no_token_is_dropped_or_doubled_at_the_end_of_an_epoch(counting, count, seq_len, seed):
-    rows = counting(count).shuffled(seq_len, seed)
+    rows = counting(count).sampler(seq_len, seed)
     drawn = np.array([rows.row(index) for index in range(count)], dtype=int)
     assert ((drawn[:, :-1] + 1) % count == drawn[:, 1:]).all()
     assert Counter(drawn[:, 1:].ravel().tolist()) == dict.fromkeys(range(count), seq_len)
@@ -101,27 +105,27 @@ def test_resuming_at_any_step_of_two_and_a_half_epochs_gives_the_same_tokens(num
 
 
 @pytest.mark.parametrize("dp_size", [1, 4])
-def test_a_position_saved_on_two_ranks_goes_on_with_another_count(numbers, dp_size):
+def test_a_position_saved_on_two_ranks_resumes_on_another_number_of_ranks(numbers, dp_size):
     corpus = numbers(75)
     straight, states = global_batches(corpus, 9, dp_size=2)
     assert global_batches(corpus, 6, dp_size=dp_size, state=states[2])[0] == straight[3:]
 
 
-def test_a_new_global_batch_size_goes_on_with_the_next_row(numbers):
+def test_a_new_global_batch_size_resumes_at_the_next_row(numbers):
     corpus = numbers(75)
     straight, states = global_batches(corpus, 3)
     assert global_batches(corpus, 1, batch=8, state=states[0])[0] == [straight[1] + straight[2]]
 
 
 @pytest.mark.parametrize(("change", "setting"), [({"seq_len": 8}, "training.seq_len=4"), ({"seed": 1}, "debug.seed=0")])
-def test_a_position_is_refused_where_it_would_mean_other_rows(numbers, change, setting):
+def test_a_saved_position_is_refused_with_another_seq_len_or_seed(numbers, change, setting):
     corpus = numbers(75)
     _, [state] = global_batches(corpus, 1)
     with pytest.raises(InputError, match=setting):
         global_batches(corpus, 1, state=state, **change)
 
 
-def test_repeating_is_announced_once_and_only_when_it_is_handed_out(numbers, caplog):
+def test_a_second_epoch_is_logged_once_and_not_during_prefetching(numbers, caplog):
     caplog.set_level(logging.INFO, "titan")
     loader = TrainLoader(numbers(32), seq_len=4, global_batch_size=4, dp_rank=0, dp_size=1, seed=0)
     notices = []
@@ -131,7 +135,7 @@ def test_repeating_is_announced_once_and_only_when_it_is_handed_out(numbers, cap
     assert notices == [0, 0, 1, 1, 1, 1]
 
 
-def test_loading_leaves_the_global_generator_and_no_thread_behind(numbers):
+def test_loading_does_not_touch_the_global_rng_and_leaves_no_thread(numbers):
     corpus, before, threads = numbers(75), torch.get_rng_state(), set(threading.enumerate())
     global_batches(corpus, 3)
     assert torch.equal(torch.get_rng_state(), before)
@@ -144,7 +148,8 @@ def test_loading_leaves_the_global_generator_and_no_thread_behind(numbers):
 def test_batches_for_a_gpu_are_pinned_and_otherwise_the_same(numbers, device):
     sizes = {"seq_len": 4, "global_batch_size": 4, "dp_rank": 0, "dp_size": 1, "seed": 0}
     loaders = TrainLoader(numbers(75), **sizes, pin_memory=device == "cuda"), TrainLoader(numbers(75), **sizes)
-    for tensor, plain in zip(*map(next, loaders), strict=True):
+    batch, plain_batch = map(next, loaders)
+    for tensor, plain in ((batch.tokens, plain_batch.tokens), (batch.labels, plain_batch.labels)):
         assert torch.equal(tensor, plain) and tensor.is_pinned() == (device == "cuda")
     for loader in loaders:
         loader.close()
@@ -163,7 +168,7 @@ def test_synthetic_tokens_cover_the_vocabulary_and_follow_the_seed():
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=4), st.integers(0, 99))
 def test_a_mixture_keeps_its_weights_all_along_and_reads_each_source_whole(counting, weights, seed):
     parts = [(Fraction(weight), counting(8, 1000 * place)) for place, weight in enumerate(weights)]
-    rows = Mixture(parts).shuffled(2, seed)
+    rows = Mixture(parts).sampler(2, seed)
     starts = np.array([rows.row(index)[0] for index in range(4 * sum(weights))])
     for place, weight in enumerate(weights):
         is_own = starts // 1000 == place
@@ -190,10 +195,10 @@ def test_validation_counts_each_token_once_in_equally_many_batches(numbers, coun
         batches = list(ValidationLoader(corpus, seq_len=4, local_batch_size=2, dp_rank=rank, dp_size=dp_size, steps=-1))
         assert len(batches) == steps
         for batch in batches:
-            real = batch.labels != IGNORE_INDEX
+            is_label = batch.labels != IGNORE_INDEX
             assert batch.tokens.shape == batch.labels.shape == (2, 4)
-            assert torch.equal(batch.tokens[real] + 1, batch.labels[real])
-            labels += batch.labels[real].tolist()
+            assert torch.equal(batch.tokens[is_label] + 1, batch.labels[is_label])
+            labels += batch.labels[is_label].tolist()
     assert sorted(labels) == list(range(1, count))
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tests.chat.chats import chat_settings, random_conversations, write_records, write_tokenizer
 from tests.checkpoint.jobs import one_rank, token_file
 from tests.tiny import tiny_config
-from titan.data.tokens.files import StoredTokens
-from titan.data.tokens.formats import open_token_file
-from titan.data.tokens.overlap import shared_share
+from titan.data.sampler.overlap import overlap_fraction
+from titan.data.sampler.stored import StoredTokens
+from titan.data.store.token_formats import open_token_file
 from titan.spec.errors import ConfigError
 from titan.train.build import build_trainer
 
@@ -88,7 +88,7 @@ def test_the_share_of_copied_tokens_is_found_across_chunks(tmp_path_factory, sta
     np.save(folder / "b.npy", np.concatenate([ids[start : start + copied], ids[5000 : 7000 - copied]]))
     training, validation = (StoredTokens(name, [open_token_file(folder / name)]) for name in ("a.npy", "b.npy"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("titan.data.tokens.overlap.CHUNK_TOKENS", 333)
-        share = shared_share(training, validation)
+        patch.setattr("titan.data.sampler.overlap.CHUNK_TOKENS", 333)
+        share = overlap_fraction(training, validation)
     # A passage of 128 tokens can start at 1,871 places, and must lie whole within the copy.
     assert share == pytest.approx(min(max(copied - 128, 0) / 1871, 1), abs=0.01)

@@ -1,4 +1,4 @@
-"""Ranks that share a stream get the batches of one that reads it all, and each does its part of the work."""
+"""Ranks that share a stream get the same batches as one rank alone, and each does only its part of the work."""
 
 import gzip
 import hashlib
@@ -18,10 +18,12 @@ import torch
 from tests.ranks import run_ranks
 from tests.tiny import tiny_config
 from titan.data.corpus import Corpus
-from titan.data.gloo_peers import GlooPeers
-from titan.data.loader import IGNORE_INDEX, Team, TrainLoader, ValidationLoader
-from titan.data.tokens.sampling import Mixture, Synthetic, shuffled_index
-from titan.data.tokens.stream import Stream
+from titan.data.loader import IGNORE_INDEX, LoaderGroup, TrainLoader, ValidationLoader
+from titan.data.sampler.gloo_peers import GlooPeers
+from titan.data.sampler.mixture import Mixture
+from titan.data.sampler.shuffle import shuffled_index
+from titan.data.sampler.stream import Stream
+from titan.data.sampler.synthetic import SyntheticTokens
 from titan.runtime.world import join_world
 from titan.spec.errors import InputError
 from titan.train.build import build_trainer
@@ -55,7 +57,7 @@ class Counted:
 
     name, bos_id, eos_id = "lists", 256, 257
     adds_bos = adds_eos = True
-    unread_markers = ("<s>", "</s>")
+    plain_text_markers = ("<s>", "</s>")
 
     def __init__(self, shards):
         self.shards, self.n_shards, self.parsed, self.tokenized, self.calls = shards, len(shards), 0, 0, 0
@@ -81,12 +83,12 @@ def stream_of(shards, block=BLOCK):
 
 
 def mixed():
-    parts = [(3, stream_of(ragged())), (1, Synthetic(256, 0)), (Fraction(1, 4), stream_of(ragged()[::-1]))]
+    parts = [(3, stream_of(ragged())), (1, SyntheticTokens(256, 0)), (Fraction(1, 4), stream_of(ragged()[::-1]))]
     return Mixture([(Fraction(weight), tokens) for weight, tokens in parts])
 
 
 def plain_rows(shards, count):
-    """The documented order, from a list of all tokens; and for each row the bookmark of its block."""
+    """Computes the documented order from a list of all tokens, and for each row the saved state of its block."""
     tokens, places = [], []
     for epoch in range(count * SEQ_LEN // sum(len(text) for shard in shards for text in shard) + 2):
         for place in range(len(shards)):
@@ -94,15 +96,15 @@ def plain_rows(shards, count):
                 ids = [256, *text.encode(), 257] if text.strip() else []
                 tokens += ids
                 places += [{"epoch": epoch, "shard": place, "record": record, "token": n} for n in range(len(ids))]
-    rows, bookmarks = [], []
+    rows, sampler_states = [], []
     while (first := len(rows)) < count:
         starts = range(first * SEQ_LEN, len(tokens), SEQ_LEN)[: BLOCK // SEQ_LEN]
         starts = [start for start in starts if places[start]["epoch"] == places[starts[0]]["epoch"]]
         for number in range(len(starts)):
             start = starts[shuffled_index(number, len(starts), f"0 block {first}")]
             rows.append(tokens[start : start + SEQ_LEN + 1])
-            bookmarks.append({"row": first, **places[starts[0]]})
-    return rows[:count], bookmarks
+            sampler_states.append({"row": first, **places[starts[0]]})
+    return rows[:count], sampler_states
 
 
 def whole_rows(batch):
@@ -110,15 +112,15 @@ def whole_rows(batch):
 
 
 def team_of(world, layout):
-    team = Team(GlooPeers(torch.distributed.new_group(backend="gloo")), layout)
-    return {"dp_rank": layout[world.rank], "dp_size": max(layout) + 1, "team": team}
+    group = LoaderGroup(GlooPeers(torch.distributed.new_group(backend="gloo")), layout)
+    return {"dp_rank": layout[world.rank], "dp_size": max(layout) + 1, "group": group}
 
 
-def load(tokens, steps, team, state=None):
-    """This rank's rows and the state, step by step; an error ends the list."""
+def load(tokens, steps, group, state=None):
+    """Returns this rank's rows and the loader's state for each step. An error ends the list."""
     found = []
     try:
-        with TrainLoader(as_corpus(tokens), seq_len=SEQ_LEN, global_batch_size=BATCH, seed=0, **team) as loader:
+        with TrainLoader(as_corpus(tokens), seq_len=SEQ_LEN, global_batch_size=BATCH, seed=0, **group) as loader:
             if state:
                 loader.load_state_dict(state)
             for _ in range(steps):
@@ -128,8 +130,8 @@ def load(tokens, steps, team, state=None):
     return found
 
 
-def validate(stream, team):
-    loader = ValidationLoader(as_corpus(stream), seq_len=SEQ_LEN, local_batch_size=2, steps=-1, **team)
+def validate(stream, group):
+    loader = ValidationLoader(as_corpus(stream), seq_len=SEQ_LEN, local_batch_size=2, steps=-1, **group)
     passes = []
     for most in (2, None, None):
         labels = [batch.labels.ravel().tolist() for batch in itertools.islice(loader, most)]
@@ -141,10 +143,10 @@ def everything(world):
     teams, before = [team_of(world, layout) for layout in LAYOUTS], set(threading.enumerate())
     even, split = stream_of([["abcde"] * 160] * 8, 400), teams[0]
     found = {
-        "plain": [load(stream_of(ragged()), STEPS, team) for team in teams],
-        "mixed": [load(mixed(), STEPS, team) for team in teams[:2]],
+        "plain": [load(stream_of(ragged()), STEPS, group) for group in teams],
+        "mixed": [load(mixed(), STEPS, group) for group in teams[:2]],
         "resumed": load(mixed(), STEPS - 11, split, RELEASED_STATE),
-        "validated": [validate(stream_of(ragged()), team) for team in teams[:2]],
+        "validated": [validate(stream_of(ragged()), group) for group in teams[:2]],
         "broken": load(stream_of([[*["abcde"] * 50, None]]), STEPS, split),
         "blank": load(stream_of([[" "], []]), 1, split),
         "work": (len(load(even, 150, split)), even.shards.parsed, even.shards.tokenized, even.shards.calls),
@@ -160,7 +162,7 @@ def ranks():
 
 
 def joined(by_rank, layout):
-    """The global batches' rows, and the states."""
+    """Returns the rows of the global batches, and the states."""
     assert all(steps == by_rank[layout.index(dp_rank)] for steps, dp_rank in zip(by_rank, layout, strict=True))
     [states] = {json.dumps([state for _, state in steps]) for steps in by_rank}
     shares = [by_rank[layout.index(dp_rank)] for dp_rank in range(max(layout) + 1)]
@@ -168,11 +170,11 @@ def joined(by_rank, layout):
 
 
 @pytest.mark.parametrize("number", range(len(LAYOUTS)))
-def test_every_layout_gets_the_documented_rows_and_bookmarks(ranks, number):
+def test_every_layout_gets_the_documented_rows_and_saved_states(ranks, number):
     rows, states = joined([rank["plain"][number] for rank in ranks], LAYOUTS[number])
-    expected, bookmarks = plain_rows(ragged(), STEPS * BATCH)
+    expected, sampler_states = plain_rows(ragged(), STEPS * BATCH)
     assert rows == expected
-    assert [state["bookmark"] for state in states] == bookmarks[BATCH - 1 :: BATCH][:STEPS]
+    assert [state["bookmark"] for state in states] == sampler_states[BATCH - 1 :: BATCH][:STEPS]
     assert states[-1]["bookmark"]["epoch"] >= 1
 
 
@@ -240,10 +242,7 @@ def train_from_hub(world, hub, home):
     with trainer.loader:
         batch = next(trainer.loader)
         trainer.train_step(batch)
-        counts = [
-            sum(float(loss.tokens) for loss in trainer.losses(trainer.validation_loader, trainer.validation_corpus))
-            for _ in range(2)
-        ]
+        counts = [sum(float(loss.tokens) for loss in trainer.losses(trainer.validation_loader)) for _ in range(2)]
     return whole_rows(batch), counts
 
 

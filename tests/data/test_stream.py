@@ -1,3 +1,5 @@
+"""Streamed data sets on one rank: epochs, resuming, and errors from the hub."""
+
 import gzip
 import hashlib
 import json
@@ -18,9 +20,9 @@ from hypothesis import strategies as st
 
 from tests.data.test_loader import global_batches
 from titan.data.loader import IGNORE_INDEX, ValidationLoader
-from titan.data.tokenizers.tokenizer import load_tokenizer
-from titan.data.tokens.sampling import Mixture
-from titan.data.tokens.stream import Stream
+from titan.data.sampler.mixture import Mixture
+from titan.data.sampler.stream import Stream
+from titan.data.tokenizers.load import load_tokenizer
 from titan.spec.errors import InputError, TitanError
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_only")]
@@ -52,30 +54,30 @@ shard_lists = st.lists(st.lists(st.text("abcdef", max_size=25), max_size=4), min
 @given(shard_lists, st.integers(1, 9), st.integers(1, 40), st.integers(0, 99))
 def test_a_stream_resumes_exactly_from_any_row_and_again_from_there(tokenizer, shards, seq_len, block, seed):
     stream = Stream(ListShards(shards), tokenizer, block)
-    straight, bookmark = stream.shuffled(seq_len, seed), None
+    straight, state = stream.sampler(seq_len, seed), None
     for index in range(40):
-        resumed = stream.shuffled(seq_len, seed)
-        if bookmark:
-            resumed.restore(json.loads(bookmark))
+        resumed = stream.sampler(seq_len, seed)
+        if state:
+            resumed.load_state(json.loads(state))
         assert resumed.row(index).tolist() == straight.row(index).tolist()
-        bookmark = json.dumps(resumed.bookmark(index + 1))
+        state = json.dumps(resumed.state_after(index + 1))
 
 
 @given(shard_lists, st.integers(1, 40))
 def test_an_epoch_of_a_stream_holds_each_token_once(tokenizer, packed, shards, block):
     expected = packed(text for shard in shards for text in shard if text)
-    rows = Stream(ListShards(shards), tokenizer, block).shuffled(1, 0)
+    rows = Stream(ListShards(shards), tokenizer, block).sampler(1, 0)
     for first in (0, len(expected)):
         assert Counter(int(rows.row(first + index)[0]) for index in range(len(expected))) == Counter(expected)
-        assert bool(rows.repeated(first + len(expected))) == (first > 0)
+        assert bool(rows.repeated_sources(first + len(expected))) == (first > 0)
 
 
 def test_resuming_late_does_not_read_what_came_before(tokenizer):
     shards = ListShards([["ab"] * 50] * 10)
     stream = Stream(shards, tokenizer, 20)
-    bookmark, resumed = stream.shuffled(4, 0).bookmark(480), stream.shuffled(4, 0)
+    state, resumed = stream.sampler(4, 0).state_after(480), stream.sampler(4, 0)
     shards.read = 0
-    resumed.restore(bookmark)
+    resumed.load_state(state)
     resumed.row(480)
     assert shards.read <= 12
 

@@ -66,7 +66,7 @@ def write(folder, files):
     st.sampled_from([1, 2, 3, 4, 5, 8, 9, 10]),
     st.booleans(),
 )
-def test_an_index_states_the_type(tmp_path_factory, corpus_of, ids_of, documents, code, fairseq):
+def test_the_dtype_comes_from_the_index_file(tmp_path_factory, corpus_of, ids_of, documents, code, fairseq):
     documents = [[5, 6], *documents]
     folder = write(tmp_path_factory.mktemp("indexed"), indexed(documents, code, fairseq))
     assert ids_of(corpus_of(folder / "a.bin", tokenizer=None)) == [id for document in documents for id in document]
@@ -85,7 +85,7 @@ READ = {
 
 
 @pytest.mark.parametrize("writer", READ)
-def test_a_file_that_describes_itself_is_believed(tmp_path, corpus_of, ids_of, caplog, writer):
+def test_the_dtype_and_offset_come_from_the_files_header(tmp_path, corpus_of, ids_of, caplog, writer):
     files, ids = READ[writer]
     assert ids_of(corpus_of(write(tmp_path, files), tokenizer=None)) == ids
     assert "left out" not in caplog.text
@@ -93,14 +93,14 @@ def test_a_file_that_describes_itself_is_believed(tmp_path, corpus_of, ids_of, c
     assert "token_dtype=uint8 does not apply" in caplog.text
 
 
-def test_megatrons_name_for_a_pair_of_files_works(tmp_path, corpus_of, ids_of):
+def test_a_megatron_prefix_finds_its_pair_of_files(tmp_path, corpus_of, ids_of):
     assert ids_of(corpus_of(write(tmp_path, indexed([LARGE], 4)) / "a", tokenizer=None)) == LARGE
 
 
 @pytest.mark.parametrize(
     ("name", "ids", "dtype"), [("a.npy", SMALL, "uint16"), ("a.ds", SMALL, "uint16"), ("a.bin", LARGE, "int32")]
 )
-def test_a_key_gives_the_type_that_a_file_cannot(tmp_path, corpus_of, ids_of, capsys, name, ids, dtype):
+def test_token_dtype_applies_to_a_file_without_a_header(tmp_path, corpus_of, ids_of, capsys, name, ids, dtype):
     path = write(tmp_path, {name: raw(ids, dtype)}) / name
     with pytest.raises(InputError, match=r"training\.token_dtype"):
         corpus_of(path, tokenizer=None)
@@ -112,7 +112,7 @@ def test_a_key_gives_the_type_that_a_file_cannot(tmp_path, corpus_of, ids_of, ca
         assert ids_of(open_corpus(load_config(None, paths | {f"{section}.token_dtype": dtype}), 9, "validation")) == ids
 
 
-def test_what_was_found_under_one_type_is_not_used_under_another(tmp_path, corpus_of, caplog):
+def test_a_cached_scan_is_not_reused_for_another_dtype(tmp_path, corpus_of, caplog):
     path = write(tmp_path, {"a.bin": raw(LARGE, "<u4")}) / "a.bin"
     assert corpus_of(path, tokenizer=None, token_dtype="uint16").needed_vocab_size <= 1 << 16
     assert "seems to hold int32 ids" in caplog.text
@@ -121,7 +121,7 @@ def test_what_was_found_under_one_type_is_not_used_under_another(tmp_path, corpu
 
 @pytest.mark.parametrize("stored", ["uint16", "uint32", "int64"])
 @pytest.mark.parametrize("asked", ["uint16", "uint32", "int64"])
-def test_a_type_that_is_too_narrow_is_pointed_out_and_one_too_wide_is_refused(
+def test_a_dtype_that_is_too_narrow_gives_a_warning_and_one_too_wide_an_error(
     tmp_path, byte_tokenizer, caplog, capsys, stored, asked
 ):
     path = write(tmp_path, {"a.bin": raw(range(1, 201), stored)}) / "a.bin"
@@ -131,7 +131,7 @@ def test_a_type_that_is_too_narrow_is_pointed_out_and_one_too_wide_is_refused(
     assert (f"seems to hold {stored.lstrip('u')} ids" in caplog.text) == (excess < 0)
 
 
-def test_a_type_without_token_files_is_reported(corpus_of, caplog):
+def test_token_dtype_without_token_files_gives_a_warning(corpus_of, caplog):
     corpus_of(dataset="synthetic", token_dtype="uint32")
     assert "training.token_dtype does not apply" in caplog.text
 
@@ -164,6 +164,6 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("message", REFUSED)
-def test_what_is_not_plain_ids_is_refused_by_name(tmp_path, corpus_of, message):
+def test_other_binary_formats_are_recognized_and_refused(tmp_path, corpus_of, message):
     with pytest.raises(InputError, match=message):
         corpus_of(write(tmp_path, REFUSED[message]), tokenizer=None)

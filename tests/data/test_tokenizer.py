@@ -1,3 +1,5 @@
+"""Each kind of tokenizer file gives the ids of its own library, also after saving and exporting."""
+
 import base64
 import itertools
 import json
@@ -12,11 +14,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from titan.data.text import documents
-from titan.data.text.builtin import MAX_VOCAB_SIZE, builtin_documents
+from titan.data.encoding.text import encode_passages
+from titan.data.records import plain_text
+from titan.data.records.builtin import builtin_documents
+from titan.data.records.read import read_passages
+from titan.data.records.record_file import Passage
+from titan.data.tokenizers.builtin import MAX_VOCAB_SIZE
 from titan.data.tokenizers.files import named_tokenizer
-from titan.data.tokenizers.tokenizer import LLAMA3_PATTERN, load_tokenizer
-from titan.data.tokens.packing import Passage, pack_each
+from titan.data.tokenizers.load import load_tokenizer
+from titan.data.tokenizers.tokenizer import LLAMA3_PATTERN
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 
@@ -102,23 +108,27 @@ def test_transformers_gives_the_same_ids_from_an_export(made, kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["llama2", "tiktoken", "json"])
 def test_a_long_file_read_in_parts_gives_the_ids_of_the_whole(made, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "PASSAGE_CHARACTERS", 1000)
+    monkeypatch.setattr(plain_text, "PASSAGE_CHARACTERS", 1000)
     (tmp_path / "long.txt").write_text(TEXT.strip(), encoding="utf-8")
     folder, reference = made[kind]
-    tokenizer, passages = load_tokenizer(folder), list(documents.read_passages(tmp_path / "long.txt"))
+    tokenizer, passages = load_tokenizer(folder), list(read_passages(tmp_path / "long.txt"))
     assert len(passages) > 3
-    assert pack_each(passages, tokenizer)[0].tolist() == [tokenizer.bos_id, *reference(TEXT.strip()), tokenizer.eos_id]
+    assert encode_passages(passages, tokenizer)[0].tolist() == [
+        tokenizer.bos_id,
+        *reference(TEXT.strip()),
+        tokenizer.eos_id,
+    ]
 
 
 @pytest.mark.parametrize("kind", ["llama2", "tiktoken", "json"])
-def test_a_document_that_has_its_markers_gets_them_once(made, kind):
+def test_a_document_that_has_bos_or_eos_gets_no_second_one(made, kind):
     folder, reference = made[kind]
     tokenizer = load_tokenizer(folder)
     spellings = {"llama2": ("<s>", "</s>"), "tiktoken": ("<|begin_of_text|>", "<|end_of_text|>")}
     bos, eos = spellings.get(kind, ["<|endoftext|>"] * 2)
     texts = ["a text", f"{bos}a text", f"a text{eos}", f"{bos}a text{eos}\n"]
     once = [tokenizer.bos_id, *reference("a text"), tokenizer.eos_id]
-    ids, lengths = pack_each(list(map(Passage, texts)), tokenizer)
+    ids, lengths = encode_passages(list(map(Passage, texts)), tokenizer)
     assert (ids.tolist(), lengths) == (once * 4, [len(once)] * 4)
 
 
@@ -160,7 +170,9 @@ def test_truncation_and_padding_in_the_file_do_not_touch_documents(byte_tokenize
 @pytest.mark.parametrize(
     ("bos", "ids", "start", "end"), [("<0x00>", [0, 5, 6, 0] * 2, 0, None), (None, [5, 6, 0] * 2, None, 0)]
 )
-def test_document_markers(byte_tokenizer, corpus_of, ids_of, write_jsonl, tmp_path, bos, ids, start, end):
+def test_the_settings_decide_which_ids_start_and_end_a_document(
+    byte_tokenizer, corpus_of, ids_of, write_jsonl, tmp_path, bos, ids, start, end
+):
     (tmp_path / "tokenizer.json").write_bytes(byte_tokenizer.read_bytes())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos, "eos_token": {"content": "<0x00>"}}))
     corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", ["\5\6"] * 2), tokenizer=tmp_path)
@@ -180,7 +192,7 @@ def test_document_markers(byte_tokenizer, corpus_of, ids_of, write_jsonl, tmp_pa
         ("vocab.txt", "a", "holds no tokenizer.json"),
     ],
 )
-def test_a_file_that_is_no_tokenizer_is_refused(tmp_path, name, content, message):
+def test_a_file_that_is_not_a_tokenizer_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         load_tokenizer(tmp_path)

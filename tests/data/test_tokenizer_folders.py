@@ -1,4 +1,4 @@
-"""A folder means what it means to AutoTokenizer, and so does its export."""
+"""A Hugging Face tokenizer folder gives the same ids as AutoTokenizer, and so does its export."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tests.data.test_tokenizer import SAMPLES, train_json, train_sentencepiece, train_tiktoken
 from tests.tiny import run_python
 from titan.cli.main import main
-from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
+from titan.data.tokenizers.load import load_tokenizer, load_without_settings
 from titan.spec.errors import InputError
 
 LLAMA = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
@@ -59,9 +59,10 @@ WORDS = ["<|start|>", "<|end|>", "</s>", "<pad>", "<|endoftext|>", " ", "  ", "\
 
 @pytest.fixture(scope="module")
 def vocabularies(tmp_path_factory):
-    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("pieces", "ranks", "json")}
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("pieces", "unigram", "ranks", "json")}
     as_llama2 = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     train_sentencepiece(folders["pieces"], user_defined_symbols=["()"], **as_llama2)
+    train_sentencepiece(folders["unigram"])
     train_tiktoken(folders["ranks"])
     train_json(folders["json"])
     return folders
@@ -76,8 +77,8 @@ def write_folder(vocabulary, folder, config, files=None):
 
 
 @pytest.fixture(scope="module", params=FOLDERS)
-def trio(request, vocabularies, tmp_path_factory):
-    """Ours, AutoTokenizer's, and AutoTokenizer's of an export that has passed through a checkpoint."""
+def three_tokenizers(request, vocabularies, tmp_path_factory):
+    """Returns titan's tokenizer, AutoTokenizer's, and AutoTokenizer's for an export made through a checkpoint."""
     root, (kind, *files) = tmp_path_factory.mktemp("folder"), FOLDERS[request.param]
     ours = load_tokenizer(write_folder(vocabularies[kind], root / "source", *files))
     ours.save(root / "step/tokenizer")
@@ -88,8 +89,8 @@ def trio(request, vocabularies, tmp_path_factory):
     return ours, AutoTokenizer.from_pretrained(root / "source"), AutoTokenizer.from_pretrained(root / "export")
 
 
-def test_the_vocabulary_the_markers_and_the_chat_are_the_same(trio):
-    ours, theirs, exported = trio
+def test_vocabulary_special_tokens_and_chat_template_match_autotokenizer(three_tokenizers):
+    ours, theirs, exported = three_tokenizers
     assert (ours.vocab_size, ours.bos_id, ours.eos_id) == (len(theirs), theirs.bos_token_id, theirs.eos_token_id)
     assert [ours.encode(text) for text in SAMPLES] == theirs(SAMPLES, add_special_tokens=False).input_ids
     for said in ("chat_template", "special_tokens_map", "pad_token_id", "padding_side"):
@@ -99,13 +100,13 @@ def test_the_vocabulary_the_markers_and_the_chat_are_the_same(trio):
 
 @settings(max_examples=40)
 @given(st.lists(st.sampled_from(WORDS), max_size=8).map("".join))
-def test_text_around_special_tokens_gets_the_same_ids(trio, text):
-    ours, theirs, exported = trio
+def test_text_around_special_tokens_gets_the_same_ids(three_tokenizers, text):
+    ours, theirs, exported = three_tokenizers
     assert ours.encode(text) == theirs(text, add_special_tokens=False).input_ids
     assert exported(text).input_ids == theirs(text).input_ids
 
 
-def test_settings_that_repeat_the_file_leave_its_fingerprint(vocabularies, tmp_path):
+def test_settings_that_add_nothing_keep_the_files_fingerprint(vocabularies, tmp_path):
     AutoTokenizer.from_pretrained(write_folder(vocabularies["pieces"], tmp_path / "a", LLAMA | CHAT)).save_pretrained(
         tmp_path / "b"
     )
@@ -132,31 +133,59 @@ def test_broken_settings_are_refused(vocabularies, tmp_path, kind, config):
 
 
 @pytest.mark.parametrize(
-    ("kind", "config", "files", "message"),
+    ("kind", "config", "message"),
     [
-        ("pieces", {"tokenizer_class": "T5Tokenizer"}, {}, "T5Tokenizer may add tokens"),
-        ("pieces", {"eos_token": "</s>"}, {"config.json": {"model_type": "gemma"}}, "of a gemma model may add tokens"),
-        ("json", {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}, {}, "code of its own"),
+        ("ranks", {"tokenizer_class": "Qwen2Tokenizer"}, "other rules for splitting text"),
+        ("pieces", {"tokenizer_class": "BertGenerationTokenizer"}, "cannot be saved as a tokenizer.json"),
+        ("json", {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}, "code of its own"),
     ],
 )
-def test_a_class_that_titan_does_not_know_is_refused(vocabularies, tmp_path, kind, config, files, message):
+def test_a_class_whose_ids_titan_cannot_reproduce_is_refused(vocabularies, tmp_path, kind, config, message):
     with pytest.raises(InputError, match=message):
-        load_tokenizer(write_folder(vocabularies[kind], tmp_path, config, files))
+        load_tokenizer(write_folder(vocabularies[kind], tmp_path, config))
+
+
+def test_code_that_the_models_config_names_is_not_run(vocabularies, tmp_path):
+    files = {
+        "config.json": {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}},
+        "own.py": f"open({str(tmp_path / 'ran')!r}, 'w')",
+    }
+    tokenizer = load_tokenizer(write_folder(vocabularies["json"], tmp_path, {"eos_token": "<|endoftext|>"}, files))
+    assert tokenizer.vocab_size == 400 and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
-    "config", [{"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, {"tokenizer_class": "Qwen2Tokenizer"}]
+    ("kind", "config", "files"),
+    [
+        ("json", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, {}),
+        ("json", {"tokenizer_class": "Qwen2Tokenizer"}, {}),
+        ("unigram", {"tokenizer_class": "T5Tokenizer"}, {}),
+        ("pieces", {"eos_token": "</s>"}, {"config.json": {"model_type": "gemma"}}),
+    ],
 )
-def test_a_class_that_overrules_its_file_is_refused_with_a_remedy_that_gives_its_ids(vocabularies, tmp_path, config):
-    folder = write_folder(vocabularies["json"], tmp_path / "source", config)
-    with pytest.raises(InputError, match=r"AutoTokenizer splits text otherwise.*save_pretrained"):
-        load_tokenizer(folder)
-    (theirs := AutoTokenizer.from_pretrained(folder)).save_pretrained(tmp_path / "converted")
-    ours = load_tokenizer(tmp_path / "converted")
-    assert [ours.encode(text) for text in SAMPLES] == theirs(SAMPLES, add_special_tokens=False).input_ids
+def test_a_class_that_adds_rules_to_its_file_gives_the_ids_of_transformers(vocabularies, tmp_path, kind, config, files):
+    folder = write_folder(vocabularies[kind], tmp_path / "source", config, files)
+    ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    ours.export_hf(tmp_path / "export")
+    expected = theirs(SAMPLES, add_special_tokens=False).input_ids
+    assert (ours.vocab_size, ours.bos_id, ours.eos_id) == (len(theirs), theirs.bos_token_id, theirs.eos_token_id)
+    assert [ours.encode(text) for text in SAMPLES] == expected
+    assert AutoTokenizer.from_pretrained(tmp_path / "export")(SAMPLES, add_special_tokens=False).input_ids == expected
 
 
-def test_a_folder_prepared_without_the_settings_serves_unless_they_change_the_markers(
+def test_a_file_without_settings_and_a_stored_copy_do_not_import_transformers(vocabularies, tmp_path):
+    load_tokenizer(write_folder(vocabularies["pieces"], tmp_path / "source", LLAMA)).save(tmp_path / "tokenizer")
+    (tmp_path / "checkpoint.json").touch()
+    sources = ["builtin", *map(str, vocabularies.values()), str(tmp_path / "tokenizer")]
+    program = (
+        "import sys; from titan.data.tokenizers.load import load_tokenizer; "
+        f"[load_tokenizer(source, 256) for source in {sources}]; print('transformers' in sys.modules)"
+    )
+    done = run_python("-c", program)
+    assert done.stdout == "False\n", done.stderr
+
+
+def test_a_folder_prepared_without_the_settings_is_accepted_unless_they_change_bos_or_eos(
     vocabularies, corpus_of, ids_of, tmp_path, caplog
 ):
     folder, text = shutil.copytree(vocabularies["pieces"], tmp_path / "pieces"), tmp_path / "a.txt"
@@ -173,7 +202,7 @@ def test_a_folder_prepared_without_the_settings_serves_unless_they_change_the_ma
     assert ids_of(corpus_of(text, tokenizer=folder)).count(500) == 2
 
 
-def test_a_stored_copy_runs_as_it_did_whatever_its_settings_say(vocabularies, tmp_path):
+def test_settings_are_not_applied_again_to_a_stored_copy(vocabularies, tmp_path):
     plain = load_tokenizer(write_folder(vocabularies["json"], tmp_path / "plain", {}))
     settings = {"eos_token": "<|endoftext|>", "split_special_tokens": True, "pad_token": "<pad>"}
     files = {"special_tokens_map.json": {"eos_token": "a"}}
@@ -181,17 +210,17 @@ def test_a_stored_copy_runs_as_it_did_whatever_its_settings_say(vocabularies, tm
     (tmp_path / "checkpoint.json").touch()
     stored = load_tokenizer(write_folder(vocabularies["json"], tmp_path / "tokenizer", settings))
     assert source.fingerprint != stored.fingerprint == plain.fingerprint
-    assert read_bare(source, plain.fingerprint).markers == plain.markers
+    assert load_without_settings(source, plain.fingerprint).markers == plain.markers
 
 
-def test_offline_a_cached_repository_needs_no_file_that_it_may_lack(vocabularies, tmp_path):
+def test_a_cached_repository_loads_offline_without_its_optional_files(vocabularies, tmp_path):
     repository = tmp_path / "models--acme--tiny"
     snapshot = repository / "snapshots" / ("0" * 40)
     write_folder(vocabularies["json"], snapshot, {}, {"config.json": {"eos_token_id": 5}})
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(snapshot.name)
     program = (
-        "from titan.data.tokenizers.tokenizer import load_tokenizer; from titan.workloads.hf.generation import read_generation; "
+        "from titan.data.tokenizers.load import load_tokenizer; from titan.workloads.hf.generation import read_generation; "
         "print(load_tokenizer('acme/tiny').vocab_size, read_generation('acme/tiny'))"
     )
     done = run_python("-c", program, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)})

@@ -1,4 +1,4 @@
-"""The word vocabulary, against splitting and counting by hand."""
+"""The word-level tokenizer, compared with splitting and counting words directly."""
 
 import itertools
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from titan.cli.main import main
 from titan.data.corpus import open_corpus
-from titan.data.text import documents
+from titan.data.records import plain_text
 from titan.data.tokenizers import words
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
@@ -30,7 +30,7 @@ def saved(path, text, **options):
     return {"training.dataset_path": path}
 
 
-def test_ids_follow_frequency_and_every_line_ends_in_a_marker(tmp_path):
+def test_ids_follow_frequency_and_every_line_ends_in_eos(tmp_path):
     corpus, found = read(saved(tmp_path / "a.txt", TEXT))
     assert " ".join(found) == "b a <s> b <eos> <eos> c b a <unk> naïve, <eos>"
     assert corpus.tokenizer.decode(range(corpus.needed_vocab_size)) == "<unk> <eos> b a <s> c naïve,"
@@ -52,7 +52,7 @@ def test_validating_on_the_builtin_text_after_training_on_another_is_refused(tmp
         read(saved(tmp_path / "a.txt", TEXT), "validation")
 
 
-def test_so_it_is_after_training_on_prepared_text(tmp_path):
+def test_validating_on_the_builtin_text_after_training_on_prepared_text_is_refused(tmp_path):
     text = saved(tmp_path / "a.txt", TEXT)["training.dataset_path"]
     assert main(["prepare", str(text), "--config", "word_lstm", "--out", str(tmp_path / "ready")]) == 0
     with pytest.raises(InputError, match=r"validation\.dataset_path"):
@@ -60,7 +60,7 @@ def test_so_it_is_after_training_on_prepared_text(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"encoding": "utf-8-sig", "newline": "\r\n"}, {"encoding": "utf-16"}])
-def test_the_way_a_file_was_saved_changes_nothing(tmp_path, options):
+def test_a_files_encoding_does_not_change_the_vocabulary(tmp_path, options):
     clean, other = saved(tmp_path / "a.txt", TEXT), saved(tmp_path / "b.txt", TEXT, **options)
     assert read(other)[0].fingerprint == read(clean)[0].fingerprint
 
@@ -82,7 +82,7 @@ def test_a_streamed_data_set_has_a_vocabulary_too(tmp_path, monkeypatch, write_j
 
 
 def test_a_long_list_of_words_loses_none_where_it_is_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "PASSAGE_CHARACTERS", 64)
+    monkeypatch.setattr(plain_text, "PASSAGE_CHARACTERS", 64)
     listed = [f"w{n}" for n in range(200)]
     assert read(saved(tmp_path / "a.txt", "\n".join(listed)))[1][::2] == listed
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from tests.devices import device_for
 from tests.tiny import flags, last_record, tiny_config
 from titan.cli.main import main
 from titan.optim.optimizer import ShardOptimizer
@@ -20,7 +21,7 @@ from titan.train.build import build_trainer
 from titan.verify.judge import verify
 from titan.verify.trace import Whole, trace_trainer
 from titan.workloads.decoder import DecoderWorkload
-from titan.workloads.sharding import split_context
+from titan.workloads.sharding import apply_context_parallel
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -117,7 +118,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+# A GPU runs every case. On a CPU the others repeat these or the parity tests, so there they need --thorough.
+ALWAYS = {"float32", "bfloat16-plain-loss", "compiled-tied", "documents", "conversations", "float8-gather", "experts"}
+ALWAYS |= {"bfloat16-weights", "muon-bfloat16-states", "adam-bfloat16-states", "window-compiled"}
+RARELY_ON_CPU = [pytest.mark.thorough] if device_for(1) == "cpu" else []
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[] if case in ALWAYS else RARELY_ON_CPU) for case in CASES])
 def test_training_matches_a_plain_process(world, case):
     assert_verifies(world, CASES[case])
 
@@ -127,8 +134,8 @@ def test_fsdp_tensor_and_context_parallelism_on_a_one_rank_mesh(world, monkeypat
     split, cuts = DecoderWorkload.split, []
 
     def split_regardless(self, part, on):
-        on.splits_tensors = True
-        split_context(part, on.cp)
+        on.has_tensor_parallel = True
+        apply_context_parallel(part, on.cp)
         cuts.append(split(self, part, on))
         return cuts[-1]
 

@@ -9,7 +9,7 @@ import torch
 
 from tests.checkpoint.jobs import train
 from titan.metrics.ceiling import synchronize
-from titan.metrics.own_time import COMPUTE, DOUBT, EXCUSED, own_time_on
+from titan.metrics.own_time import COMPUTE, NOT_OWN, RUN_QUEUE, own_time_on
 from titan.metrics.telemetry import open_telemetry
 from titan.torch_private.waits import watching_waits
 
@@ -34,16 +34,16 @@ def test_a_slow_host_is_a_ranks_own_time_and_a_wait_is_not(device):
     place = torch.device(device)
     synchronize(place)
     start = time.perf_counter()
-    with closing(own_time_on(place)) as own, watching_waits(partial(own.spending, EXCUSED), place):
+    with closing(own_time_on(place)) as own, watching_waits(partial(own.spending, NOT_OWN), place):
         time.sleep(0.05)
         if device == "cuda":  # as FSDP waits for a collective
             with torch.cuda.stream(side := torch.cuda.Stream()):
                 torch.cuda._sleep(10**9)
             torch.cuda.current_stream().wait_stream(side)
         else:
-            with own.spending(EXCUSED):
+            with own.spending(NOT_OWN):
                 time.sleep(0.1)
         own.lap(counts=True)
         synchronize(place)
-        end, (lap,) = time.perf_counter(), own.stretches()
-    assert 0.04 <= lap[COMPUTE:DOUBT].sum() <= end - start - 0.09
+        end, (lap,) = time.perf_counter(), own.intervals()
+    assert 0.04 <= lap[COMPUTE:RUN_QUEUE].sum() <= end - start - 0.09

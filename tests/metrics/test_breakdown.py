@@ -19,7 +19,7 @@ def event(name, start, end, device=DeviceType.CPU, parent=None, kernels=()):
     )
 
 
-def test_the_experts_exchange_is_told_apart_from_other_communication():
+def test_the_moe_all_to_all_is_told_apart_from_other_communication():
     step = event(STEP_LABEL, 0, 100)
     exchange = event("titan::all_to_all", 0, 1, parent=step)
     launches = [
@@ -36,7 +36,7 @@ def test_the_experts_exchange_is_told_apart_from_other_communication():
     assert found == pytest.approx({"all_to_all": 25, "matmul": 40, "communication": 25, "idle": 10})
 
 
-def test_an_exchange_counts_only_as_far_as_no_matmul_hides_it():
+def test_only_the_exposed_part_of_an_all_to_all_counts():
     step = event(STEP_LABEL, 0, 100)
     exchange = event("titan::all_to_all", 0, 1, parent=step)
     launches = [

@@ -11,7 +11,7 @@ from titan.metrics.meter import PROFILED, STEADY, WARMUP
 SECONDS = st.floats(0, 1e4)
 
 
-def test_a_launch_is_split_as_by_hand():
+def test_goodput_matches_a_calculation_by_hand():
     seconds = {"startup": 10, "restore": 5, WARMUP: 12, STEADY: 28, PROFILED: 3, "checkpoint": 6}
     found = account(65, seconds, {WARMUP: 2, STEADY: 10, PROFILED: 1}, {"data": 3, "straggler": 5}, redo=4)
     # A step takes 2 s without waits, and 9 of the 13 are new.

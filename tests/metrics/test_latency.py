@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.bench.records import titan, titan_json, write_runs
-from tests.metrics.test_meter import RANK, tally, window
+from tests.metrics.test_meter import RANK, aggregator, window
 from titan.metrics.meter import PROFILED, STEADY, WARMUP, Meter
 
 
@@ -18,7 +18,7 @@ def timed(times_batches):
         while queued:
             now[0] += queued.pop()
 
-    meter, total = Meter(synchronize, lambda value: [value], lambda: now[0], times_batches), tally(1)
+    meter, total = Meter(synchronize, lambda value: [value], lambda: now[0], times_batches), aggregator(1)
     for step, (kind, seconds) in enumerate([(WARMUP, 900), (PROFILED, 900), *((STEADY, n) for n in range(1, 22))]):
         meter.begin_step(kind)
         queued.append(seconds)

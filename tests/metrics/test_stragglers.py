@@ -17,36 +17,36 @@ from titan.metrics.own_time import (
     COLUMNS,
     COMPUTE,
     DATA,
-    DOUBT,
-    EXCUSED,
     HOST,
     HOST_BOUND,
+    NOT_OWN,
+    RUN_QUEUE,
     STALLS,
     STEPS,
     StreamTime,
     ThreadTime,
 )
-from titan.metrics.straggler import Seat, find_straggler
+from titan.metrics.straggler import RankInfo, find_straggler
 
 
 def job(ranks, steps=20):
     """Every step computes for a second."""
-    stretches = np.zeros((ranks, steps, len(COLUMNS)))
-    stretches[..., [STEPS, COMPUTE]] = 1
-    return stretches
+    intervals = np.zeros((ranks, steps, len(COLUMNS)))
+    intervals[..., [STEPS, COMPUTE]] = 1
+    return intervals
 
 
-def named(stretches, works=None, on_cpu=True, step_s=2.0):
-    seats = [Seat(f"node{rank // 2}", works[rank] if works else (1,)) for rank in range(len(stretches))]
-    return find_straggler(stretches, seats, step_s, on_cpu).straggler
+def named(intervals, works=None, on_cpu=True, step_s=2.0):
+    rank_infos = [RankInfo(f"node{rank // 2}", works[rank] if works else (1,)) for rank in range(len(intervals))]
+    return find_straggler(intervals, rank_infos, step_s, on_cpu).straggler
 
 
 @given(st.integers(2, 9), st.integers(5, 40), st.sampled_from([COMPUTE, STALLS, DATA]), st.floats(0.7, 9), st.data())
 def test_a_slow_rank_is_named_with_its_host_ratio_and_cause(ranks, steps, column, extra, data):
-    stretches, rank = job(ranks, steps), data.draw(st.integers(0, ranks - 1))
-    stretches[rank, :, column] += extra
+    intervals, rank = job(ranks, steps), data.draw(st.integers(0, ranks - 1))
+    intervals[rank, :, column] += extra
     cause = {COMPUTE: "compute", STALLS: "stalls", DATA: "data"}[column]
-    assert named(stretches) == {
+    assert named(intervals) == {
         "rank": rank,
         "ratio": pytest.approx(1 + extra),
         "cause": cause,
@@ -62,22 +62,22 @@ def test_a_slow_rank_is_named_with_its_host_ratio_and_cause(ranks, steps, column
         (slice(None), {STALLS: 0.2}, {}),
         (slice(None), {COMPUTE: 0.5}, {}),  # a core with a busy neighbour
         (slice(None), {COMPUTE: 0.2}, {"on_cpu": False}),
-        (slice(None), {STALLS: 1, DOUBT: 0.9}, {}),  # its helpers had no core
+        (slice(None), {STALLS: 1, RUN_QUEUE: 0.9}, {}),  # its helpers had no core
         (slice(None), {STALLS: 1}, {"step_s": 40}),  # a slow network hides it
     ],
 )
-def test_what_is_brief_small_or_due_to_contention_names_nobody(steps, extra, options):
-    stretches = job(4)
+def test_a_brief_or_small_delay_or_contention_for_cores_names_no_straggler(steps, extra, options):
+    intervals = job(4)
     for column, seconds in extra.items():
-        stretches[2, steps, column] += seconds
-    assert named(stretches, **options) is None
+        intervals[2, steps, column] += seconds
+    assert named(intervals, **options) is None
 
 
 def test_a_gpu_has_the_narrower_limit_and_four_steps_are_too_few():
-    stretches = job(2)
-    stretches[1, :, COMPUTE] = 1.3
-    assert named(stretches, on_cpu=False)["rank"] == 1
-    assert named(stretches[:, :4], on_cpu=False) is None
+    intervals = job(2)
+    intervals[1, :, COMPUTE] = 1.3
+    assert named(intervals, on_cpu=False)["rank"] == 1
+    assert named(intervals[:, :4], on_cpu=False) is None
 
 
 @given(
@@ -86,29 +86,29 @@ def test_a_gpu_has_the_narrower_limit_and_four_steps_are_too_few():
     st.booleans(),
 )
 def test_no_pipeline_stage_is_named_for_its_share_of_the_work(works, weights, on_cpu):
-    stretches = job(len(works))
-    stretches[..., COMPUTE] = (np.array(works) @ weights)[:, None]
-    assert named(stretches, works, on_cpu) is None
+    intervals = job(len(works))
+    intervals[..., COMPUTE] = (np.array(works) @ weights)[:, None]
+    assert named(intervals, works, on_cpu) is None
 
 
 def test_a_slow_stage_is_named_with_or_without_an_equal():
-    stretches, works = job(4), [(1, 1), (1, 1), (1, 3), (1, 3)]
-    stretches[2:, :, COMPUTE] = 3
-    stretches[1, :, COMPUTE] = 2
-    assert named(stretches, works)["rank"] == 1
-    stretches[1, :, [COMPUTE, STALLS]] = 1
-    assert named(stretches[1:3], works[1:3])["ratio"] == 2
-    stretches[2, :, COMPUTE] = 6
-    assert named(stretches[::2], works[::2], on_cpu=False)["ratio"] == 2
+    intervals, works = job(4), [(1, 1), (1, 1), (1, 3), (1, 3)]
+    intervals[2:, :, COMPUTE] = 3
+    intervals[1, :, COMPUTE] = 2
+    assert named(intervals, works)["rank"] == 1
+    intervals[1, :, [COMPUTE, STALLS]] = 1
+    assert named(intervals[1:3], works[1:3])["ratio"] == 2
+    intervals[2, :, COMPUTE] = 6
+    assert named(intervals[::2], works[::2], on_cpu=False)["ratio"] == 2
 
 
 def test_a_gpu_that_keeps_up_with_its_host_is_named_only_if_that_host_is_slow():
-    stretches = job(2)
-    stretches[..., HOST] = 2.9
-    stretches[1, :, COMPUTE], stretches[1, :, HOST], stretches[1, :, HOST_BOUND] = 3, 3, 1
-    assert named(stretches, on_cpu=False) is None
-    stretches[0, :, HOST] = 1.5
-    assert named(stretches, on_cpu=False)["rank"] == 1
+    intervals = job(2)
+    intervals[..., HOST] = 2.9
+    intervals[1, :, COMPUTE], intervals[1, :, HOST], intervals[1, :, HOST_BOUND] = 3, 3, 1
+    assert named(intervals, on_cpu=False) is None
+    intervals[0, :, HOST] = 1.5
+    assert named(intervals, on_cpu=False)["rank"] == 1
 
 
 @pytest.mark.parametrize("keeps_up", [False, True])
@@ -119,7 +119,7 @@ def test_a_stream_notes_whether_it_kept_up_with_its_host(keeps_up):
         time.sleep(0.01)
         own.lap(counts=True)
         stream.reached_s = float("inf")
-        (lap,) = own.stretches()
+        (lap,) = own.intervals()
     assert lap[HOST_BOUND] == keeps_up and lap[HOST] >= 0.01
 
 
@@ -157,15 +157,15 @@ def test_a_streams_own_time_is_read_without_waiting_and_in_bounded_memory(steps_
             with own.spending(DATA):
                 stream.queued_s += 1
             stream.queued_s += 2
-            with own.spending(EXCUSED), own.spending(EXCUSED):
+            with own.spending(NOT_OWN), own.spending(NOT_OWN):
                 stream.queued_s += 5
             stream.queued_s += 2
             stream.reached_s = stream.queued_s - 10 * steps_behind
             own.lap(counts=step > 0)
         stream.reached_s = stream.queued_s
-        stretches = own.stretches()
-    assert stretches[:, :DOUBT].sum(0).tolist() == [steps, 4 * steps, 0, steps]
-    assert len(set(stretches[:-1, STEPS])) <= 1 and min(steps, 20) <= len(stretches) <= 40
+        intervals = own.intervals()
+    assert intervals[:, :RUN_QUEUE].sum(0).tolist() == [steps, 4 * steps, 0, steps]
+    assert len(set(intervals[:-1, STEPS])) <= 1 and min(steps, 20) <= len(intervals) <= 40
     assert stream.events <= 5 * (steps_behind + 1) + 1
 
 
@@ -195,10 +195,10 @@ def test_a_threads_own_time_has_its_work_and_its_sleep_but_not_its_waits():
         start = time.perf_counter()
         spin(0.1)
         time.sleep(0.05)
-        with own.spending(EXCUSED):
+        with own.spending(NOT_OWN):
             time.sleep(0.1)
         own.lap(counts=True)
-        passed, (lap,) = time.perf_counter() - start, own.stretches()
+        passed, (lap,) = time.perf_counter() - start, own.intervals()
     assert lap[COMPUTE] >= 0.1 and lap[STALLS] >= 0.04 and lap[DATA] == 0
     # The rival had the core for about as long as this thread.
     assert lap[COMPUTE] + lap[STALLS] <= passed - 0.1 - 0.05 * cores.counted()

@@ -88,7 +88,7 @@ def test_a_run_records_the_energy_of_its_steady_steps_alone(install, monkeypatch
     joules = save - first + last - saved + after[1] - after[0]
     assert summary["joules_per_token"] == pytest.approx(joules / (3 * 2 * 32))
     assert joules >= 500 * 3 * summary["step_time_s"] - 0.01  # it draws 500 W
-    assert summary["energy_missing"] is None and "J a token" in capsys.readouterr().out
+    assert summary["energy_missing"] is None and "J per token" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("uuid", "reason"), [("bare", "no energy counter"), ("lost", "is lost"), ("x", "not show")])

@@ -108,7 +108,7 @@ def test_after_a_step_the_weights_equal_the_unsharded_reference(ranks, case):
     ("sharding", "tables", "largest"),
     [("table_wise", 13, (37, 24)), ("row_wise", 26, (19, 24)), ("column_wise", 26, (37, 12))],
 )
-def test_the_tables_are_cut_as_asked(ranks, sharding, tables, largest):
+def test_the_tables_are_sharded_as_configured(ranks, sharding, tables, largest):
     shapes = [tuple(weights.shape) for _, _, weights in ranks[0][sharding, "fused"]["after"]]
     assert (len(shapes), max(shapes)) == (tables, largest)
 

@@ -4,17 +4,17 @@ import pytest
 
 from tests.qualify.clusters import matmuls, ranks_of
 from titan.cli.main import main
-from titan.micro.collectives import bus_bytes_per_s
+from titan.qualify.judge.single_launch import add_verdict
+from titan.qualify.measure.collectives import bus_bytes_per_s
+from titan.qualify.report.machine_tables import as_blocks
 from titan.report.document import to_text
-from titan.report.machine import as_blocks
-from titan.results.acceptance.machine import add_verdict
 from titan.spec.record import RunRecord, read_record
 
 
 @pytest.mark.parametrize(
     ("rates", "slow"), [((100,), []), ((100, 95, 104, 99), []), ((100, 101, 60, 99), [2]), ((70, 100), [0])]
 )
-def test_a_rank_is_slow_against_the_others(rates, slow):
+def test_a_rank_counts_as_slow_relative_to_the_other_ranks(rates, slow):
     summary = {"ranks": ranks_of(len(rates), 1), "series": [one.model_dump() for one in matmuls(*rates)]}
     record = RunRecord(
         kind="machine", applied={"device": "cpu"}, summary=summary | {"mismatches": [], "busy_hosts": {}}
@@ -35,6 +35,7 @@ def test_bus_bandwidth_counts_what_a_ring_sends():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_ranks_measure_the_machine(tmp_path, capfd):
     out = tmp_path / "machine.json"
     code = main(["machine", "--nproc", "2", "--device", "cpu", "--max-mib", "1", "--json", "--out", str(out)])

@@ -99,7 +99,7 @@ def test_each_timed_step_changes_every_parameter(watched):
     ("variant", "copies", "counters"),
     [(("AdamW", "fused"), 2, 12), (("AdamW", "amsgrad, maximize"), 3, 12), (("SGD", ""), 0, 0)],
 )
-def test_state_and_bandwidth_are_those_of_the_fullest_rank(watched, variant, copies, counters):
+def test_state_and_bandwidth_are_those_of_the_rank_with_the_most_state(watched, variant, copies, counters):
     summary = watched[-1][variant][0]
     held = PARAMETERS if len(watched) == 1 else PARAMETERS // 2 + 8  # half a row more of each vocabulary matrix
     assert (summary["parameters"], summary["state_bytes"]) == (PARAMETERS, 4 * (copies * held + counters))
@@ -132,7 +132,7 @@ def test_a_step_that_does_nothing_is_a_recorded_failure(alone, monkeypatch, tmp_
     ("preset", "layer"),
     [("word_lstm", torch.nn.LSTM(200, 200)), ("word_transformer", torch.nn.TransformerEncoderLayer(200, 2, 200))],
 )
-def test_the_word_models_give_their_shapes_too(alone, preset, layer):
+def test_the_optimizer_benchmark_takes_the_shapes_of_the_word_models(alone, preset, layer):
     settings = {"model.vocab_size": 50, "model.n_layers": 1, "optimizer.name": "Muon", "timing.seconds": 0.01}
     config = load_micro("optimizer", preset, settings, 1)
     assert config.case_name("cpu", 1) == f"{preset} (n_layers=1; vocab_size=50), Muon, cpu, default"
@@ -166,7 +166,7 @@ def test_a_compiled_step_runs_the_compilers_graph(alone):
 
 
 @pytest.mark.gpu
-def test_every_variant_that_the_device_has_steps(device):
+def test_every_variant_that_the_device_supports_can_step(device):
     torch._dynamo.reset()  # a launch is a fresh process, with nothing left from other optimizers
     on_gpu, world = device == "cuda", join_world(device, 60)
     # A CPU's own matrix is tested above.

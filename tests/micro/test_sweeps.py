@@ -10,11 +10,28 @@ import pytest
 from tests.bench.records import titan, titan_json
 from tests.tiny import ROOT
 from titan.bench.sweep import load_sweep
+from titan.runtime.launch import launch as launch_ranks
 from titan.spec.record import read_record
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ADAMW = "llama3_debugmodel, AdamW, cpu, fused"
 CAPTURABLE = "llama3_debugmodel, AdamW, cpu, foreach, capturable"
+KILLED_WORKER = """
+import os, signal, time
+from titan.micro import optimizer, run
+from titan.spec.micro import load_micro
+
+def measure(_config, world):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that this rank's error comes before the launcher ends it
+    world.barrier()
+    time.sleep(0.5)
+    if world.rank == 1:
+        os.kill(os.getpid(), 9)
+    world.barrier()
+
+optimizer.measure_optimizer = measure
+run.run_rank(load_micro("optimizer", None, {"job.device": "cpu", "job.dump_folder": "out"}, 2), [])
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +78,7 @@ def test_an_optimizer_sweep_measures_what_the_device_has_and_skips_the_rest(caps
 
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torchrec"), reason="needs scripts/install_torchrec.sh")
+@pytest.mark.thorough
 def test_the_embedding_sweep_runs_on_two_ranks(capsys):
     small = ["--embeddings.max_rows=50", "--embeddings.local_batch_size=4", "--timing.seconds=0.05", "--job.device=cpu"]
     code, out, _ = titan(capsys, "bench", "embeddings", "--out", "out", "--repeats=1", "--case=row-wise", *small)
@@ -133,13 +151,13 @@ def test_a_skip_is_neither_a_result_nor_a_failure(capsys):
         assert code == 2 and "no capturable AdamW on cpu" in err
 
 
-def test_other_shapes_are_other_work(capsys):
+def test_benchmarks_of_different_shapes_are_incomparable(capsys):
     write("a", "embeddings")
     write("b", "embeddings", applied=json.loads(Path("a/run-0.json").read_text())["applied"] | {"shape": {"rows": 1}})
     assert "different work" in titan_json(capsys, "compare", "a", "b")[1]["metrics"]["samples_per_s"]["reason"]
 
 
-def test_a_report_shows_both_and_exports_torchbenchs_names(capsys):
+def test_a_report_shows_both_benchmarks_and_exports_torchbenchs_names(capsys):
     for fixture in ("optimizer", "embeddings", "skipped"):
         write("all", fixture, [1])
     for name in ("report.md", "metrics.json"):
@@ -190,6 +208,14 @@ def test_an_interrupted_launch_says_so_in_its_record(capsys, monkeypatch, reques
     assert [one["status"] for one in records("out")] == ["interrupted"]
 
 
+@pytest.mark.slow
+def test_the_record_blames_a_killed_rank_and_not_the_one_that_lost_its_connection():
+    Path("worker.py").write_text(KILLED_WORKER)
+    assert launch_ranks("worker", [], 2).failure.ranks == [1]
+    (record,) = records("out")
+    assert (record["status"], record["failure"]["kind"], record["failure"]["ranks"]) == ("failed", "rank_died", [1])
+
+
 def test_a_skip_on_one_side_of_an_interleaved_comparison_is_no_regression(capsys, monkeypatch):
     def launch(job, folder, _timeout_s):
         name = "skipped" if "optimizer.flags" in job.overrides else "optimizer"
@@ -209,7 +235,7 @@ def test_a_skip_on_one_side_of_an_interleaved_comparison_is_no_regression(capsys
 
 
 @pytest.mark.parametrize("line", ["verify = true", 'launcher = "slurm"'])
-def test_what_only_the_trainer_has_is_refused(capsys, line):
+def test_options_that_only_apply_to_training_are_refused(capsys, line):
     Path("sweep.toml").write_text(f'benchmark = "optimizer"\n{line}')
     code, _, err = titan(capsys, "bench", "sweep", "--out", "out")
     assert code == 2 and 'not benchmark = "optimizer"' in err

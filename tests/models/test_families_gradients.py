@@ -21,7 +21,7 @@ def loaded(theirs, folder, backend="flash", **changes):
     shape = replace(read_hf_shape(folder / "config.json", "it")[0], **changes)
     ours = Decoder(shape, attention_backend=backend)
     load_hf_weights(str(folder), shape, {name: Piece.of(weight.data) for name, weight in ours.named_parameters()})
-    ours.set_positions(range(32), torch.device("cpu"))
+    ours.build_position_tables(range(32), torch.device("cpu"))
     return ours
 
 
@@ -50,7 +50,7 @@ def test_the_loss_and_every_gradient_are_those_of_transformers(tmp_path, variant
 
 
 @pytest.mark.parametrize("variant", ["qwen3_moe", "qwen3_moe-raw-window", "mixtral"])
-def test_the_balance_loss_is_that_of_transformers_for_each_layer_and_sequence(tmp_path, variant):
+def test_the_auxiliary_loss_is_that_of_transformers_for_each_layer_and_sequence(tmp_path, variant):
     theirs = random_model(variant, router_aux_loss_coef=0.7)
     ours, config = loaded(theirs, tmp_path), theirs.config
     loss, output = ours(TOKENS, LABELS), theirs(TOKENS, output_router_logits=True)
@@ -64,9 +64,8 @@ def test_the_balance_loss_is_that_of_transformers_for_each_layer_and_sequence(tm
     language = summed(output.logits)
     (loss + language + 0.7 * TOKENS.numel() * balances.mean()).backward()
     assert loss.item() == pytest.approx(language.item(), rel=1e-6)
-    assert (ours.routing_totals[:, 0] / ours.routing_totals[:, 1:].sum(1)).tolist() == pytest.approx(
-        balances.mean(1).tolist(), rel=1e-6
-    )
+    totals = ours.routing_statistics.take()
+    assert (totals[:, 0] / totals[:, 1:].sum(1)).tolist() == pytest.approx(balances.mean(1).tolist(), rel=1e-6)
     assert max(gradient_errors(ours, theirs).values()) < 1e-5
 
     theirs.zero_grad()

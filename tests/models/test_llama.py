@@ -29,7 +29,7 @@ def random_model(shape, seq=32, **options):
     model = Decoder(shape, **options)
     for parameter in model.parameters():
         parameter.data.normal_(1 if parameter.ndim == 1 else 0, 0.15)
-    model.set_positions(range(seq), torch.device("cpu"))
+    model.build_position_tables(range(seq), torch.device("cpu"))
     return model
 
 
@@ -100,7 +100,7 @@ def test_a_token_sees_no_later_token_and_with_masking_no_other_document():
     assert torch.equal(logits(tokens, documents)[10:], logits(first_changed, documents)[10:])
     assert not torch.allclose(logits(tokens)[10:], logits(first_changed)[10:])
     masked = logits(tokens, documents)
-    model.set_positions(range(22), torch.device("cpu"))
+    model.build_position_tables(range(22), torch.device("cpu"))
     assert_close(masked[10:], logits(tokens[:, 10:]), atol=3e-5, rtol=0)
 
 

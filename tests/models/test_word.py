@@ -61,7 +61,7 @@ def written_out(model, tokens, labels):
 def random_model(shape):
     torch.manual_seed(0)
     model = WordModel(shape).double().eval()
-    model.set_positions(range(SEQ), torch.device("cpu"), torch.float64)
+    model.build_position_tables(range(SEQ), torch.device("cpu"), torch.float64)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.5)
     return model, *torch.randint(shape.vocab_size, (2, 3, SEQ))

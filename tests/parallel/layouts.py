@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from tests.ranks import on_device_of
 from tests.tiny import tiny_config
-from titan.data.cache import build_once, fingerprint_of
+from titan.runtime.build_cache import build_once, fingerprint_of
 from titan.train.build import build_trainer
 from titan.verify.trace import trace_plainly, trace_trainer
 
@@ -67,7 +67,7 @@ PARTS = {
     "foreach": {"optimizer.implementation": "foreach"},
     "inductor": {"compile.enable": True},
     "traced": {"compile.enable": True, "compile.backend": "aot_eager"},
-    # With a balance loss so strong that it is most of the router's gradient.
+    # With an auxiliary loss so strong that it is most of the router's gradient.
     "moe": {"model.n_experts": 4, "model.n_active_experts": 2, "model.moe_aux_loss_weight": 1.0, "model.ffn_dim": 32},
     "ep": {"parallelism.expert_parallel_degree": 2},
     "ep4": {"parallelism.expert_parallel_degree": 4},

@@ -17,16 +17,16 @@ from tests.parallel.layouts import case_config
 from tests.plan.cases import job_of, settings
 from tests.ranks import run_ranks
 from titan.plan.choices import ASYNC
-from titan.plan.exchanges import block_transfers
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.plan.job import describe_job
 from titan.plan.predict import predict
+from titan.plan.tp_collectives import block_collectives
 from titan.runtime.world import join_world
 from titan.spec.errors import TitanError
 from titan.spec.load import with_overrides
 from titan.spec.model import flavor_shape
 from titan.train.build import build_trainer
-from titan.train.journal import Journal
+from titan.train.recorder import Recorder
 from titan.verify.judge import relative_error
 
 pytestmark = pytest.mark.slow
@@ -99,14 +99,14 @@ def one_of_two():
 @pytest.mark.parametrize("name", CASES)
 def test_the_record_and_the_planner_count_what_inductor_fuses(one_of_two, tmp_path, name):
     config, expected = with_overrides(config_of(name), {"job.dump_folder": str(tmp_path)}), CASES[name][2]
-    journal = Journal(config, one_of_two, [])
+    recorder = Recorder(config, one_of_two, [])
     with fusing_on_cpu():
-        journal.describe(after_a_pass(one_of_two, config))
-    journal.write({})
-    assert journal.record.applied["async_tp"] == {"fused": expected[0], "collectives": expected[1]}
+        recorder.describe(after_a_pass(one_of_two, config))
+    recorder.write({}, {})
+    assert recorder.record.applied["async_tp"] == {"fused": expected[0], "collectives": expected[1]}
     job = describe_job(config, flavor_shape(config.model), 2, gpu=True)
     planned = [
-        one.fused for part in block_transfers(job.slice, config.activation_checkpoint.pattern[0]) for one in part
+        one.fused for part in block_collectives(job.sizes, config.activation_checkpoint.pattern[0]) for one in part
     ]
     assert (sum(planned), len(planned)) == expected
 
@@ -127,7 +127,7 @@ def test_fused_graphs_give_the_gradients_of_eager_mode():
 
 
 def test_the_planner_hides_only_what_is_fused():
-    h100 = describe_cluster("h100", ByHand())
+    h100 = describe_cluster("h100", ManualSpecs())
 
     def hidden(**float8):
         case = settings(tp=8) | {f"{PREFIX}.{key}": value for key, value in float8.items()} | (FLOAT8 if float8 else {})

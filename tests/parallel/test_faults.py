@@ -1,4 +1,4 @@
-"""Ways in which other trainers went silently wrong. Each function runs on two real ranks."""
+"""Checks for mistakes that give wrong results without an error. Each function in CHECKS runs on two real ranks."""
 
 import math
 
@@ -10,9 +10,10 @@ from torch.testing import assert_close
 from tests.parallel.layouts import PARTS
 from tests.ranks import run_ranks
 from tests.tiny import tiny_config
-from titan.data.loader import Batch
+from titan.batch import Batch
 from titan.models.decoder import Decoder
-from titan.parallel.recompute import apply_recompute
+from titan.models.projection import Projection
+from titan.parallel.activation_checkpoint import Region, apply_activation_checkpointing
 from titan.parallel.shards import draw_rows, initialize
 from titan.spec.config import ActivationCheckpoint
 from titan.spec.errors import ConfigError
@@ -35,7 +36,7 @@ def mean_loss(trainer, loss):
     return sum(total for total, _ in shares) / sum(tokens for _, tokens in shares)
 
 
-def ranks_and_micro_batches_are_weighted_by_their_real_tokens(world):
+def ranks_and_micro_batches_are_weighted_by_their_loss_tokens(world):
     generator = torch.Generator().manual_seed(0)
     tokens, labels = torch.randint(256, (2, 8, 32), generator=generator)
     labels[:2], labels[2, 1:], labels[5, :20] = -100, -100, -100  # one micro-batch has no real token
@@ -45,13 +46,33 @@ def ranks_and_micro_batches_are_weighted_by_their_real_tokens(world):
         loss = mean_loss(trainer, trainer.backward(Batch(*rows)))
         plain = Decoder(trainer.workload.shape)
         plain.load_state_dict(whole(trainer, "weight"))
-        plain.set_positions(range(32), world.device)
+        plain.build_position_tables(range(32), world.device)
         expected = plain(tokens, labels) / (labels >= 0).sum()
         expected.backward()
         assert loss == pytest.approx(expected.item(), abs=1e-5), case
         assert_close(
             whole(trainer, "grad"), {name: p.grad for name, p in plain.named_parameters()}, atol=1e-6, rtol=1e-4
         )
+
+
+class Doubled(Projection):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def a_projection_with_its_own_forward_is_called_under_tensor_parallelism(world):
+    """The overlapped column-parallel layer does plain projections' matmuls itself, and would skip an adapter."""
+    trainer = build(world, "tp")
+    plain = Decoder(trainer.workload.shape)
+    plain.load_state_dict(whole(trainer, "weight"))
+    plain.build_position_tables(range(32), world.device)
+    for model in (plain, trainer.model.parts[0]):
+        model.layers["0"].attention.wv.__class__ = model.layers["1"].feed_forward.w3.__class__ = Doubled
+    loss = mean_loss(trainer, trainer.backward(batch := next(trainer.loader)))
+    expected = plain(batch.tokens, batch.labels) / batch.labels.numel()
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), abs=1e-5)
+    assert_close(whole(trainer, "grad"), {name: p.grad for name, p in plain.named_parameters()}, atol=1e-6, rtol=1e-4)
 
 
 def bfloat16_is_used_in_every_layout(world):
@@ -127,7 +148,7 @@ def validation_between_steps_leaves_training_alone(world):
                             trainer,
                             map(
                                 sum,
-                                zip(*trainer.losses(trainer.validation_loader, trainer.validation_corpus), strict=True),
+                                zip(*trainer.losses(trainer.validation_loader), strict=True),
                             ),
                         )
                     )
@@ -154,7 +175,8 @@ def ranks_that_read_different_data_are_refused(world):
 
 
 CHECKS = [
-    ranks_and_micro_batches_are_weighted_by_their_real_tokens,
+    ranks_and_micro_batches_are_weighted_by_their_loss_tokens,
+    a_projection_with_its_own_forward_is_called_under_tensor_parallelism,
     bfloat16_is_used_in_every_layout,
     stages_clip_by_the_norm_of_the_whole_model,
     a_weight_that_tensor_parallel_ranks_share_counts_once,
@@ -169,7 +191,7 @@ CHECKS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
-def test_on_two_ranks(check):
+def test_each_check_holds_on_two_ranks(check):
     run_ranks(check, 2)
 
 
@@ -187,7 +209,7 @@ def test_rows_are_drawn_alike_in_any_range_across_blocks():
     ("mode", "option", "runs"),
     [("full", "2", [2, 2, 2, 2]), ("selective", "2", [1, 2, 1, 2]), ("selective", "op", [2, 2, 2, 2])],
 )
-def test_recomputation_happens_where_asked_and_draws_the_same_random_numbers(mode, option, runs):
+def test_activation_checkpointing_happens_where_asked_and_draws_the_same_random_numbers(mode, option, runs):
     def gradients(settings):
         torch.manual_seed(0)
         blocks = nn.Sequential(
@@ -196,7 +218,7 @@ def test_recomputation_happens_where_asked_and_draws_the_same_random_numbers(mod
         calls = []
         for number, block in enumerate(blocks):
             block[0].register_forward_pre_hook(lambda *_, number=number: calls.append(number))
-        apply_recompute(dict(enumerate(blocks)), len(blocks), settings)
+        apply_activation_checkpointing(dict(enumerate(map(Region, blocks))), len(blocks), settings)
         blocks(torch.randn(16, 8)).sum().backward()
         return [p.grad for p in blocks.parameters()], [calls.count(number) for number in range(4)]
 

@@ -12,14 +12,14 @@ from torchao.float8 import _auto_filter_for_recipe
 from tests.parallel.layouts import PARTS, case_config
 from tests.ranks import run_ranks
 from tests.tiny import tiny_config
-from titan.parallel.float8_exchange import CastThenGather
+from titan.parallel.float8_tensor_parallel import Float8ColumnParallel
 from titan.runtime.world import join_world
 from titan.spec.config import Float8
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.exchange import Exchange
+from titan.spec.exchange import ProjectionPlan
 from titan.spec.float8 import SMALL_LAYERS, is_filtered
 from titan.train.build import build_trainer
-from titan.train.preflight import check_machine
+from titan.train.requirements import check_machine
 
 SIZES = st.sampled_from([16, 1000, 1024, 1040, 2048, 2064, 4096, 4112, 14336])
 
@@ -81,11 +81,11 @@ def gradients_both_ways(world, cases):
         trainer = build_trainer(case_config(case, world.size), world)
         trainer.backward(next(trainer.loader))
         trainer.loader.close()
-        early = any(isinstance(module, CastThenGather) for module in trainer.model.parts[0].modules())
+        early = any(isinstance(module, Float8ColumnParallel) for module in trainer.model.parts[0].modules())
         return early, [shard.grad for shard in trainer.model.shards]
 
     before = [gradients(case) for case in cases]
-    with mock.patch("titan.workloads.sharding.choose_exchange", lambda *_: Exchange()):
+    with mock.patch("titan.workloads.sharding.plan_projections", lambda *_: ProjectionPlan()):
         return before, [gradients(case) for case in cases]
 
 

@@ -1,6 +1,7 @@
 """The layout never changes the answer."""
 
 from functools import cache
+from itertools import combinations_with_replacement
 
 import pytest
 import torch
@@ -9,35 +10,44 @@ from tests.parallel.layouts import CASES as ALL_CASES
 from tests.parallel.layouts import assert_same_training, case_config, trace_sharing_work
 from tests.ranks import run_cases
 from titan.spec.errors import ConfigError
-from titan.train.preflight import check_machine
+from titan.train.requirements import check_machine
 
 NEWER = {"zerobubble", "levers"} if torch.__version__ < "2.13" else set()
 CASES = {ranks: [c for c in cases if not NEWER & {*c.split("+")}] for ranks, cases in ALL_CASES.items()}
 PARITY = "test_weights_gradients_and_five_losses_match_one_plain_process["
 QUICK = [(1, "plain"), (2, "ddp"), (2, "fsdp"), (2, "tp"), (2, "cp"), (2, "pp")]
 EVERY = [(ranks, case) for ranks, cases in CASES.items() for case in cases]
-# Each of these runs only with --thorough, as the case beside it has all its parts, on as many ranks.
-CONTAINED = {
-    (2, "fsdp+accumulation"): "fsdp+always+chunked+accumulation",
-    (2, "pp+zerobubble"): "moe+pp+zerobubble",
-    (2, "moe+ep"): "moe+ep+accumulation+op+qwen3+documents",
-    (3, "fsdp"): "fsdp+muon+uneven",
-    (4, "ddp+fsdp"): "ddp+fsdp+muon",
-    (4, "fsdp+tp"): "fsdp+tp+muon+uneven",
-    (4, "fsdp+pp"): "fsdp+pp+accumulation",
-    (4, "tp+pp"): "tp+pp+muon",
-}
-assert {*QUICK} <= {*EVERY}
-assert all(
-    {*case.split("+")} < {*larger.split("+")} and larger in ALL_CASES[ranks] and (ranks, larger) not in CONTAINED
-    for (ranks, case), larger in CONTAINED.items()
-)
+# These run only with --thorough. Every pair of features in them is also in a case of the default run.
+THOROUGH = {
+    1: ["accumulation", "full", "layer", "op", "pointwise", "tied+chunked"],
+    2: ["ddp+accumulation", "fsdp+accumulation", "fsdp+accumulation+never", "tp+chunked+uneven", "tp+tied+chunked", "tp+op",
+        "tp+wholehead", "tp+traced+pointwise", "cp+documents", "pp+gpipe", "pp+interleaved", "pp+zerobubble",
+        "pp+accumulation+chunked", "moe+fsdp+accumulation", "moe+ddp", "moe+ep", "moe+pp+zerobubble"],
+    3: ["fsdp", "fsdp+uneven+tied+accumulation", "moe+fsdp+muon"],
+    4: ["ddp+fsdp", "ddp+fsdp+accumulation", "fsdp+tp", "ddp+tp", "fsdp+tp+muon+uneven", "fsdp+cp", "tp+cp", "fsdp+pp",
+        "fsdp+pp+interleaved+accumulation+tied", "fsdp+pp+zerobubble", "tp+pp", "cp+pp", "fsdp+pp+accumulation",
+        "moe+fsdp+ep+accumulation", "moe+ddp+fsdp+ep", "moe+ddp+tp"],
+    8: ["ddp+fsdp+tp"],
+}  # fmt: skip
 
 
-def marked(pair):
-    return pytest.param(
-        *pair, marks=[pytest.mark.slow] * (pair not in QUICK) + [pytest.mark.thorough] * (pair in CONTAINED)
-    )
+def marked(ranks, case):
+    marks = [] if (ranks, case) in QUICK else [pytest.mark.slow]
+    if case in THOROUGH[ranks]:
+        marks.append(pytest.mark.thorough)
+    return pytest.param(ranks, case, marks=marks)
+
+
+def feature_pairs(cases):
+    return {pair for case in cases for pair in combinations_with_replacement(sorted(case.split("+")), 2)}
+
+
+def test_the_default_run_has_every_pair_of_features_that_the_thorough_run_has():
+    assert all(case in ALL_CASES[ranks] for ranks, cases in THOROUGH.items() for case in cases)
+    assert set(QUICK) <= set(EVERY)
+    everything = [case for cases in ALL_CASES.values() for case in cases]
+    default = [case for ranks, cases in ALL_CASES.items() for case in cases if case not in THOROUGH[ranks]]
+    assert feature_pairs(default) == feature_pairs(everything)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +68,7 @@ def traces_on(ranks, session, shared):
 
 
 @pytest.mark.multi_gpu
-@pytest.mark.parametrize(("ranks", "case"), [marked(pair) for pair in EVERY])
+@pytest.mark.parametrize(("ranks", "case"), [marked(*pair) for pair in EVERY])
 def test_weights_gradients_and_five_losses_match_one_plain_process(ranks, case, shared, record_property, request):
     traces = traces_on(ranks, request.session, shared)
     assert isinstance(traces, dict), traces

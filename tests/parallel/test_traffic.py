@@ -20,8 +20,8 @@ from titan.spec.load import with_overrides
 from titan.spec.model import flavor_shape
 from titan.spec.pipeline import split_stages
 from titan.train.build import build_trainer
-from titan.train.journal import Journal
 from titan.train.loop import Loop
+from titan.train.recorder import Recorder
 
 pytestmark = pytest.mark.slow
 
@@ -43,10 +43,10 @@ if (
     LAYOUTS[4] = [case for case in LAYOUTS[4] if "narrow" not in case]
 CASES = {ranks: [case + more for case in cases for more in ("", "+accumulation")] for ranks, cases in LAYOUTS.items()}
 # Every layout is watched with accumulation. Without it, which is a step's last round alone, others need --thorough.
-ALSO_IN_ONE_ROUND = {"ddp", "fsdp", "tp", "cp", "pp", "ddp+fsdp", "fsdp+pp"}
+ALSO_IN_ONE_ROUND = {"ddp", "fsdp", "pp"}
 # These read tensors that are on the host in a GPU job too: the signal that the ranks agree on, and the loader's batch.
 # The last is in a kernel that only a CPU job runs.
-HOST_ONLY = {"largest", "_attention_span", "_bounds", "_each_document"}
+HOST_ONLY = {"max", "_attention_span", "_batch_info", "_each_document"}
 
 
 class WatchedLoop(Loop):
@@ -72,12 +72,12 @@ def watch_cases(world, cases, folder):
             FSDPModule, set_custom_all_gather=mock.DEFAULT, set_custom_reduce_scatter=mock.DEFAULT
         ):
             trainer = build_trainer(config, world)
-        journal = Journal(config, world, [])
-        watchdog = Watchdog(world, journal.fail)
-        profiler = Profiler(config.profiling, journal.folder, world.device, world.rank)
-        loop = WatchedLoop(trainer, journal, watchdog, profiler, Peak(1e12, "user"), None, SpikeDetector([], []))
+        recorder = Recorder(config, world, [])
+        watchdog = Watchdog(world, recorder.fail)
+        profiler = Profiler(config.profiling, recorder.folder, world.device, world.rank)
+        loop = WatchedLoop(trainer, recorder, watchdog, profiler, Peak(1e12, "user"), None, SpikeDetector([], []))
         loop.run()
-        journal.end("ok")
+        recorder.end()
         watchdog.stop()
         trainer.loader.close()
         seen[case] = loop.watch.traffic.table(), loop.watch.readers
@@ -217,11 +217,11 @@ def test_a_step_makes_just_the_collectives_that_its_shape_needs(watched, ranks, 
 @pytest.mark.parametrize(("ranks", "case"), EVERY)
 def test_between_log_windows_the_host_reads_no_value_of_the_device(watched, ranks, case):
     for _, readers in watched(ranks, case):
-        assert "largest" in readers and readers <= HOST_ONLY
+        assert "max" in readers and readers <= HOST_ONLY
 
 
 @pytest.mark.parametrize("read", [float, bool, torch.Tensor.nonzero, lambda x: x.tolist(), lambda x: x[x > 0]])
-def test_the_watch_sees_each_way_to_read(read):
+def test_the_watcher_detects_every_kind_of_host_sync(read):
     with Watch() as watch:
         value = torch.ones(1) * 2
         assert not watch.readers

@@ -1,4 +1,4 @@
-"""Watches what a step asks of PyTorch: its collectives, and the values that it reads on the host."""
+"""Records a step's collectives, and the functions that read a tensor's values on the host (host syncs)."""
 
 import threading
 import traceback

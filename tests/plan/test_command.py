@@ -137,7 +137,7 @@ def test_a_job_that_would_resume_keeps_the_batch_of_its_checkpoint(plan, tmp_pat
         assert one["layout"]["global_batch_size"] == one["overrides"]["training.global_batch_size"] == saved
 
 
-def test_records_calibrate_it_however_they_were_saved(plan, tmp_path):
+def test_records_calibrate_the_planner_from_any_file_or_folder(plan, tmp_path):
     machine_only = plan("--gpus=2", "--calibrate", DATA / "calibration/machine.json")
     calibrated = plan("--gpus=2", "--calibrate", DATA / "calibration")
     assert machine_only["device"] == "cpu" and machine_only["constants"] != calibrated["constants"]
@@ -178,7 +178,7 @@ def test_a_machine_record_is_found_under_any_name(plan, tmp_path, name, with_run
         ("run.json", "summary", "peak_memory_bytes"),
     ],
 )
-def test_a_damaged_figure_gets_one_message(tmp_path, capsys, place, value):
+def test_a_damaged_calibration_record_is_refused_with_one_message(tmp_path, capsys, place, value):
     node = records = {"machine.json": calibration_record("machine.json"), "run.json": calibration_record("run-tp*")}
     for key in place[:-1]:
         node = node[key]
@@ -210,7 +210,7 @@ def test_a_name_with_another_memory_size_than_the_tables_is_refused(capsys):
     assert main([*words, "--memory-gib=40"]) == main([*words, "--device=NVIDIA GH200 480GB"]) == 0
 
 
-def test_a_schedule_counts_only_where_it_is_used(plan, tmp_path):
+def test_an_unsupported_schedule_is_refused_only_if_the_plan_uses_it(plan, tmp_path):
     (tmp_path / "job.toml").write_text('[parallelism]\npipeline_parallel_schedule = "InterleavedZeroBubble"')
     words = [*EIGHT, f"--config={tmp_path / 'job.toml'}", "--activation_checkpoint.mode=none"]
     assert plan(*words, "--as-is") and plan(*words, "--parallelism.pipeline_parallel_degree=2")
@@ -238,6 +238,7 @@ def test_a_machine_record_of_several_nodes_sets_the_network(plan, tmp_path):
         (["--training.mixed_precision_param=float32"], "is for bfloat16"),
         (["--training.enable_cpu_offload"], "no model of training.enable_cpu_offload"),
         (["--parallelism.tensor_parallel_degree=3"], "no layout of 8 ranks is legal"),
+        (["--training.attention_backend=flex"], 'error: training.attention_backend="flex" is for'),
         (["--as-is", "--training.global_batch_size=3"], "is not a multiple"),
         (["--as-is", "--top=2"], "no --top"),
         (["--config=word_lstm"], "knows only the arithmetic of titan's decoders"),

@@ -42,7 +42,7 @@ def test_a_fake_backend_times_the_last_stage_of_a_pipeline(tmp_path, device):
         ({"comm.simulated_rank": 1}, "is for a dry run"),
         ({"comm.mode": "fake_tensors", "comm.simulated_rank": 16}, "not among the job's 16 ranks"),
         ({"comm.mode": "fake_tensors", "checkpoint.enable": True}, "cannot save"),
-        ({"comm.mode": "fake_tensors", "training.enable_cpu_offload": True}, "cannot stand in"),
+        ({"comm.mode": "fake_tensors", "training.enable_cpu_offload": True}, "cannot simulate"),
     ],
 )
 def test_what_a_dry_run_cannot_do_is_refused(tmp_path, capsys, overrides, message):

@@ -14,12 +14,11 @@ from scripts.planner_tables import DATA
 from tests.bench.records import titan, titan_json
 from tests.plan.cases import job_of, moe, settings, small_settings
 from tests.tiny import flags, last_record
-from titan.bench.tune.candidates import TunedJob, find_candidates
 from titan.models.decoder import Decoder
-from titan.parallel.recompute import apply_recompute
+from titan.parallel.activation_checkpoint import Region, apply_activation_checkpointing
 from titan.plan.choices import EP
 from titan.plan.cluster import Constants
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.plan.memory import rank_memory
 from titan.plan.predict import predict
 from titan.plan.records import calibrated_cluster
@@ -27,10 +26,11 @@ from titan.plan.search import TIE, Search
 from titan.spec.errors import ConfigError
 from titan.spec.load import load_config
 from titan.spec.model import flavor_shape
+from titan.tune.candidates import TunedJob, find_candidates
 from titan.workloads.decoder import DecoderWorkload
 
-H100 = describe_cluster("h100", ByHand())
-CPU = describe_cluster("cpu", ByHand(peak_tflops=1, memory_gib=8, memory_gb_per_s=1e12))
+H100 = describe_cluster("h100", ManualSpecs())
+CPU = describe_cluster("cpu", ManualSpecs(peak_tflops=1, memory_gib=8, memory_gb_per_s=1e12))
 QWEN = "qwen3_30b_a3b"
 
 
@@ -42,9 +42,10 @@ def test_matmul_time_is_that_of_the_flops_that_pytorch_counts(case):
     model = Decoder(job.shape, attention_backend="flash")
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.02)
-    model.set_positions(range(64), torch.device("cpu"))
-    apply_recompute(dict(enumerate(model.layers.values())), job.shape.n_layers, job.config.activation_checkpoint, True)
-    DecoderWorkload(job.config, job.shape, "flash", layout=job.layout).tune_experts(model, False, None)
+    model.build_position_tables(range(64), torch.device("cpu"))
+    regions = {block.index: Region(block, "attend_and_route", has_router=True) for block in model.layers.values()}
+    apply_activation_checkpointing(regions, job.shape.n_layers, job.config.activation_checkpoint)
+    DecoderWorkload(job.config, job.shape, "flash", layout=job.layout).configure_experts(model, False, None)
     tokens = torch.zeros(2, 64, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model(tokens, tokens).backward()
@@ -68,7 +69,7 @@ def test_the_ranks_hold_the_published_parameters(preset, ranks, case, parameters
 
 @pytest.mark.parametrize(("ep", "rate"), [(8, 0.8 * 450e9 * 8 / 7), (32, 0.8 * 50e9 * 32 / 24)])
 @pytest.mark.parametrize(("mode", "exchanges"), [("none", 4), ("full", 5)])
-def test_the_rows_of_each_layer_go_there_and_back(ep, rate, mode, exchanges):
+def test_each_moe_layer_pays_for_a_dispatch_and_a_combine_all_to_all(ep, rate, mode, exchanges):
     job, rows = job_of(QWEN, 32, settings(ep=ep, local=16, batch=512, mode=mode, skip=0)), 16 * 4096 * 8 * 2048 * 2
     # With matmuls that take no time, nothing hides them. Otherwise at most half of all but the first chunk's is hidden.
     bare = replace(H100, matmul_flops_per_s=1e30, memory_bytes_per_s=1e30)
@@ -78,14 +79,14 @@ def test_the_rows_of_each_layer_go_there_and_back(ep, rate, mode, exchanges):
 
 
 def test_only_experts_that_several_ranks_share_are_gathered():
-    slow = describe_cluster("h100", ByHand(link_gb_per_s=0.01))
+    slow = describe_cluster("h100", ManualSpecs(link_gb_per_s=0.01))
     shared, own = (predict(job_of(QWEN, 8, settings(ep=ep, batch=32)), slow).seconds for ep in (1, 8))
     two_gathers_and_a_reduction = 48 * 128 * 3 * 2048 * 768 * (2 + 2 + 4) * 7 / 8 / 0.8e7
     assert shared.data_parallel - own.data_parallel == pytest.approx(two_gathers_and_a_reduction, rel=0.01)
     assert shared.expert_parallel == 0
 
 
-def test_a_window_makes_attention_linear():
+def test_a_sliding_window_makes_attention_time_linear_in_the_sequence_length():
     def per_token(seq, window):
         job = job_of("qwen3_8b", 8, settings(name="mistral", flavor="7B-v0.1", seq=seq, window=window))
         return predict(job, H100).seconds.attention / seq
@@ -96,9 +97,9 @@ def test_a_window_makes_attention_linear():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hand", [{"memory_gib": 14}, {"link_gb_per_s": 10}])
-def test_the_search_finds_what_trying_everything_finds(hand):
+def test_the_search_finds_the_same_best_layout_as_an_exhaustive_search(hand):
     base = settings(layers=4, batch=8, vocabulary=32000)
-    config, cluster = load_config(QWEN, base), describe_cluster("h100", ByHand(**hand))
+    config, cluster = load_config(QWEN, base), describe_cluster("h100", ManualSpecs(**hand))
     times = []
     for tp, pp, replicas, ep, local in itertools.product((1, 2, 4), repeat=5):
         for rest in ({"mode": "none"}, {"mode": "none", "reshard": "never"}, {"mode": "full"}, {"option": "op"}):
@@ -121,7 +122,7 @@ def test_the_plan_varies_the_expert_degree_unless_it_is_given(capsys):
 
 @pytest.mark.parametrize("own", [{}, {"training.attention_backend": "math"}], ids=["planned", "unplanned"])
 @pytest.mark.parametrize(("fixed", "degrees"), [((), {1, 2}), ((EP,), {2})])
-def test_tune_tries_other_expert_degrees_unless_it_is_kept(own, fixed, degrees):
+def test_tune_tries_other_expert_parallel_degrees_unless_the_degree_is_fixed(own, fixed, degrees):
     config = load_config(QWEN, settings(layers=1, ep=2, batch=2, local=1) | own)
     found = find_candidates(TunedJob(config, flavor_shape(config.model), 2, "cuda", fixed), 3, H100, Path(), 1)
     assert {one.layout.ep for one in found.challengers} == degrees
@@ -137,18 +138,18 @@ def test_a_measured_all_to_all_sets_the_experts_rate_and_no_other(tmp_path, node
     for rows in ([], [slow]):
         record["summary"]["collectives"] += rows
         (tmp_path / "machine.json").write_text(json.dumps(record))
-        clusters.append(calibrated_cluster(None, ByHand(), [tmp_path]))
+        clusters.append(calibrated_cluster(None, ManualSpecs(), [tmp_path]))
     old, new = clusters
-    assert new.expert_exchange_s(1e9, ranks) == pytest.approx(100, rel=1e-3)
-    assert old.expert_exchange_s(1e9, ranks) == old.collective_s("all_to_all", 1e9, ranks, 1)
+    assert new.expert_all_to_all_s(1e9, ranks) == pytest.approx(100, rel=1e-3)
+    assert old.expert_all_to_all_s(1e9, ranks) == old.collective_s("all_to_all", 1e9, ranks, 1)
     assert new.collective_s("all_to_all", 1e9, ranks, 1) == old.collective_s("all_to_all", 1e9, ranks, 1)
 
 
 @pytest.mark.slow
-def test_a_run_with_experts_calibrates(tmp_path, capsys):
+def test_a_moe_run_can_calibrate_the_planner(tmp_path, capsys):
     job = small_settings(moe()) | {"training.steps": 6, "metrics.log_freq": 1, "job.dump_folder": str(tmp_path)}
     assert titan(capsys, "train", *flags(job))[0] == 0
-    cluster = calibrated_cluster(None, ByHand(), [DATA / "calibration/machine.json", tmp_path])
+    cluster = calibrated_cluster(None, ManualSpecs(), [DATA / "calibration/machine.json", tmp_path])
     assert len(cluster.fit) == 1 and replace(cluster.constants, allocator=Constants().allocator) != Constants()
 
 
@@ -156,7 +157,7 @@ def test_a_run_with_experts_calibrates(tmp_path, capsys):
 @pytest.mark.parametrize(
     "case", [settings(option="op"), settings(compile=False, name="mistral", flavor="7B-v0.1", experts=8, active=2)]
 )
-def test_a_dry_run_peaks_within_5_percent(tmp_path, capsys, case):
+def test_the_predicted_peak_is_within_5_percent_of_a_dry_runs(tmp_path, capsys, case):
     job = settings(layers=2, seq=8192, local=1, batch=8, vocabulary=8000) | case
     words = [f"--config={QWEN}", "--nproc=8", "--comm.mode=fake_tensors", f"--job.dump_folder={tmp_path}"]
     assert titan(capsys, "train", *words, *flags(job))[0] == 0

@@ -7,14 +7,14 @@ from tests.plan.cases import SMALL, fake_peak, job_of, settings, small_settings,
 from tests.ranks import run_ranks
 from titan.models.decoder import Decoder
 from titan.plan.memory import rank_memory
-from titan.plan.schedule import fullest_states
+from titan.plan.schedule import peak_states
 from titan.spec.shapes import DecoderShape
 from titan.verify.tracker import TensorTracker
 
 
 def test_the_tracker_agrees_with_the_allocator():
     model = Decoder(DecoderShape(64, 3, 4, 2, 192, 1000), loss_chunks=2, attention_backend="flash")
-    model.set_positions(range(64), torch.device("cpu"))
+    model.build_position_tables(range(64), torch.device("cpu"))
     tokens = torch.zeros(4, 64, dtype=torch.long)
     with torch.profiler.profile(profile_memory=True) as profile:
         model(tokens, tokens).backward()
@@ -29,7 +29,7 @@ def test_the_tracker_agrees_with_the_allocator():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", SMALL)
-def test_every_rank_of_a_real_job_peaks_within_5_percent(ranks):
+def test_the_predicted_peak_of_every_rank_is_within_5_percent_of_a_real_jobs(ranks):
     cases = {name: small_settings(case) for name, case in SMALL[ranks].items()}
     errors = {}
     for rank, peaks in enumerate(run_ranks(tracked_peaks, ranks, list(cases.values()))):
@@ -53,7 +53,7 @@ def test_a_short_model_of_real_width_peaks_within_5_percent_on_fake_tensors(pres
     assert last.tensors == pytest.approx(fake_peak(preset, ranks, case, last.rank), rel=0.05)
 
 
-def test_the_lasting_parts_are_those_of_the_textbook():
+def test_weights_gradients_and_optimizer_state_have_their_textbook_sizes():
     job = job_of("llama_70b", 64, settings(tp=1, local=1))
     parts, share = rank_memory(job, 0).parts, 70_553_706_496 / 64
     assert (parts["weights"], parts["optimizer"]) == (4 * share, 8 * share)
@@ -69,5 +69,5 @@ def test_micro_batches_in_flight_follow_pytorchs_interleaved_schedule(degree, mi
             change = {"FORWARD": 1, "FULL_BACKWARD": -1}.get(action.computation_type.name, 0)
             in_flight[action.stage_index // degree] += change
             seen.add(tuple(in_flight))
-        ours = {state.in_flight for state in fullest_states("Interleaved1F1B", degree, rank, microbatches)}
+        ours = {state.in_flight for state in peak_states("Interleaved1F1B", degree, rank, microbatches)}
         assert ours <= seen and max(map(sum, ours)) == max(map(sum, seen))

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from titan.bench.sweep import load_sweep
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.plan.job import describe_job
 from titan.plan.predict import predict
 from titan.plan.search import TIE, Search
@@ -15,7 +15,7 @@ from titan.spec.load import load_config
 from titan.spec.model import flavor_shape
 from titan.spec.toml import presets_folder
 
-H100 = describe_cluster("h100", ByHand())
+H100 = describe_cluster("h100", ManualSpecs())
 DENSE = [*presets_folder().glob("llama*.toml"), presets_folder() / "qwen3_8b.toml"]
 # Sequences a step on the stated GPUs. Tuning a preset must not change what it trains.
 GLOBAL_BATCHES = {
@@ -30,7 +30,7 @@ def as_it_is(config, gpus):
 
 @pytest.mark.parametrize("path", sorted(DENSE), ids=lambda path: path.stem)
 def test_a_preset_fits_its_stated_gpus_and_is_the_planners_best_there(path):
-    gpus = int(re.match(r"# For (\d+) GPUs? of 80 GB", path.read_text())[1])
+    gpus = int(re.match(r"# For (\d+) (?:or more )?GPUs? of 80 GB", path.read_text())[1])
     config = load_config(path)
     own, best = as_it_is(config, gpus), Search(config, flavor_shape(config.model), H100, gpus).best(1)[0]
     assert own.fits
@@ -41,7 +41,7 @@ def test_a_preset_fits_its_stated_gpus_and_is_the_planners_best_there(path):
 @pytest.mark.parametrize(
     ("preset", "gpus", "batch", "load"), [("qwen3_30b_a3b", 8, 512, 3), ("mixtral_8x7b", 16, 256, 2)]
 )
-def test_an_expert_preset_has_room_for_a_rank_with_a_multiple_of_its_rows(preset, gpus, batch, load):
+def test_a_moe_preset_has_memory_to_spare_for_unbalanced_routing(preset, gpus, batch, load):
     config = load_config(preset)
     assert as_it_is(config, gpus).job.layout.global_batch_size == batch
     active = flavor_shape(config.model).n_active_experts
@@ -73,11 +73,11 @@ def test_the_nvidia_sweep_does_the_published_work():
     jobs = [as_it_is(case.job.check(), case.job.nproc).job for case in load_sweep("nvidia_8b", {}, {})[1]]
     for job in jobs:
         assert (job.layout.world_size, job.layout.seq_len, job.layout.global_batch_size) == (8, 8192, 128)
-        assert job.shape.parameters == 8_030_261_248 and job.slice.width == 2
-    assert [len(job.slice.float8) for job in jobs] == [0, 7]
+        assert job.shape.parameters == 8_030_261_248 and job.sizes.dtype_bytes == 2
+    assert [len(job.sizes.float8) for job in jobs] == [0, 7]
 
 
-def test_the_nvidia_sweep_of_experts_does_the_published_work():
+def test_the_nvidia_moe_sweep_does_the_published_work():
     for case in load_sweep("nvidia_qwen3_30b", {}, {})[1]:
         job = as_it_is(case.job.check(), case.job.nproc).job
         assert (job.layout.world_size, job.layout.seq_len, job.layout.global_batch_size) == (8, 4096, 512)

@@ -11,7 +11,7 @@ from tests.bench.records import titan, titan_json
 from titan.cli import train
 from titan.cli.arguments import parse_job
 from titan.plan.calibrate import observe
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.plan.predict import predict
 from titan.plan.ranges import memory_range, speed_range
 from titan.plan.records import calibrated_cluster, read_measurements
@@ -26,13 +26,13 @@ def covers(prediction, measured):
 
 
 @pytest.mark.slow
-def test_the_ranges_hold_the_published_runs():
+def test_the_ranges_contain_the_published_runs():
     assert all(covers(row["default"], row["observation"]) for row in published_errors())
 
 
-def test_the_range_for_experts_holds_the_published_runs_with_experts():
+def test_the_moe_range_contains_the_published_moe_runs():
     for row in read_toml(DATA / "published_experts.toml")["rows"]:
-        slow, fast = speed_range(predict(job_of(row), describe_cluster("h100", ByHand())))
+        slow, fast = speed_range(predict(job_of(row), describe_cluster("h100", ManualSpecs())))
         assert slow <= row["tokens_per_s"] <= fast
 
 
@@ -55,8 +55,8 @@ def test_a_range_is_as_wide_as_its_evidence_and_names_it(capsys, words, errors, 
 
 
 @pytest.mark.parametrize("source", ["calibration/machine.json", "calibration"])
-def test_the_ranges_hold_the_cpu_runs(source):
-    cluster = calibrated_cluster(None, ByHand(), [DATA / source])
+def test_the_ranges_contain_the_cpu_runs(source):
+    cluster = calibrated_cluster(None, ManualSpecs(), [DATA / source])
     runs = observe([record for record in read_measurements(DATA / "calibration") if record.kind == "train"])
     assert runs and all(covers(one.prediction(cluster), one) for one in runs)
 

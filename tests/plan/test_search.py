@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
+from tests.models.test_layer_specs import MIXED_MOE, QWEN3, FullThenWindowed
 from tests.plan.cases import job_of, settings
 from titan.plan.choices import LOCAL_BATCH, MICROBATCH, MODE, OPTION
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
+from titan.plan.layouts import find_layouts, predict_own_layout
 from titan.plan.predict import predict
 from titan.plan.search import TIE, Search
 from titan.spec.check import check_job
@@ -20,27 +22,27 @@ from titan.spec.model import flavor_shape
 
 pytestmark = pytest.mark.slow
 
-RECOMPUTATIONS = [{"mode": "none"}, {"mode": "full"}, {"option": "op"}, {"option": "pointwise"}, {"option": "2"}]
+CHECKPOINTING_MODES = [{"mode": "none"}, {"mode": "full"}, {"option": "op"}, {"option": "pointwise"}, {"option": "2"}]
 
 
-def search_of(preset, ranks, case, **hand):
+def search_of(preset, ranks, case, **specs):
     config = load_config(preset, case)
-    return Search(config, flavor_shape(config.model), describe_cluster("h100", ByHand(**hand)), ranks)
+    return Search(config, flavor_shape(config.model), describe_cluster("h100", ManualSpecs(**specs)), ranks)
 
 
-@pytest.mark.parametrize("hand", [{}, {"memory_gib": 20}, {"memory_gib": 30, "link_gb_per_s": 3}])
-def test_the_search_finds_what_trying_everything_finds(hand):
+@pytest.mark.parametrize("specs", [{}, {"memory_gib": 20}, {"memory_gib": 30, "link_gb_per_s": 3}])
+def test_the_search_finds_the_same_best_layout_as_an_exhaustive_search(specs):
     base = settings(layers=8, batch=8, vocabulary=32000)
-    search = search_of("llama_8b", 4, base, **hand)
+    search = search_of("llama_8b", 4, base, **specs)
     times = []
     for tp, cp, pp, replicas in itertools.product((1, 2, 4), repeat=4):
         pipelines = [{"schedule": name} for name in ("1F1B", "Interleaved1F1B")]
         if 4 % (tp * cp * pp * replicas):
             continue
-        for local, recomputation, rest in itertools.product(
-            (1, 2, 4, 8), RECOMPUTATIONS, pipelines if pp > 1 else [{"reshard": "never"}, {"reshard": "default"}]
+        for local, checkpointing, rest in itertools.product(
+            (1, 2, 4, 8), CHECKPOINTING_MODES, pipelines if pp > 1 else [{"reshard": "never"}, {"reshard": "default"}]
         ):
-            case = settings(tp=tp, cp=cp, pp=pp, replicas=replicas, local=local, chunks=2, **recomputation, **rest)
+            case = settings(tp=tp, cp=cp, pp=pp, replicas=replicas, local=local, chunks=2, **checkpointing, **rest)
             with suppress(ConfigError):
                 one = predict(job_of("llama_8b", 4, base | case), search.cluster)
                 times += [one.step_time_s] * one.fits
@@ -101,6 +103,16 @@ def test_the_smallest_selective_layout_is_the_smallest_of_any_option():
     assert smallest("2") == min(smallest(option, OPTION) for option in ("pointwise", "op", "2"))
 
 
-def test_a_huge_batch_is_taken_in_rounds_short_enough_to_follow():
-    cuts = [cut for cut in search_of("llama_8b", 8, settings(batch=2**20)).choices.cuts() if MICROBATCH in cut]
+def test_a_huge_batch_is_split_into_pipeline_rounds_of_limited_length():
+    cuts = [cut for cut in search_of("llama_8b", 8, settings(batch=2**20)).choices.splits() if MICROBATCH in cut]
     assert max(cut[LOCAL_BATCH] // cut[MICROBATCH] for cut in cuts) == 2048
+
+
+@pytest.mark.parametrize("shape", [MIXED_MOE, FullThenWindowed(**QWEN3, ffn_dim=24)])
+def test_a_model_whose_layers_differ_is_refused(shape):
+    config, cluster = load_config(None, {}), describe_cluster("h100", ManualSpecs())
+    message = "^the planner assumes that all layers are alike, and this model has 2 kinds"
+    with pytest.raises(ConfigError, match=message):
+        predict_own_layout(config, shape, cluster, ranks=1)
+    with pytest.raises(ConfigError, match=message):
+        find_layouts(config, shape, cluster, ranks=1, fixed=(), top=1)

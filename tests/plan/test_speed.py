@@ -9,13 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from scripts import planner_tables
 from tests.plan.cases import job_of, settings, small_settings
 from titan.models.decoder import Decoder
-from titan.parallel.recompute import apply_recompute
+from titan.parallel.activation_checkpoint import Region, apply_activation_checkpointing
 from titan.plan.calibrate import Observation, calibrate
 from titan.plan.cluster import Constants
-from titan.plan.hardware import ByHand, describe_cluster
+from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.plan.predict import predict
 
-H100 = describe_cluster("h100", ByHand())
+H100 = describe_cluster("h100", ManualSpecs())
 FREE_LINKS = replace(H100, constants=Constants(links=1e9))
 
 
@@ -27,12 +27,14 @@ def seconds(ranks, cluster=H100, preset="llama_8b", **case):
 def test_matmul_time_is_that_of_the_flops_that_pytorch_counts(case):
     job = job_of(None, 1, small_settings(settings(layers=4, chunks=0, **case)))
     model = Decoder(job.shape, attention_backend="flash")
-    model.set_positions(range(64), torch.device("cpu"))
-    apply_recompute(dict(enumerate(model.layers.values())), job.shape.n_layers, job.config.activation_checkpoint)
+    model.build_position_tables(range(64), torch.device("cpu"))
+    apply_activation_checkpointing(
+        dict(enumerate(map(Region, model.layers.values()))), job.shape.n_layers, job.config.activation_checkpoint
+    )
     tokens = torch.zeros(2, 64, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model(tokens, tokens).backward()
-    cpu = describe_cluster("cpu", ByHand(peak_tflops=1, memory_gib=8, memory_gb_per_s=1e12))
+    cpu = describe_cluster("cpu", ManualSpecs(peak_tflops=1, memory_gib=8, memory_gb_per_s=1e12))
     flops = predict(job, cpu).seconds.matmul * cpu.matmul_flops_per_s * cpu.constants.matmul
     assert flops == pytest.approx(counter.get_flop_counts()["Global"][torch.ops.aten.mm])
 
@@ -46,13 +48,13 @@ def test_a_ring_uses_the_adapters_of_all_its_members_in_a_node():
 
 
 @pytest.mark.parametrize(("schedule", "share"), [("1F1B", 3 / 8), ("GPipe", 3 / 8), ("Interleaved1F1B", 3 / 16)])
-def test_the_bubble_of_even_stages_is_the_textbooks(schedule, share):
+def test_the_bubble_of_equal_stages_follows_the_textbook_formula(schedule, share):
     parts = seconds(4, FREE_LINKS, pp=4, local=8, vocabulary=16, schedule=schedule)
     assert parts.pipeline / (sum(parts) - parts.pipeline) == pytest.approx(share, rel=0.05)
 
 
 def test_computation_hides_fsdp_but_not_tensor_parallelism():
-    slow = describe_cluster("h100", ByHand(link_gb_per_s=20))
+    slow = describe_cluster("h100", ManualSpecs(link_gb_per_s=20))
     alone = 8.03e9 * (2 + 2 + 4) * 7 / 8 / (0.8 * 450e9)
     assert seconds(8).data_parallel < alone / 4
     assert seconds(8, slow).data_parallel > sum(seconds(8))
@@ -60,14 +62,14 @@ def test_computation_hides_fsdp_but_not_tensor_parallelism():
     assert seconds(8, tp=8).tensor_parallel == pytest.approx(four_exchanges_each_way, rel=0.15)
 
 
-def test_compile_chunks_and_float8_are_inputs():
+def test_compile_loss_chunks_and_float8_change_the_prediction():
     compiled, float8 = seconds(8), predict(job_of("llama_8b", 8, {"model.converters": "float8"}), H100).seconds
     assert seconds(8, compile=False).memory_traffic > 1.5 * compiled.memory_traffic
     assert seconds(8, chunks=64).matmul > compiled.matmul > 1.4 * float8.matmul
     assert float8.memory_traffic > compiled.memory_traffic
 
 
-def test_calibration_finds_a_cluster_again_from_its_runs():
+def test_calibration_recovers_the_constants_that_produced_its_runs():
     truth = replace(H100, constants=Constants(0.55, 0.4, 0.5, 0.6, 0.5, 1.0, 25.0, 1.2))
     cases = [{}, {"seq": 65536}, {"compile": False}, {"tp": 8}, {"seq": 256}, {"dim": 256, "ffn": 512, "seq": 128}]
     runs = [predict(job_of("llama_8b", 8, settings(**case)), truth) for case in cases]
@@ -105,7 +107,7 @@ def test_the_recorded_trials_are_predicted():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_pipeline_over_two_nodes_sends_through_the_network(tied):
-    slow = describe_cluster("h100", ByHand(network_gbit_per_s=1))
+    slow = describe_cluster("h100", ManualSpecs(network_gbit_per_s=1))
     case = {"pp": 4, "local": 4, "tied": tied}  # on 16 GPUs, the middle two stages lie on different nodes
     one_send = 8192 * 4096 * 2 / (0.8 * 1e9 / 8)
     shared_gradient = tied * 4 * 128256 * 4096 / 4 / (0.8 * 1e9 / 8)

@@ -1,4 +1,4 @@
-"""Faults that are put into real ranks from outside titan. The tests and scripts/qualify_trial.py share them."""
+"""Injects faults into real ranks from outside titan. The tests and scripts/qualify_trial.py share them."""
 
 import json
 import os
@@ -15,14 +15,17 @@ FAULTS = Path(__file__).with_name("faults")
 
 
 def faulty_matmul(folder, rank, stage, call, bit=0, fate="flip"):
-    """Variables under which a rank's `call`-th matmul in a stage has one bit wrong, once; or ends it, every time."""
+    """Returns variables that break a rank's `call`-th matmul in a stage.
+
+    The `fate` "flip" flips one bit, only once. "raise", "out of memory" and "hang" happen in every launch.
+    """
     fault = {"rank": rank, "stage": stage, "call": call, "bit": bit, "fate": fate, "once": str(folder / "flipped")}
     paths = [str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])]
     return {"FAULT": json.dumps(fault), "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def slow_link(folder, a, b, bytes_per_s):
-    """Variables under which whatever two ranks send each other takes that much longer."""
+    """Returns variables that slow down the link between two ranks to `bytes_per_s`."""
     library, ends = folder / "slow_link.so", folder / "ends"
     ends.mkdir(parents=True)
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, FAULTS / "slow_link.c", "-ldl"], check=True)

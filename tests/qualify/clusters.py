@@ -1,12 +1,12 @@
-"""Made-up clusters, whose truth the tests know."""
+"""Builds the samples of made-up clusters, and judges them."""
 
 import random
 
-from titan.micro.pairs import pairs_between, pairs_within
-from titan.results.acceptance.checks import check_measures
-from titan.results.acceptance.standing import Standard, judge_launch, levels, settle
-from titan.spec.marks import load_marks
-from titan.spec.measures import Samples
+from titan.qualify.judge.checks import check_measures
+from titan.qualify.judge.limits import Criteria, combine_launches, judge_launch
+from titan.qualify.measure.pairs import pairs_between, pairs_within
+from titan.qualify.thresholds import load_thresholds
+from titan.results.cluster_records import Samples, levels
 
 
 def ranks_of(nodes, nproc):
@@ -25,11 +25,11 @@ def matmuls(*rates, **more):
 
 
 def links(nodes, nproc, speed, chance=None, noise=0.0):
-    """`speed(a, b)` is that of the link from a to b, as a share of a sound one's."""
+    """`speed(a, b)` is the speed of the link from a to b, as a share of a healthy link's."""
     groups = [tuple(range(node * nproc, (node + 1) * nproc)) for node in range(nodes)]
     return [
-        rounds(measure, list(way), sound * speed(*way), chance, noise)
-        for measure, pairs, sound in (
+        rounds(measure, list(way), healthy * speed(*way), chance, noise)
+        for measure, pairs, healthy in (
             ("links_within_nodes", pairs_within, 3e11),
             ("links_between_nodes", pairs_between, 4e10),
         )
@@ -39,8 +39,8 @@ def links(nodes, nproc, speed, chance=None, noise=0.0):
     ]
 
 
-def judged(launches, ranks, baseline=(), marks=None, busy=(), gpu=True):
-    """The checks by name."""
-    standard = Standard(load_marks(marks and str(marks), "NVIDIA H100 80GB HBM3", gpu), levels(baseline))
-    standings = settle([judge_launch(series, standard, ranks, busy) for series in launches])
-    return {check.name: check for check in check_measures(standings, standard.marks, [one["host"] for one in ranks])}
+def judged(launches, ranks, baseline=(), thresholds=None, busy=(), gpu=True):
+    """Returns the checks, by name."""
+    criteria = Criteria(load_thresholds(thresholds and str(thresholds), "NVIDIA H100 80GB HBM3", gpu), levels(baseline))
+    results = combine_launches([judge_launch(series, criteria, ranks, busy) for series in launches])
+    return {check.name: check for check in check_measures(results, criteria.thresholds, [one["host"] for one in ranks])}

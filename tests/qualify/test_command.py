@@ -1,8 +1,9 @@
-"""`titan qualify` as users start it. Rates are noise here, so no test asks for a pass."""
+"""`titan qualify` as users start it. Rates are noise here, so the thresholds are ones that any rate reaches."""
 
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +14,11 @@ from benchmarks.duel import reserve_port
 from tests.processes import started
 from tests.qualify.broken import faulty_matmul
 from tests.tiny import TINY, flags
-from titan.bench.qualify.jobs import config_of, growing_jobs, whole_job, work_of
 from titan.cli.main import main
+from titan.metrics.host import cpu_name
+from titan.qualify.jobs import comparable_settings, config_of, growing_jobs, whole_job
 from titan.runtime.slurm import slurm_nodes
 from titan.spec.errors import InputError
-from titan.spec.host import cpu_name
 from titan.spec.layout import resolve_layout
 from titan.spec.record import read_record
 
@@ -33,40 +34,63 @@ def checks_in(out):
 
 
 @pytest.mark.slow
-def test_two_nodes_without_a_shared_folder_name_a_flipped_bit(tmp_path, monkeypatch):
-    (tmp_path / "marks.toml").write_text(LENIENT + "[throughput]\nat_least = 1\n[host_to_device]\nat_least = 1\n")
-    for name, value in faulty_matmul(tmp_path, 1, "burn_in", call=9, bit=12345).items():
-        monkeypatch.setenv(name, value)
+def test_two_healthy_nodes_without_a_shared_folder_pass_every_stage(tmp_path):
+    (tmp_path / "thresholds.toml").write_text(LENIENT + "[throughput]\nat_least = 1\n")
+    job = flags(TINY | {"training.steps": 7, "metrics.peak_tflops": 1})
     with reserve_port() as port:
         meet = ["--nproc=1", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{port.getsockname()[1]}"]
-        command = [
-            sys.executable,
-            "-m",
-            "titan",
-            "qualify",
-            "--burn-in=1s",
-            "--json",
-            *meet,
-            *flags(TINY | {"training.steps": 7}),
-        ]
+        command = [sys.executable, "-m", "titan", "qualify", "--burn-in=1s", "--json", *meet, *job]
+        first_options = [f"--out={tmp_path / 'a'}", f"--marks={tmp_path / 'thresholds.toml'}"]
         with (
             started(*command, f"--out={tmp_path / 'b'}", "--node-rank=1", stdout=subprocess.PIPE) as other,
-            started(
-                *command, f"--out={tmp_path / 'a'}", f"--marks={tmp_path / 'marks.toml'}", stdout=subprocess.PIPE
-            ) as first,
+            started(*command, *first_options, stdout=subprocess.PIPE) as first,
         ):
             result = json.loads(first.communicate()[0])
-            assert (other.communicate()[0], first.returncode, other.returncode) == (b"", 1, 1)
-    assert (result["verdict"], result["ranks_at_fault"]) == ("fail", [1])
+            assert (other.communicate()[0], first.returncode, other.returncode) == (b"", 0, 0), result
+    assert (result["verdict"], result["ranks_at_fault"]) == ("pass", [])
     verdicts = {check["name"]: check["verdict"] for check in result["checks"]}
     assert {name for name, verdict in verdicts.items() if verdict == "pass"} == {
-        *("nodes", "matmul", "memory", "layout", "training", "throughput", "stragglers", "sustained_matmul", "drift")
+        *("nodes", "matmul", "memory", "corruption", "layout"),
+        *("training", "throughput", "stragglers", "sustained_matmul", "drift"),
     }
-    assert (verdicts["corruption"], verdicts["host_to_device"], verdicts["ecc"]) == ("fail", "undecided", "skipped")
+    assert (verdicts["host_to_device"], verdicts["ecc"]) == ("skipped", "skipped")
     checks = checks_in(tmp_path / "a")
     assert checks["links_between_nodes"]["value"] > 0 and checks["scaling"]["value"] > 0
-    assert "FAIL: rank 1 on" in (tmp_path / "a" / "report.html").read_text()
+    assert "PASS" in (tmp_path / "a" / "report.html").read_text()
     assert list(tmp_path.glob("b/launches/*/*/node-1.log")) and not (tmp_path / "b" / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_one_flipped_bit_fails_its_rank_and_a_threshold_without_a_figure_is_undecided(tmp_path, monkeypatch):
+    (tmp_path / "thresholds.toml").write_text(LENIENT + "[clocks]\nat_least = 1\n")
+    for name, value in faulty_matmul(tmp_path, 1, "burn_in", call=9, bit=12345).items():
+        monkeypatch.setenv(name, value)
+    words = ["--only=burn-in", "--burn-in=1s", "--nproc=2", "--job.device=cpu"]
+    assert main(["qualify", f"--out={tmp_path / 'out'}", f"--marks={tmp_path / 'thresholds.toml'}", *words]) == 1
+    checks = checks_in(tmp_path / "out")
+    assert (checks["corruption"]["verdict"], checks["corruption"]["ranks"]) == ("fail", [1])
+    assert checks["clocks"]["verdict"] == "undecided"
+    assert "FAIL: rank 1 on" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_in_the_machine_stage_is_named(tmp_path, monkeypatch):
+    for name, value in faulty_matmul(tmp_path, 1, "machine", call=1, fate="hang").items():
+        monkeypatch.setenv(name, value)
+    words = ["--only=machine", "--nproc=2", "--job.device=cpu", "--comm.init_timeout_seconds=3"]
+    assert main(["qualify", f"--out={tmp_path}", *words]) == 1
+    check = checks_in(tmp_path)["machine"]
+    assert (check["verdict"], check["ranks"], check["hosts"]) == ("fail", [1], [socket.gethostname()])
+    assert "the job hung" in check["message"]
+
+
+@pytest.mark.slow
+def test_a_single_rank_that_runs_out_of_memory_leaves_the_machine_undecided(tmp_path, monkeypatch):
+    for name, value in faulty_matmul(tmp_path, 0, "burn_in", call=1, fate="out of memory").items():
+        monkeypatch.setenv(name, value)
+    assert main(["qualify", f"--out={tmp_path}", "--only=burn-in", "--nproc=1", "--job.device=cpu"]) == 3
+    check = checks_in(tmp_path)["burn_in"]
+    assert check["verdict"] == "undecided" and "ran out of memory" in check["message"]
 
 
 @pytest.mark.slow
@@ -77,16 +101,14 @@ def test_a_rank_that_raises_twice_fails_and_the_earlier_report_is_kept(tmp_path,
         monkeypatch.setenv(name, value)
     assert main(["qualify", f"--out={out}", "--only=burn-in", "--nproc=2", "--job.device=cpu"]) == 1
     check = checks_in(out)["burn_in"]
-    assert (check["verdict"], check["ranks"]) == (
-        "fail",
-        [1],
-    ) and "rank 1 failed: RuntimeError: uncorrectable ECC" in check["message"]
+    assert (check["verdict"], check["ranks"]) == ("fail", [1])
+    assert f"rank 1 on {socket.gethostname()} failed: RuntimeError: uncorrectable ECC" in check["message"]
     assert "FAIL: rank 1 on" in capsys.readouterr().out
     assert (out / "launches" / read_record(GOOD).id / GOOD.name).read_bytes() == GOOD.read_bytes()
 
 
 @pytest.mark.slow
-def test_a_node_that_does_not_come_is_named(tmp_path):
+def test_a_node_that_does_not_join_is_named(tmp_path):
     with reserve_port() as port:
         meet = ["--nproc=2", "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{port.getsockname()[1]}"]
         assert main(["qualify", f"--out={tmp_path}", *meet, "--job.device=cpu", "--comm.init_timeout_seconds=1"]) == 1
@@ -125,16 +147,16 @@ def baseline(tmp_path, change):
     [
         (["--burn-in=10 days"], "should be a time"),
         (["--burn-in=1m", "--only=machine"], "--only leaves out"),
-        (["--only=speed"], "is no stage"),
-        (["--marks=h100"], "holds marks for H100"),
+        (["--only=speed"], "is not a stage"),
+        (["--marks=h100"], "holds thresholds for H100"),
         (["--marks=nothing"], "or one of: h100"),
         (["--nnodes=2"], "needs --rdzv-endpoint"),
         (["--nnodes=2", "--rdzv-endpoint=node0"], "is not HOST:PORT"),
         (["--parallelism.tensor_parallel_degree=4"], "needs a multiple of 4 ranks"),
         (["--job.dump_folder=elsewhere"], "choose the place with --out"),
         (["--baseline=nothing"], "holds no qualification"),
-        (lambda record: record.summary.update(verdict="fail"), "failed, so it is no standard"),
-        (lambda record: record.summary.update(verdict="undecided"), "is undecided, so it is no standard"),
+        (lambda record: record.summary.update(verdict="fail"), "failed, so it cannot be a baseline"),
+        (lambda record: record.summary.update(verdict="undecided"), "is undecided, so it cannot be a baseline"),
         (lambda record: record.summary.update(series=record.summary["series"][:1]), "figures only for machine"),
         (lambda record: record.summary.pop("series"), "is damaged"),
         (lambda record: record.environment.update(device_name="H100"), "is of H100"),
@@ -152,7 +174,7 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys, monkeypatch, wor
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def test_a_report_of_the_users_own_is_not_replaced(tmp_path):
+def test_a_report_html_that_titan_did_not_write_is_not_replaced(tmp_path):
     (tmp_path / "report.html").write_text("mine")
     assert main(["qualify", f"--out={tmp_path}", "--job.device=cpu"]) == 2
     assert (tmp_path / "report.html").read_text() == "mine"
@@ -172,7 +194,7 @@ def test_jobs_grow_with_the_same_work_for_each_rank(config, overrides, nproc, no
     layouts = [resolve_layout(config_of(job), job.nproc * job.nodes) for job in jobs]
     assert [layout.world_size for layout in layouts] == counts
     assert len({(one.tokens_per_step / one.world_size, one.local_batch_size, one.tp) for one in layouts}) == 1
-    assert all(work_of(job) == work_of(jobs[-1]) for job in jobs)
+    assert all(comparable_settings(job) == comparable_settings(jobs[-1]) for job in jobs)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +212,9 @@ def test_the_expert_degree_grows_with_the_job_and_routing_is_balanced(overrides,
     assert len({one.tokens_per_step / one.world_size for one in layouts}) == 1
     assert all(config_of(job).debug.moe_force_load_balance for job in jobs)
     learned = whole_job("qwen3_30b_a3b", overrides | {"debug.moe_force_load_balance": False}, 8, 2, gpu=True)
-    assert work_of(jobs[-1]).keys() - work_of(learned).keys() == {"debug.moe_force_load_balance"}
+    assert comparable_settings(jobs[-1]).keys() - comparable_settings(learned).keys() == {
+        "debug.moe_force_load_balance"
+    }
 
 
 def stand_ins(folder, **bodies):
@@ -238,3 +262,18 @@ def test_a_task_of_srun_finds_its_place(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
     with pytest.raises(InputError, match="add --ntasks-per-node=1"):
         slurm_nodes()
+
+
+def test_nnodes_1_under_srun_qualifies_each_node_on_its_own(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", stand_ins(tmp_path, scontrol="echo 127.0.0.1"))
+    for key, value in {
+        "STEP_NUM_NODES": 2,
+        "STEP_NUM_TASKS": 2,
+        "STEP_NODELIST": "a",
+        "NODEID": 1,
+        "JOB_ID": 7,
+    }.items():
+        monkeypatch.setenv(f"SLURM_{key}", str(value))
+    monkeypatch.setattr("titan.qualify.stages.Stages.layout", lambda _: None)
+    assert main(["qualify", f"--out={tmp_path}", "--nnodes=1", "--nproc=1", "--only=layout", "--job.device=cpu"]) == 3
+    assert read_record(tmp_path / "qualification.json").environment["nodes"] == 1

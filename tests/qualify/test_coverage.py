@@ -1,22 +1,21 @@
 """A pass covers what it claims: floors for known GPUs, idle hosts, and at least one judged rate."""
 
 import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.bench.records import titan, titan_json
 from tests.qualify.clusters import ranks_of, rounds
-from titan.bench.qualify.crew import Crew, Endings
-from titan.cli import qualify
-from titan.micro.pairs import pairs_between, pairs_within
-from titan.results.acceptance.machine import add_verdict
-from titan.spec.measures import COLLECTIVES, MIB
+from titan.qualify import node
+from titan.qualify.agent import LaunchOutcome, NodeAgent
+from titan.qualify.judge.single_launch import add_verdict
+from titan.qualify.measure.pairs import pairs_between, pairs_within
+from titan.results.cluster_records import COLLECTIVES, MIB
 from titan.spec.record import RunRecord
 
 H100, UNKNOWN = "NVIDIA H100 80GB HBM3", "NVIDIA Z9"
-# Made-up rates in TFLOP/s and GB/s, at or below those of healthy hardware that docs/qualify.md cites.
+# Made-up rates in TFLOP/s and GB/s, at or below those of healthy hardware that docs/performance.md cites.
 HEALTHY = {
     H100: {"matmul": 600, "memory": 2400, "host": 14.2, "pair": 80, "ring": 361, "network": 46},
     "NVIDIA A100-SXM4-80GB": {"matmul": 230, "memory": 1600, "host": 12, "pair": 72, "ring": 200, "network": 18},
@@ -29,7 +28,7 @@ HEALTHY = {
 def measured(device=H100, nodes=2, nproc=8, rdma=0, busy=None, mib=1024, core_wait=0.0, **changes):
     """The record of `titan machine` on ranks that are all alike."""
     rate = HEALTHY.get(device, HEALTHY[H100]) | changes
-    groups = [tuple(range(node * nproc, (node + 1) * nproc)) for node in range(nodes)]
+    groups = [tuple(range(node_rank * nproc, (node_rank + 1) * nproc)) for node_rank in range(nodes)]
     series = []
     for rank in range(nodes * nproc):
         series.append(rounds("matmul", [rank], rate["matmul"] * 1e12, core_waits=[core_wait] * 9))
@@ -111,11 +110,11 @@ def test_what_cannot_be_judged_is_undecided(cluster, check):
 
 
 @pytest.mark.parametrize(("cluster", "code"), [({}, 0), ({"matmul": 400}, 1), ({"device": UNKNOWN}, 3)])
-@pytest.mark.parametrize("node", [0, 1])
-def test_titan_machine_exits_with_its_verdict_on_every_node(monkeypatch, capsys, cluster, code, node):
-    monkeypatch.setattr("titan.cli.machine.launch", lambda _, words, *__: measured(**cluster).write(Path(words[0])))
+@pytest.mark.parametrize("node_rank", [0, 1])
+def test_titan_machine_exits_with_its_verdict_on_every_node(monkeypatch, capsys, cluster, code, node_rank):
+    monkeypatch.setattr("titan.cli.machine.run_on_ranks", lambda *_: measured(**cluster))
     monkeypatch.setattr("time.sleep", lambda _: None)
-    place = ["--nproc=1", "--nnodes=2", f"--node-rank={node}", "--rdzv-endpoint=127.0.0.1:1"]
+    place = ["--nproc=1", "--nnodes=2", f"--node-rank={node_rank}", "--rdzv-endpoint=127.0.0.1:1"]
     assert titan(capsys, "machine", "--device=cpu", *place)[0] == code
 
 
@@ -126,38 +125,38 @@ def qualified(tmp_path, monkeypatch, capsys):
     def run(records, *words):
         launched = []
 
-        def launch(crew, order):
+        def launch(agent, command):
             launched.append(records[min(len(launched), len(records) - 1)])
-            launched[-1].write(crew.out / order.folder / "result.json")
-            if order.words[0] == "verify":
+            launched[-1].write(agent.out / command.folder / "result.json")
+            if command.words[0] == "verify":
                 result = {"passed": True, "first_off": None, "layout": "FSDP 2", "dtype": "float32"}
-                (crew.out / order.folder / "result.json").write_text(json.dumps(result))
-            return Endings({}, False, [], {})
+                (agent.out / command.folder / "result.json").write_text(json.dumps(result))
+            return LaunchOutcome({}, [], {})
 
         first = records[0]
         record = RunRecord(kind="qualification", environment=first.environment, applied=dict(first.applied))
-        monkeypatch.setattr(qualify, "_describe", lambda *_: (record, {}))
-        monkeypatch.setattr(Crew, "launch", launch)
+        monkeypatch.setattr(node, "describe_node", lambda *_: (record, {}))
+        monkeypatch.setattr(NodeAgent, "launch", launch)
         code, found = titan_json(capsys, "qualify", f"--out={tmp_path / 'out'}", "--only=machine", *words)
         return SimpleNamespace(code=code, off=not_passed(found["checks"]), launches=len(launched), json=found)
 
     return run
 
 
-def test_qualify_holds_known_gpus_to_floors_and_a_mark_replaces_a_floor(qualified, tmp_path):
+def test_qualify_holds_known_gpus_to_floors_and_a_threshold_replaces_a_floor(qualified, tmp_path):
     assert qualified([measured(nodes=1)]).code == 0
     slow = qualified([measured(nodes=1, matmul=400)])
     assert (slow.code, slow.off) == (1, {"matmul": "fail"})
     assert slow.json["checks"][0]["limits"]["the floor"] == pytest.approx(0.6 * 0.8 * 989)
-    (marks := tmp_path / "marks.toml").write_text("[matmul]\nat_least = 350")
+    (thresholds := tmp_path / "thresholds.toml").write_text("[matmul]\nat_least = 350")
     for device in (H100, UNKNOWN):
-        assert qualified([measured(device, nodes=1, matmul=400)], f"--marks={marks}").code == 0
+        assert qualified([measured(device, nodes=1, matmul=400)], f"--marks={thresholds}").code == 0
     assert qualified([measured(UNKNOWN, nodes=1)]).off == {"coverage": "undecided"}
 
 
-def test_a_network_that_the_marks_declare_sets_the_floor_between_nodes(qualified, tmp_path):
-    (marks := tmp_path / "marks.toml").write_text("network_gbit_per_s = 50")
-    codes = [qualified([measured(nproc=2, network=rate, rdma=10)], f"--marks={marks}").code for rate in (5.5, 1)]
+def test_a_network_that_the_thresholds_declare_sets_the_floor_between_nodes(qualified, tmp_path):
+    (thresholds := tmp_path / "thresholds.toml").write_text("network_gbit_per_s = 50")
+    codes = [qualified([measured(nproc=2, network=rate, rdma=10)], f"--marks={thresholds}").code for rate in (5.5, 1)]
     assert codes == [0, 1]
 
 
@@ -179,7 +178,7 @@ def test_a_qualification_that_judged_no_rate_is_undecided(qualified):
 
 
 def test_only_active_rdma_ports_count(tmp_path):
-    from titan.micro.adapters import rdma_gbit_per_s
+    from titan.qualify.measure.rdma import rdma_gbit_per_s
 
     for name, state in (("mlx5_0", "4: ACTIVE"), ("mlx5_1", "1: DOWN"), ("mlx5_2", "4: ACTIVE")):
         (port := tmp_path / name / "ports/1").mkdir(parents=True)

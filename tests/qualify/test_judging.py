@@ -1,3 +1,5 @@
+"""The verdicts on made-up clusters, whose faults are known."""
+
 import itertools
 import math
 import random
@@ -7,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.qualify.clusters import judged, links, matmuls, ranks_of, rounds
-from titan.micro.pairs import host_by_host, matchings, pairs_between
-from titan.results.acceptance.checks import ClusterCheck, overall
-from titan.results.acceptance.nodes import check_nodes
+from titan.qualify.judge.checks import overall
+from titan.qualify.judge.nodes import check_nodes
+from titan.qualify.measure.pairs import host_by_host, matchings, pairs_between
+from titan.results.cluster_records import ClusterCheck
 from titan.runtime.cores import busy_hosts
 
 
@@ -46,7 +49,7 @@ def test_a_slow_rank_is_named_and_no_other(count, seed):
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.1, 0.5])
-def test_noise_does_not_fail_a_sound_node(noise):
+def test_noise_does_not_fail_a_healthy_node(noise):
     chance = random.Random(1)
     launches = ([matmuls(*[600] * 8, chance=chance, noise=noise) for _ in range(3)] for _ in range(100))
     verdicts = {judged(each, ranks_of(1, 8))["matmul"].verdict for each in launches}
@@ -57,16 +60,16 @@ def test_noise_does_not_fail_a_sound_node(noise):
     ("rates", "verdict"),
     [([100], "pass"), ([50], "undecided"), ([50, 50], "fail"), ([50, 100], "undecided"), ([50, 100, 100], "pass"), ([50, 100, 50], "undecided")],
 )  # fmt: skip
-def test_it_takes_two_launches_to_fail(rates, verdict):
+def test_a_check_fails_only_if_it_fails_in_two_launches_and_passes_in_none(rates, verdict):
     check = judged([matmuls(100, rate) for rate in rates], ranks_of(1, 2))["matmul"]
     assert (check.verdict, check.ranks, check.suspects) == (
         verdict,
-        [1] * (verdict == "fail"),
-        [1] * (verdict == "undecided"),
+        [1] if verdict == "fail" else [],
+        [1] if verdict == "undecided" else [],
     )
 
 
-def test_waiting_for_a_core_excuses_a_rank_unless_it_is_bound_to_other_cores():
+def test_run_queue_delay_makes_a_slow_rank_undecided_unless_it_is_bound_to_other_cores():
     series = [*matmuls(100), rounds("matmul", [1], 50e12, core_waits=[0.5] * 9)]
     ranks = ranks_of(1, 2)
     assert "waited for a core" in (check := judged([series] * 2, ranks)["matmul"]).message
@@ -74,7 +77,7 @@ def test_waiting_for_a_core_excuses_a_rank_unless_it_is_bound_to_other_cores():
     assert outcome(judged([series] * 2, [one | {"cores": [one["rank"]]} for one in ranks])["matmul"]) == ("fail", [1])
 
 
-def test_a_busy_host_fails_only_against_its_own_ranks():
+def test_a_rank_on_a_busy_host_fails_only_if_a_peer_on_that_host_passes():
     two = [matmuls(100, 50)] * 2
     assert judged(two, ranks_of(1, 2), busy=["node0"])["matmul"].verdict == "fail"
     assert judged(two, ranks_of(2, 1), busy=["node1"])["matmul"].verdict == "undecided"
@@ -89,14 +92,14 @@ def test_a_host_is_busy_by_what_the_job_did_not_use():
     assert busy_hosts(loads) == {"b": 0.5}
 
 
-def test_ranks_that_are_all_slow_fail_against_a_baseline_or_a_mark(tmp_path):
+def test_ranks_that_are_all_slow_fail_against_a_baseline_or_a_threshold(tmp_path):
     launches, ranks = [matmuls(560, 565)] * 2, ranks_of(1, 2)
     assert outcome(judged(launches, ranks)["matmul"]) == ("pass", [])
     assert outcome(judged(launches, ranks, matmuls(620, 585))["matmul"]) == ("pass", [])
     check = judged(launches, ranks, matmuls(620, 600))["matmul"]
     assert (*outcome(check), check.limits["the baseline"]) == ("fail", [0, 1], pytest.approx(570))
-    (marks := tmp_path / "marks.toml").write_text("[matmul]\nat_least = 562\nsource = 'the contract'")
-    check = judged(launches, ranks, marks=marks)["matmul"]
+    (thresholds := tmp_path / "thresholds.toml").write_text("[matmul]\nat_least = 562\nsource = 'the contract'")
+    check = judged(launches, ranks, thresholds=thresholds)["matmul"]
     assert (*outcome(check), check.value, check.source) == ("fail", [0], 560, "the contract")
 
 
@@ -110,12 +113,12 @@ def test_less_energy_is_better():
 
 
 @pytest.mark.parametrize(("size", "gb_per_s", "verdict"), [(8, 480, "pass"), (8, 367, "fail"), (4, 363, "undecided")])
-def test_the_h100_mark_holds_only_for_its_own_number_of_ranks(size, gb_per_s, verdict):
+def test_the_h100_threshold_holds_only_for_its_own_number_of_ranks(size, gb_per_s, verdict):
     series = [rounds("all_reduce_within_nodes", list(range(size)), gb_per_s * 1e9, message_bytes=2**34)]
-    assert judged([series] * 2, ranks_of(1, size), marks="h100")["all_reduce_within_nodes"].verdict == verdict
+    assert judged([series] * 2, ranks_of(1, size), thresholds="h100")["all_reduce_within_nodes"].verdict == verdict
 
 
-def test_what_has_nothing_to_be_judged_against_is_no_pass():
+def test_a_rate_without_any_limit_is_skipped_and_does_not_pass():
     checks = judged([[*matmuls(100), *links(1, 2, lambda a, b: 1)]], ranks_of(1, 2))
     assert {check.verdict for check in checks.values()} == {"skipped"}
     assert overall(checks.values()) == "undecided"
@@ -141,7 +144,7 @@ def test_slow_links_are_traced_to_a_link_a_rank_or_a_node(nodes, nproc, kind, se
 
     checks = judged([links(nodes, nproc, speed, chance, 0.02) for _ in range(2)], ranks_of(nodes, nproc)).values()
     assert sorted({rank for check in checks for rank in check.ranks}) == bad
-    assert [link for check in checks for link in check.links] == [pair] * (kind == "link")
+    assert [link for check in checks for link in check.links] == ([pair] if kind == "link" else [])
 
 
 def test_a_slow_rank_explains_its_links_and_its_groups():

@@ -1,4 +1,4 @@
-"""The workers, on real ranks."""
+"""The measurements of `titan machine`, on real ranks, and the checks of a burn-in."""
 
 import os
 import random
@@ -11,13 +11,13 @@ import torch.distributed as dist
 from tests.checkpoint.jobs import one_rank
 from tests.ranks import run_ranks
 from titan.metrics.corruption import Work, check_bits, vote
-from titan.micro import burn_in, rounds
-from titan.micro.machine import Request, measure_machine
-from titan.results.acceptance.health import check_cards, series_of
-from titan.results.acceptance.machine import add_verdict
+from titan.qualify.judge.health import check_cards, series_of
+from titan.qualify.judge.single_launch import add_verdict
+from titan.qualify.measure import burn_in, rounds
+from titan.qualify.measure.worker import Request, measure_machine
+from titan.results.cluster_records import COLLECTIVE_MEASURES
 from titan.runtime.cores import on_cores, usable_cores
 from titan.runtime.world import join_world
-from titan.spec.measures import COLLECTIVE_MEASURES
 from titan.spec.record import RunRecord
 
 # With three repeats, the works' seven matmuls are the first result, and then three of each of the two kinds.
@@ -89,7 +89,7 @@ def test_two_nodes_of_two_time_their_links_and_groups():
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_one_device_is_measured_and_burnt_in(device):
+def test_one_device_is_measured_and_burned_in(device):
     world = join_world(device, 60)
     try:
         machine, burnt = (
@@ -138,14 +138,14 @@ def test_cores_are_taken_in_rotation_and_given_back():
     assert usable_cores() == cores
 
 
-SOUND = {"sm_clock_mhz": 1700, "temperature_c": 60, "clock_events": 0x4, "ecc_corrected": 0, "ecc_uncorrected": 0}
+HEALTHY = {"sm_clock_mhz": 1700, "temperature_c": 60, "clock_events": 0x4, "ecc_corrected": 0, "ecc_uncorrected": 0}
 
 
-def burnt(second, problem=None, rates=(1.0,) * 30):
-    """Of two cards. `second` is what differs in the second, by interval."""
+def burn_in_record(second, problem=None, rates=(1.0,) * 30):
+    """Returns the record of two GPUs. `second` holds the readings that differ on the second, by interval."""
     cards = [
-        {"problem": None, "intervals": [SOUND] * 30},
-        {"problem": problem, "intervals": [SOUND | one for one in second]},
+        {"problem": None, "intervals": [HEALTHY] * 30},
+        {"problem": problem, "intervals": [HEALTHY | one for one in second]},
     ]
     series = [
         {"measure": "sustained_matmul", "ranks": [r], "values": each} for r, each in enumerate(([1.0] * 30, rates))
@@ -168,12 +168,16 @@ def burnt(second, problem=None, rates=(1.0,) * 30):
     ],
 )
 def test_throttling_and_memory_errors_name_the_card(second, problem, verdicts):
-    checks = check_cards([burnt(second, problem)], "ab")
-    assert [(one.verdict, one.hosts) for one in checks] == [(each, ["b"] * (each == "fail")) for each in verdicts]
+    checks = check_cards([burn_in_record(second, problem)], "ab")
+    assert [(one.verdict, one.hosts) for one in checks] == [
+        (each, ["b"] if each == "fail" else []) for each in verdicts
+    ]
 
 
 def test_a_card_that_slows_down_as_it_heats_is_named():
-    record = burnt([{}] * 2 + [{"sm_clock_mhz": 1200, "temperature_c": 88}] * 28, rates=[1.0] * 15 + [0.8] * 15)
+    record = burn_in_record(
+        [{}] * 2 + [{"sm_clock_mhz": 1200, "temperature_c": 88}] * 28, rates=[1.0] * 15 + [0.8] * 15
+    )
     add_verdict(record)
     checks = {one["name"]: one for one in record.summary["checks"]}
     assert [(checks[name]["ranks"], checks[name]["value"]) for name in ("drift", "clocks")] == [([1], 80), ([1], 1200)]
@@ -182,20 +186,22 @@ def test_a_card_that_slows_down_as_it_heats_is_named():
 
 @pytest.mark.parametrize(("start", "length"), [(0, 10), (10, 10), (13, 3), (27, 3)])
 def test_a_collapse_anywhere_in_the_burn_in_is_named(start, length):
-    add_verdict(record := burnt([{}] * 30, rates=[0.1 if start <= n < start + length else 1.0 for n in range(30)]))
+    add_verdict(
+        record := burn_in_record([{}] * 30, rates=[0.1 if start <= n < start + length else 1.0 for n in range(30)])
+    )
     assert [one["ranks"] for one in record.summary["checks"] if one["name"] == "drift"] == [[1]]
 
 
 def test_an_interval_keeps_the_worst_of_its_readings(monkeypatch):
     readings = iter(
         [
-            SOUND | {"power_w": None},
-            SOUND | {"power_w": None, "clock_events": 0x20, "sm_clock_mhz": 1500, "temperature_c": 70},
+            HEALTHY | {"power_w": None},
+            HEALTHY | {"power_w": None, "clock_events": 0x20, "sm_clock_mhz": 1500, "temperature_c": 70},
         ]
     )
     monkeypatch.setattr(burn_in, "open_telemetry", lambda _: type("Card", (), {"read": lambda _: next(readings)})())
     watch = burn_in._Watch(torch.device("cpu"))
     watch.read(), watch.read(), watch.end_interval()
     assert watch.intervals == [
-        SOUND | {"power_w": None, "clock_events": 0x24, "sm_clock_mhz": 1600, "temperature_c": 70}
+        HEALTHY | {"power_w": None, "clock_events": 0x24, "sm_clock_mhz": 1600, "temperature_c": 70}
     ]

@@ -1,3 +1,5 @@
+"""The report of a qualification, and how `compare`, `history` and `report` read its record."""
+
 import json
 import re
 import shutil
@@ -7,8 +9,8 @@ import pytest
 
 from tests.qualify.clusters import links, matmuls, ranks_of
 from titan.cli.main import main
+from titan.qualify.report.heat_maps import heat_maps
 from titan.report.document import Table
-from titan.report.heat_maps import heat_maps
 from titan.spec.record import RunRecord, new_run_id, read_record
 
 GOOD = Path(__file__).with_name("fixtures") / "qualification.json"

@@ -67,6 +67,7 @@ def test_a_printed_config_loads_as_an_equal_one(description, steps, lr, names):
     [
         ("--training.stpes 3", "unknown key training.stpes; did you mean training.steps"),
         ("--optimizer.seq_len 3", "did you mean training.seq_len"),
+        ("--training.lr 1e-4", "did you mean optimizer.lr"),
         ("--training.steps many", "training.steps='many' should be a valid integer"),
         ("--training.steps 0", "greater than or equal to 1"),
         ("--training.steps", "needs a value"),
@@ -79,7 +80,7 @@ def test_a_printed_config_loads_as_an_equal_one(description, steps, lr, names):
         ("--activation_checkpoint.mode some", "'none', 'selective', 'full' or 'memory_budget'"),
         ("--activation_checkpoint.selective_ac_option 0", 'should be "op", "pointwise", or n'),
         ("--activation_checkpoint.mode memory_budget", "needs compile.enable=true"),
-        ("--parallelism.expert_parallel_degree 2", "expert_parallel_degree=2 is for titan's decoders with experts"),
+        ("--parallelism.expert_parallel_degree 2", "expert_parallel_degree=2 is for titan's MoE models"),
         ("--model.norm_type layernorm", "set it to 'rmsnorm'"),
         ("--training.batch_size 2 --training.local_batch_size 4", "are one setting"),
         ("--model.flavor 9B", r"use one of \['debugmodel', '1B'"),
@@ -95,7 +96,7 @@ def test_a_printed_config_loads_as_an_equal_one(description, steps, lr, names):
         ("--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule DualPipeV", "is not one of"),
         (
             "--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule InterleavedZeroBubble --compile.enable",
-            "two halves",
+            "both halves",
         ),
         ("--parallelism.fsdp_reduce_scatter_buffers=2", "this job has one shard"),
         ("--parallelism.enable_async_tensor_parallel", "needs parallelism.tensor_parallel_degree above 1"),
@@ -103,7 +104,7 @@ def test_a_printed_config_loads_as_an_equal_one(description, steps, lr, names):
         ("--model.converters mx", "should be 'float8'"),
         (
             "--model.converters float8 --quantize.linear.float8.recipe_name rowwise --quantize.linear.float8.enable_fsdp_float8_all_gather",
-            "needs one scale a weight",
+            "needs one scale per weight",
         ),
         ("--model.converters float8 --training.seq_len 33", "multiple of 16"),
         ("--config absent.toml", "no file or preset named 'absent.toml'.*llama_8b"),
@@ -143,9 +144,10 @@ def test_config_prints_only_json_and_does_not_import_torch():
     assert json.loads(done.stdout)["training"]["seq_len"] == 8192
 
 
-def test_the_docs_name_every_key():
-    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [key for key in DEFAULTS if not re.search(rf"`(\S+\.)?{key.rpartition('.')[2]}\b", docs)] == []
+def test_the_config_reference_is_up_to_date_and_has_every_key():
+    done = run_python(ROOT / "scripts/update_config_reference.py", "--check")
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / "docs/config.md").read_text()) == list(DEFAULTS)
 
 
 @pytest.mark.parametrize(
@@ -206,16 +208,16 @@ def test_a_hint_for_a_dropped_letter_is_the_key_itself(key, place):
 )  # fmt: skip
 def test_an_override_for_a_feature_that_is_off_gets_a_notice(words, on, need, capsys):
     assert main(["config", *words.split()]) == 0
-    assert f"without {need}, nothing follows from" in capsys.readouterr().err
+    assert f"no effect without {need}" in capsys.readouterr().err
     assert main(["config", *words.split(), *on.split()]) == 0
     assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize(("skipped", "notices"), [(1, 0), (2, 1), (99, 1)])
-def test_skipping_every_layer_in_recomputing_gets_a_notice(skipped, notices, capsys):
+def test_skipping_every_layer_in_activation_checkpointing_gets_a_warning(skipped, notices, capsys):
     words = ["--model.n_layers=2", "--activation_checkpoint.mode=full"]
     assert main(["config", *words, f"--activation_checkpoint.skip_last_layers={skipped}"]) == 0
-    assert capsys.readouterr().err.count("covers all 2 layers, so none is recomputed") == notices
+    assert capsys.readouterr().err.count("covers all 2 layers, so activation checkpointing is off") == notices
 
 
 @pytest.mark.parametrize(

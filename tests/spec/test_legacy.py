@@ -16,7 +16,7 @@ def changed_in(config):
     return {key: value for key, value in flatten(config.model_dump()).items() if value != DEFAULTS[key]}
 
 
-def test_the_keys_of_april_2024_set_todays(tmp_path, caplog):
+def test_torchtitan_keys_of_april_2024_map_to_current_keys(tmp_path, caplog):
     config = from_text(
         tmp_path,
         """
@@ -114,7 +114,7 @@ PERIODS = {
 
 
 @pytest.mark.parametrize("period", PERIODS)
-def test_the_keys_of_each_period_set_todays(tmp_path, period):
+def test_torchtitan_keys_of_each_period_map_to_current_keys(tmp_path, period):
     text, expected = PERIODS[period]
     assert changed_in(from_text(tmp_path, text)) == expected
 
@@ -156,7 +156,7 @@ def test_a_choice_that_titan_makes_otherwise_gets_a_notice(caplog):
         ({"checkpoint.initial_load_in_hf": True}, "names no model"),
     ],
 )
-def test_what_cannot_act_is_refused(settings, said):
+def test_a_torchtitan_setting_that_titan_cannot_follow_is_refused(settings, said):
     with pytest.raises(ConfigError, match=said):
         load_config(None, settings)
 

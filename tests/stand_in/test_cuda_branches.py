@@ -1,4 +1,7 @@
-"""A short case of each CUDA branch, on the stand-in GPU. It shows crashes, kernels, memory and host waits, no values."""
+"""A short case of each CUDA branch, on the stand-in GPU.
+
+It shows crashes, kernels, memory and host waits, no values.
+"""
 
 import json
 import os
@@ -185,7 +188,7 @@ def test_a_rank_holds_half_of_the_weights_and_moments(ran):
     assert summary["peak_memory_bytes"] > 4 / 3 * whole / 2  # and their gradients
 
 
-def test_background_saves_pin_a_ranks_state_once(ran):
+def test_async_checkpoints_pin_a_ranks_state_once(ran):
     saved = sorted(path.name for path in (ran.folder / "pinned_saves/checkpoint").glob("step-*"))
     assert saved == ["step-2", "step-4", "step-5"]
     pinned = [step["pinned"] for step in ran.seen["pinned_saves"]["steps"]]

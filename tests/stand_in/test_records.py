@@ -13,9 +13,9 @@ from tests.bench.records import MEMORY, WPS, record, titan, write_runs
 from tests.tiny import ROOT, TINY, flags, last_record, run_python
 from titan.bench import job, measure
 from titan.bench.job import BenchJob
-from titan.bench.process import Ending
-from titan.results.acceptance.baseline import load_baseline
-from titan.results.acceptance.machine import add_verdict
+from titan.bench.launcher import ProcessExit
+from titan.qualify.judge.baseline import load_baseline
+from titan.qualify.judge.single_launch import add_verdict
 from titan.results.read import load_results
 from titan.spec.errors import InputError
 from titan.spec.record import RunRecord, read_record
@@ -51,7 +51,7 @@ def launches(monkeypatch):
         started.append(arguments)
         write_runs(log.parent, [100]) if arguments[0] == "train" else None
         log.write_text("")
-        return Ending(0, log)
+        return ProcessExit(0, log)
 
     monkeypatch.setattr(BenchJob, "run", launch)
     for module in (job, measure):
@@ -85,7 +85,7 @@ def test_only_counts_and_memory_are_kept_so_a_new_figure_is_dropped():
 
 @pytest.mark.slow
 def test_a_run_writes_and_prints_its_memory_and_no_speed(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("titan.train.journal.is_stand_in", lambda _device_type: True)
+    monkeypatch.setattr("titan.train.recorder.is_stand_in", lambda _device_type: True)
     code, out, _ = titan(capsys, "train", *flags(TINY), f"--job.dump_folder={tmp_path}", "--metrics.enable_latency")
     written = last_record(tmp_path)
     assert (code, written["status"], written["stand_in"], written["simulated"]) == (0, "ok", True, True)
@@ -123,7 +123,7 @@ def test_the_scripts_neither_publish_nor_pass_them(runs, machine, tmp_path, caps
     assert update_performance.main(["--root", str(tmp_path), "--add", "new", str(runs)]) == 2
     assert REFUSAL in capsys.readouterr().err and not (tmp_path / "benchmarks").exists()
     with pytest.raises(InputError, match=REFUSAL):
-        update_performance.folder_blocks(machine.parent)
+        update_performance.folder_blocks(machine.parent, "")
     assert check_records.main(["async-tp", str(runs)]) == 1 and REFUSAL in capsys.readouterr().err
 
 

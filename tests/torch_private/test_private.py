@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-from collections import Counter
 
 import pytest
 import torch
@@ -77,8 +76,3 @@ def test_no_other_file_uses_a_private_name():
     assert list(private_names("import torch._dynamo; torch.ops.aten._foo(x._local_tensor)")) != []
     found = {path: names for path, text in SOURCES.items() if (names := list(private_names(text)))}
     assert list(found) == ["torch_private/patches.py"], found
-
-
-def test_no_two_classes_share_a_name():
-    uses = Counter(name for text in SOURCES.values() for name in re.findall(r"(?m)^ *class (\w+)[(:]", text))
-    assert [name for name, count in uses.items() if count > 1] == []

@@ -2,13 +2,17 @@
 
 import threading
 from contextlib import contextmanager
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
+from tests.checkpoint.jobs import train_in
 from tests.ranks import run_ranks
 from titan.parallel.collectives import all_gather
 from titan.torch_private.waits import as_a_wait, watching_waits
+from titan.train.trainer import Trainer
 
 
 def waits_seen(world):
@@ -24,10 +28,10 @@ def waits_seen(world):
         return all_gather(x, world.size, dist.group.WORLD.group_name)
 
     def elsewhere():
-        (thread := threading.Thread(target=world.largest, args=[0])).start()
+        (thread := threading.Thread(target=world.barrier)).start()
         thread.join()
 
-    def excused():
+    def not_own_time():
         with as_a_wait():
             pass
 
@@ -36,7 +40,7 @@ def waits_seen(world):
             "operator": gather,
             "blocking": lambda: dist.all_reduce(x.clone()),
             "message": lambda: (dist.irecv if world.rank else dist.isend)(x, 1 - world.rank).wait(),
-            "excused": excused,
+            "not_own_time": not_own_time,
             "elsewhere": elsewhere,
         }
         return [name for name, call in calls.items() if (spans.clear(), call(), bool(spans))[2]]
@@ -44,13 +48,36 @@ def waits_seen(world):
     with watching_waits(span, world.device):
         # Rank 1 joins only when a thread of rank 0 has run during rank 0's wait.
         if world.rank == 0:
-            threading.Thread(target=lambda: (inside.wait(), threading.Event().wait(0.05), world.largest(0))).start()
+            threading.Thread(target=lambda: (inside.wait(), threading.Event().wait(0.05), world.barrier())).start()
         else:
-            world.largest(0)
+            world.barrier()
         assert gather().tolist() == [1] * 4
         during = seen()
     return during, seen()
 
 
 def test_every_kind_of_wait_is_seen_only_in_its_own_thread_and_only_within_the_block():
-    assert run_ranks(waits_seen, 2) == [(["operator", "blocking", "message", "excused"], [])] * 2
+    assert run_ranks(waits_seen, 2) == [(["operator", "blocking", "message", "not_own_time"], [])] * 2
+
+
+def patched_during_steps(world, folder):
+    """Returns, with and without straggler detection, whether `Work.wait` was patched and what the record says."""
+    unpatched, train_step, found = vars(dist.Work)["wait"], Trainer.train_step, {}
+    for enabled in (True, False):
+        seen = set()
+
+        def step(*args, seen=seen):
+            seen.add(vars(dist.Work)["wait"] is not unpatched)
+            return train_step(*args)
+
+        settings = {"metrics.enable_straggler_detection": enabled, "metrics.peak_tflops": 1, "checkpoint.enable": False}
+        with mock.patch.object(Trainer, "train_step", step):
+            summary = train_in(world, folder, settings)["summary"]
+        found[enabled] = (seen, summary["straggler_detection"], summary["own_time_s"] is not None)
+    return found
+
+
+@pytest.mark.slow
+def test_without_straggler_detection_torch_is_not_patched_and_the_record_says_so(tmp_path):
+    expected = {True: ({True}, True, True), False: ({False}, False, False)}
+    assert run_ranks(patched_during_steps, 2, tmp_path) == [expected] * 2

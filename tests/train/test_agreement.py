@@ -1,4 +1,4 @@
-"""Two ranks that are given different things. One group runs every case."""
+"""Two ranks that get different settings or files are refused. One pair of ranks runs every case."""
 
 import shutil
 from unittest import mock

@@ -14,8 +14,8 @@ from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import TitanError
 from titan.spec.idle import warn_of_idle_overrides
 from titan.train import loop
-from titan.train.journal import Journal
-from titan.train.run import _explain, _train
+from titan.train.recorder import Recorder
+from titan.train.run import _train
 
 KEY = "debug.corruption_check_freq"
 
@@ -29,9 +29,9 @@ def test_checks_are_counted_untimed_change_no_loss_and_may_begin_on_a_resume(tmp
     assert checked["summary"]["goodput"]["lost_s"]["corruption_check"] > 0
 
 
-def test_a_check_that_never_comes_is_warned_of(tmp_path, caplog):
+def test_a_corruption_check_that_would_never_run_gets_a_warning(tmp_path, caplog):
     warn_of_idle_overrides(job(tmp_path, {KEY: 10, "checkpoint.enable": False}), [f"--{KEY}=10"])
-    assert f"nothing follows from {KEY}" in caplog.text
+    assert f"{KEY} has no effect" in caplog.text
 
 
 def flip_a_bit_at_step_6(world, folder):
@@ -52,13 +52,13 @@ def flip_a_bit_at_step_6(world, folder):
         with mock.patch.object(torch, "mm", flawed_mm) if (seed, world.rank) == (6, 1) else nullcontext():
             return check_bits(world, dtype, seed)
 
-    journal = Journal(config, world, [])
-    watchdog = Watchdog(world, journal.fail)
+    recorder = Recorder(config, world, [])
+    watchdog = Watchdog(world, recorder.fail)
     with mock.patch.object(loop, "check_bits", checked), pytest.raises(TitanError) as raised:
-        _train(config, world, journal, watchdog)
+        _train(config, world, recorder, watchdog)
     watchdog.stop()
     if world.rank == 1:  # whichever rank fails first writes the record
-        journal.fail(_explain(raised.value, config, world), first=True)
+        recorder.fail(raised.value.failure, first=True)
     return str(raised.value)
 
 

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.processes import family, two_nodes
 from tests.tiny import ROOT, TINY, flags, last_record, run_python, tiny_config
 from titan.cli.main import main
-from titan.data.loader import Batch
+from titan.data.loader import text_batch
 from titan.runtime.world import join_world
 from titan.train.build import build_trainer
 
@@ -56,7 +56,7 @@ def finished(tmp_path_factory):
     return folder, done, last_record(folder)
 
 
-def test_the_record_carries_its_proof(finished):
+def test_the_record_holds_the_config_what_was_applied_and_the_raw_windows(finished):
     _, done, record = finished
     summary, applied = record["summary"], record["applied"]
     assert (record["format_version"], record["status"], record["environment"]["world_size"]) == (1, "ok", 2)
@@ -115,7 +115,8 @@ def test_masked_documents_cost_their_share_of_attention():
         start, shape = trainer.corpus.document_start_id, trainer.workload.shape
         rows = [torch.tensor([row] * 2) for row in ([start, 9, 9, 9] * 2, [start] + [9] * 7)]
         halves, one = (
-            shape.flops_per_token(trainer.train_step(Batch(t, t)).attention_span) - shape.flops_per_token(0)
+            shape.flops_per_token(trainer.train_step(text_batch(t, t, trainer.corpus)).attention_span)
+            - shape.flops_per_token(0)
             for t in rows
         )
     finally:
@@ -124,17 +125,17 @@ def test_masked_documents_cost_their_share_of_attention():
 
 
 @pytest.mark.parametrize(
-    ("fate", "status", "said"),
+    ("fate", "kind", "ranks", "said"),
     [
-        ("nan:1", "failed", "NaN or infinite at step 3"),
-        ("error:1", "failed", "rank 1 failed: ZeroDivisionError"),
-        ("oom:1", "oom", "rank 1 ran out of memory; lower training.local_batch_size"),
-        ("kill:0", "failed", "rank 0 died"),
-        ("stop:1", "failed", "hung.*rank 1 did not answer"),
-        ("hang:1", "failed", r"hung.*rank 1 missing from all_reduce number \d+ of the default_pg group.*in oversleep"),
+        pytest.param("nan:1", "not_finite", [], "NaN or infinite at step 3", marks=pytest.mark.thorough),
+        ("error:1", "error", [1], r"rank 1 on \S+ failed: ZeroDivisionError"),
+        ("oom:1", "out_of_memory", [1], r"rank 1 on \S+ ran out of memory; lower training.local_batch_size"),
+        ("kill:0", "rank_died", [0], r"rank 0 on \S+ died"),
+        pytest.param("stop:1", "hang", [1], r"hung.*rank 1 on \S+ did not answer", marks=pytest.mark.thorough),
+        ("hang:1", "hang", [1], r"rank 1 on \S+ did not enter all_reduce number \d+ of the default_pg.*in oversleep"),
     ],
 )
-def test_a_failure_on_one_rank_ends_the_job_with_one_message_and_a_record(tmp_path, fate, status, said):
+def test_a_failure_on_one_rank_ends_the_job_with_one_message_and_a_record(tmp_path, fate, kind, ranks, said):
     overrides = {"profiling.enable_profiling": True, "profiling.profile_freq": 3} if fate == "error:1" else {}
     if fate.startswith(("stop", "hang")):
         overrides = {"comm.train_timeout_seconds": 5}
@@ -146,7 +147,8 @@ def test_a_failure_on_one_rank_ends_the_job_with_one_message_and_a_record(tmp_pa
     assert done.returncode == 1
     assert done.stderr.count("titan: error:") == 1, done.stderr
     assert re.search(said, done.stderr), done.stderr
-    assert record["status"] == status and re.search(said, record["error"])
+    assert record["status"] == ("oom" if kind == "out_of_memory" else "failed") and re.search(said, record["error"])
+    assert (record["failure"]["kind"], record["failure"]["ranks"]) == (kind, ranks)
     assert len(record["windows"]) >= 2
 
 
@@ -157,7 +159,7 @@ def test_the_record_names_a_hang_that_left_no_rank_able_to_write(tmp_path):
     )
     record = last_record(tmp_path)
     assert (done.returncode, record["status"], done.stderr.count("titan: error:")) == (1, "failed", 1), done.stderr
-    assert record["error"].startswith("the job hung: no progress within comm.train_timeout_seconds=3; rank 0 was")
+    assert record["error"].startswith("the job hung: no progress within comm.train_timeout_seconds=3; rank 0 on")
 
 
 def test_a_node_outlives_a_stopped_first_node_only_to_say_why(tmp_path):
@@ -190,6 +192,7 @@ def test_nodes_with_other_settings_are_refused_before_any_step(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.thorough
 def test_under_torchrun_a_misspelt_key_is_said_once(tmp_path):
     done = run_python(*TORCHRUN, ROOT / "train.py", "--training.stpes=3")
     assert (done.returncode, done.stderr.count("did you mean training.steps")) == (1, 1)

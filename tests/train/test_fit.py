@@ -3,8 +3,8 @@
 import pytest
 
 from tests.tiny import TINY, flags, last_record
-from titan.cli import fit
 from titan.cli.main import main
+from titan.preflight import fit
 from titan.spec.errors import DoesNotFit
 from titan.spec.hardware import GIB
 from titan.spec.load import load_config

@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+from torch._inductor.exc import CppCompileError
 
 from tests.checkpoint.jobs import train_in
 from tests.ranks import run_ranks
 from tests.tiny import TINY, flags, last_record
 from titan.cli.main import main
+from titan.runtime.disks import full_disk
 from titan.spec.record import RunRecord
 from titan.train.trainer import Trainer
 
@@ -64,7 +66,7 @@ def complaints(capsys):
     return [line for line in err.splitlines() if line.startswith(("warning:", "titan:"))]
 
 
-def test_full_metrics_end_the_run_with_their_path(tmp_path, capsys, before_step_3):
+def test_a_full_disk_under_the_metrics_file_ends_the_run_and_names_its_path(tmp_path, capsys, before_step_3):
     before_step_3(lambda: fill(next(tmp_path.glob("runs/*/metrics.jsonl"))))
     assert train(tmp_path) == 1
     said = (
@@ -129,16 +131,23 @@ def test_a_full_compile_cache_is_named_and_not_the_dump_folder(tmp_path, capsys,
     assert f"cannot write {tmp_path}/inductor/kernel.cpp: {FULL}" in said
 
 
-def test_a_compilers_own_complaint_is_traced_to_its_folder(tmp_path, capsys, before_step_3, monkeypatch):
+def test_a_compiler_error_on_a_full_disk_is_traced_to_its_folder(tmp_path, capsys, before_step_3, monkeypatch):
     def compile_error():
-        raise RuntimeError(f"C++ compile error\nfatal error: error writing to cc1.s: {FULL}")
+        raise CppCompileError(["g++"], "fatal error: error writing to cc1.s")
 
     before_step_3(compile_error)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     with files_up_to(500_000):
         assert train(tmp_path) == 1
     (said,) = complaints(capsys)
-    assert f"{tmp_path} (TORCHINDUCTOR_CACHE_DIR)" in said and FULL in said
+    assert f"{tmp_path} (TORCHINDUCTOR_CACHE_DIR)" in said and os.strerror(errno.EFBIG) in said
+
+
+def test_an_error_is_blamed_on_a_disk_only_if_it_has_the_errno_or_comes_from_a_compiler_without_room():
+    assert full_disk(CppCompileError(["g++"], f"a syntax error near '{FULL}'")) is None
+    with files_up_to(500_000):
+        assert full_disk(RuntimeError(FULL)) is None
+    assert "a library's file, probably in" in str(full_disk(OSError(errno.ENOSPC, FULL)))
 
 
 @pytest.mark.parametrize("command", ["train", "config"])

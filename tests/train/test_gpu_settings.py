@@ -62,4 +62,4 @@ def test_binding_is_refused_where_it_cannot_act(tmp_path, device, said):
 
 def test_binding_is_refused_on_the_cpu(tmp_path, capsys):
     assert main(["train", *flags(TINY | {"job.dump_folder": tmp_path, "job.numa_binding": True})]) == 2
-    assert "job.numa_binding keeps each rank beside its GPU" in capsys.readouterr().err
+    assert "job.numa_binding binds each rank near its GPU" in capsys.readouterr().err

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from titan.data.loader import Batch
+from titan.batch import Batch
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -19,7 +19,9 @@ from titan.workloads.decoder import DecoderWorkload
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("preset", "ranks"), [("llama_8b", 8), ("llama_70b", 64)])
+@pytest.mark.parametrize(
+    ("preset", "ranks"), [("llama_8b", 8), pytest.param("llama_70b", 64, marks=pytest.mark.thorough)]
+)
 def test_a_preset_takes_a_step_on_fake_tensors(preset, ranks):
     config = load_config(preset, {"compile.enable": False, "training.default_accumulation": 1})
     layout, shape = check_job(config, ranks), flavor_shape(config.model)

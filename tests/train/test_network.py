@@ -1,4 +1,4 @@
-"""Gloo's sockets, on real processes."""
+"""Choosing gloo's network interface and raising the limit on open files, on real processes."""
 
 import json
 import os

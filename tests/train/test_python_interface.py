@@ -1,4 +1,4 @@
-"""The names of docs/python.md, as a program calls them."""
+"""The public Python interface, called the way a user's program calls it."""
 
 import gc
 import os
@@ -92,5 +92,5 @@ def test_a_second_run_records_its_own_peak_memory(tmp_path, device):
 
 
 def test_overrides_must_be_a_mapping():
-    with pytest.raises(ConfigError, match="no mapping"):
+    with pytest.raises(ConfigError, match="not a mapping"):
         load_config("debug_model", ["--training.steps", "3"])

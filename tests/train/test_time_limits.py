@@ -8,14 +8,14 @@ import pytest
 from tests.checkpoint.jobs import token_file, train, word_tokenizer
 from tests.tiny import tiny_config
 from titan.checkpoint.manifest import checksum_of
-from titan.data import cache
+from titan.data import file_hashes
 from titan.data.corpus import open_corpus
+from titan.data.encoding import parallel
+from titan.data.encoding.text import encode_text
 from titan.data.loader import TrainLoader
-from titan.data.text.hub import HubDataset
-from titan.data.tokenizers.tokenizer import load_tokenizer
-from titan.data.tokens import packing
-from titan.data.tokens.packing import Passage
-from titan.data.tokens.prepared import write_prepared
+from titan.data.records.hub import HubDataset
+from titan.data.records.record_file import Passage
+from titan.data.tokenizers.load import load_tokenizer
 from titan.runtime.progress import pieces_done
 from titan.runtime.watchdog import Watchdog
 from titan.train.trainer import Trainer
@@ -50,7 +50,7 @@ def test_a_wait_for_a_stream_has_the_longer_limit(tmp_path, monkeypatch, hub_fol
 
 
 def test_tokenizing_reports_progress_as_it_goes(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "BATCH_CHARACTERS", 5)
+    monkeypatch.setattr(parallel, "BATCH_CHARACTERS", 5)
     counts = []
 
     def passages():
@@ -58,14 +58,14 @@ def test_tokenizing_reports_progress_as_it_goes(tmp_path, monkeypatch):
             counts.append(pieces_done())
             yield Passage("w2 w3")
 
-    write_prepared(tmp_path, "text", passages(), load_tokenizer(word_tokenizer(tmp_path / "words")))
+    assert len(list(encode_text(passages(), load_tokenizer(word_tokenizer(tmp_path / "words"))))) == 4
     assert all(np.diff(counts) > 0)
 
 
 def test_hashing_and_surveying_files_report_progress(tmp_path):
     path = tmp_path / "tokens.npy"
     config = tiny_config({"training.dataset": "builtin", "training.dataset_path": token_file(path, 999)})
-    for work in (cache.content_hash, checksum_of, lambda _: open_corpus(config, 256, "train")):
+    for work in (file_hashes.content_hash, checksum_of, lambda _: open_corpus(config, 256, "train")):
         before = pieces_done()
         work(path)
         assert pieces_done() > before

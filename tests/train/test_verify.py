@@ -6,7 +6,7 @@ import pytest
 from tests.parallel.layouts import PARTS
 from tests.ranks import on_device_of, run_cases
 from tests.tiny import run_python, tiny_config
-from titan.cli.verify import _lines
+from titan.report.verification import verification_lines
 from titan.spec.check import check_job
 from titan.spec.load import load_config
 from titan.spec.model import flavor_shape
@@ -67,6 +67,7 @@ REDUCED = {
     "float8-gather": FLOAT8 | GATHER | BFLOAT16,
     "float8-rowwise-tp": FLOAT8 | PARTS["tp"] | PARTS["op"] | {"quantize.linear.float8.recipe_name": "rowwise"},
 }
+THOROUGH = {"bfloat16-tp", "bfloat16-pp", "bfloat16-weights-fsdp"}  # the other cases have these layouts and types
 
 
 def verify_cases(world, cases):
@@ -86,12 +87,14 @@ def results(request):
 def test_a_planted_fault_fails_with_its_parameter_named(results, case):
     what, name = FAULTS[case][2:]
     assert not results[case]["passed"]
-    assert _lines(results[case])[-1].startswith(f"FAILED: the {what} of {name} is off")
+    assert verification_lines(results[case])[-1].startswith(f"FAILED: the {what} of {name} is off")
 
 
 @pytest.mark.slow
 @pytest.mark.multi_gpu
-@pytest.mark.parametrize("case", REDUCED)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.thorough] if case in THOROUGH else []) for case in REDUCED]
+)
 def test_reduced_precision_passes_though_it_misses_float32s_limits(results, case):
     result = results[case]
     assert result["passed"] and result["repeatable"], result["first_off"]
@@ -110,6 +113,7 @@ def test_a_preset_scales_down_to_a_small_job_in_the_same_layout(preset, ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_command_verifies_the_8b_preset_on_two_ranks():
     done = run_python(
         "-m",

@@ -153,9 +153,7 @@ def test_verify_passes_in_each_precision(name, dtype, device):
 def test_dropout_acts_in_training_only_and_recomputation_repeats_its_masks(small, name):
     def losses(overrides):
         trainer = build_trainer(load_config(name, small | {"training.steps": 2} | overrides), world)
-        return [
-            float(loss.total) for loss in trainer.losses(trainer.validation_loader, trainer.validation_corpus)
-        ], trace_trainer(trainer)
+        return [float(loss.total) for loss in trainer.losses(trainer.validation_loader)], trace_trainer(trainer)
 
     with one_rank() as world:
         (validation, trace), (validation_without, without) = losses({}), losses({"model.dropout": 0})
@@ -190,7 +188,7 @@ def test_a_checkpoint_of_format_1_resumes(saved, capsys, name):
     assert curve(last_record(name)) == pytest.approx({3: expected[2], 4: expected[3]}, abs=1e-5)
 
 
-def test_a_checkpoint_is_held_to_its_vocabulary_and_its_model(saved, capsys):
+def test_a_checkpoint_refuses_another_vocabulary_or_model(saved, capsys):
     def refusal(*words):
         code, _, err = titan(capsys, *words)
         assert code == 2, err

@@ -1,1 +1,1 @@
-"""Runs things: sweeps, comparisons in turns, bisections. Never imports torch."""
+"""Launches child jobs: sweeps, interleaved comparisons and bisections. It never imports torch."""

@@ -1,4 +1,4 @@
-"""Finds the commit at which a noisy metric moved."""
+"""Finds the commit at which a noisy metric changed."""
 
 import logging
 import math
@@ -8,12 +8,15 @@ from functools import cache
 from typing import Literal
 
 from titan.bench.interleave import MAX_REPEATS, interleave
-from titan.bench.measure import DoesNotRun
+from titan.bench.job import BenchJob
+from titan.bench.measure import DoesNotRun, measure_command, measure_job, only_record, only_value
+from titan.bench.worktrees import Worktrees
 from titan.results import stats
-from titan.results.loss import CannotJudge, Gap, loss_gap
+from titan.results.loss import LOSS, CannotJudge, Gap, loss_gap
+from titan.results.read import Results
 from titan.spec.record import RunRecord
 
-LEAD = 3
+LEAD = 3  # the lead in votes that decides whether a commit is good or bad
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +24,15 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Outcome:
     status: Literal["confirmed", "ambiguous", "unconfirmed", "no_change"]
-    suspects: list[str]  # several only when commits next to the change do not run
-    change: stats.Estimate  # across the suspects; without any, between the two ends
+    suspects: list[str]  # more than one only if commits next to the change do not run
+    change: stats.Estimate  # across the suspects, or between the two ends if there are none
     skipped: dict[str, str]
 
 
 @dataclass
 class Bisection:
+    """A binary search that repeats its measurements, and confirms its result with new ones."""
+
     commits: list[str]  # oldest first; the first is good and the last bad
     measure: Callable[[str], float]
     lead: int = LEAD
@@ -41,7 +46,7 @@ class Bisection:
         whole, differ = self._compare(0, last)
         if not differ:
             return Outcome("no_change", [], whole, self.skipped)
-        # One wrong turn loses the culprit, and the confirmation shows that. The second search takes more care.
+        # One wrong step loses the culprit, which the confirmation then shows. The second search uses more votes.
         for lead in (self.lead, 2 * self.lead):
             good, bad = self._search(rises=whole.value > 1, lead=lead)
             log.info(f"confirming {self.commits[bad][:12]} against {self.commits[good][:12]}")
@@ -52,13 +57,14 @@ class Bisection:
         return Outcome("unconfirmed", suspects, change, self.skipped)
 
     def _sample(self, index: int) -> float:
-        """One failure can be the machine's. Two in a row are the commit's."""
+        """Measures a commit, and tries again once: one failure can be the machine's fault, but two are the commit's."""
         try:
             return self.measure(self.commits[index])
         except DoesNotRun:
             return self.measure(self.commits[index])
 
     def _compare(self, old: int, new: int) -> tuple[stats.Estimate, bool]:
+        """Returns the change from one commit to another, and whether it is significant."""
         turns = interleave(lambda: self._sample(old), lambda: self._sample(new), stats.ALPHA, self.max_repeats)
         for before, after, alpha in turns:
             change = stats.ratio_in_turns(before, after, alpha)
@@ -79,7 +85,7 @@ class Bisection:
         return good, bad
 
     def _is_bad(self, index: int, rises: bool, lead: int) -> bool | None:
-        """Each round votes for the nearer end, until one end leads by `lead`. None: the commit does not run.
+        """Whether a commit is bad, or None if it does not run. Each round votes for the end that is nearer to it.
 
         The ends run again in every round, since the machine's speed may have drifted since they last did.
         """
@@ -99,7 +105,7 @@ class Bisection:
 
 
 def bisect_loss(commits: list[str], train: Callable[[str], RunRecord]) -> Outcome:
-    """Finds the commit at which the loss curve left that of the first. A curve has no noise, so each trains once."""
+    """Finds the first commit whose loss curve differs from that of the first. Each trains once: there is no noise."""
     record = cache(train)
 
     @cache
@@ -112,3 +118,30 @@ def bisect_loss(commits: list[str], train: Callable[[str], RunRecord]) -> Outcom
     outcome = Bisection(commits, lambda commit: 2 if gap(commit).changed else 1, lead=1).run()
     last = gap((outcome.suspects or commits)[-1])
     return replace(outcome, change=stats.Estimate(last.b / last.a if last.a > 0 else 1, None))
+
+
+def bisect_commits(
+    commits: list[str],
+    trees: Worktrees,
+    subject: BenchJob | str,
+    metric: str,
+    timeout_s: float,
+    lead: int,
+    max_repeats: int,
+    margin: float,
+) -> Outcome:
+    """Finds the commit that changed `metric`. `subject` is what runs at each commit: a job, or a shell command."""
+    log.info(f"{len(commits) - 1} commits; launches are kept in {trees.logs}")
+
+    def train(job: BenchJob, commit: str) -> Results:
+        tree = trees.checkout(commit)
+        return measure_job(replace(job, checkout=tree), tree.name, trees.logs, timeout_s)
+
+    def measure(commit: str) -> float:
+        if isinstance(subject, str):
+            return measure_command(subject, metric, trees.checkout(commit), trees.logs, timeout_s)
+        return only_value(train(subject, commit), metric)
+
+    if isinstance(subject, BenchJob) and metric == LOSS:
+        return bisect_loss(commits, lambda commit: only_record(train(subject, commit)))
+    return Bisection(commits, measure, lead, max_repeats, margin).run()

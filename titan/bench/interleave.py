@@ -1,4 +1,4 @@
-"""Measures two sides in turns, until the comparison can decide."""
+"""Measures two sides alternately, until their comparison is decided."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 
 def in_turn(items: Sequence[T], repeat: int) -> Sequence[T]:
-    """Forward, then backward, so that a drifting machine favours none of them."""
+    """Returns `items`, reversed in every other repeat, so that a machine whose speed drifts favours none of them."""
     return items[::-1] if repeat % 2 else items
 
 
 def interleave(
     a: Callable[[], T], b: Callable[[], T], alpha: float, max_repeats: int
 ) -> Iterator[tuple[list[T], list[T], float]]:
-    """The samples so far and the alpha to judge them at.
+    """Measures `a` and `b` alternately. At some counts, yields the samples so far and the alpha to judge them at.
 
     Each look is another chance of a false alarm, so the looks share `alpha`. The caller may then stop at any of them.
     """
@@ -38,6 +38,7 @@ def interleave(
 def compare_until_decided(
     a: Callable[[], Results], b: Callable[[], Results], rules: Rules, max_repeats: int = MAX_REPEATS
 ) -> Comparison:
+    """Launches both sides until no metric needs more repeats, or `max_repeats` is reached."""
     for x, y, alpha in interleave(a, b, rules.alpha, max_repeats):
         comparison = compare(_merge(x), _merge(y), replace(rules, alpha=alpha, in_turns=True))
         if all(judgement.more_repeats is None for judgement in comparison.metrics.values()):

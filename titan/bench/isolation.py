@@ -1,4 +1,4 @@
-"""Overrides that keep a benchmark's launch inside its own folder, away from the checkpoints of the real job."""
+"""Keeps a benchmark's launch inside its own folder, away from the checkpoints of the user's real job."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ _OUTPUT_FOLDERS = tuple(key for key in WRITTEN_PATHS if key != "job.dump_folder"
 
 
 def isolating_overrides(config: str | None, overrides: Mapping[str, Any], checkout: Path | None) -> dict[str, Any]:
-    """What goes on top of a job's own `overrides`. The launch saves checkpoints only if the job asks for them."""
+    """Returns the overrides to add to a job's own. The launch saves checkpoints only if the job enables them."""
     settings = _file_settings(config, checkout) | legacy.translate(dict(overrides)).settings
     saves = _is_true(settings.get(_ENABLE))
     added: dict[str, Any] = {_ENABLE: False} if settings.get(_ENABLE) in (None, "") else {}
@@ -39,7 +39,7 @@ def isolating_overrides(config: str | None, overrides: Mapping[str, Any], checko
 
 
 def _file_settings(config: str | None, checkout: Path | None) -> dict[str, Any]:
-    """Unvalidated, as another commit or environment has keys of its own. The launch reports a file that is bad."""
+    """Reads the config file without validating it, since another commit or environment has keys of its own."""
     if config:
         with suppress(InputError):
             path = find_toml(config, checkout / "train_configs" if checkout else presets_folder())

@@ -1,11 +1,11 @@
-"""Takes one sample, from the trainer or from a user's command, for the comparisons that run things themselves."""
+"""Takes one sample, from a titan job or from a user's command, for `compare --run` and `bisect`."""
 
 import logging
 import time
 from pathlib import Path
 
 from titan.bench.job import LOG_NAME, BenchJob, describe_outcome, launch_job, require_real_device
-from titan.bench.process import run_process
+from titan.bench.launcher import run_process
 from titan.results.read import Results, add_record, load_results
 from titan.spec.errors import InputError, TitanError
 from titan.spec.record import RunRecord, new_run_id
@@ -21,9 +21,9 @@ class DoesNotRun(TitanError):
 
 
 def measure_job(job: BenchJob, label: str, out: Path, timeout_s: float) -> Results:
+    """Launches `job` once into a new folder below `out`. Raises `DoesNotRun` if the launch fails."""
     folder = out / label / new_run_id()
     path, record = launch_job(job, folder, timeout_s)
-    record.write(path)
     require_real_device(record)
     if record.status not in ("ok", "skipped"):
         raise DoesNotRun(f"{label}: {describe_outcome(record, folder)}")
@@ -34,7 +34,7 @@ def measure_job(job: BenchJob, label: str, out: Path, timeout_s: float) -> Resul
 
 
 def measure_command(command: str, metric: str, checkout: Path, out: Path, timeout_s: float) -> float:
-    """The command's own wall time, or a metric of the result that it writes under $TITAN_OUT."""
+    """Runs a shell command. Returns its wall time, or a metric of the result that it writes under $TITAN_OUT."""
     if is_stand_in("cuda"):
         raise InputError(
             "the command would run on the stand-in GPU, where no time means anything; run titan without it"
@@ -42,10 +42,10 @@ def measure_command(command: str, metric: str, checkout: Path, out: Path, timeou
     label = checkout.name
     folder = out / label / new_run_id()
     began = time.perf_counter()
-    ending = run_process(command, folder / LOG_NAME, timeout_s, {"TITAN_OUT": str(folder.resolve())}, checkout)
+    exited = run_process(command, folder / LOG_NAME, timeout_s, {"TITAN_OUT": str(folder.resolve())}, checkout)
     value = time.perf_counter() - began
-    if ending.failure:
-        raise DoesNotRun(f"{label}: {ending.failure}; see {ending.log}")
+    if exited.failure:
+        raise DoesNotRun(f"{label}: {exited.failure}; see {exited.log}")
     if metric != WALL_TIME:
         try:
             value = only_value(load_results(folder), metric)

@@ -1,20 +1,19 @@
-"""Fingerprints of the software, the host and the input files behind a sweep's results, which show stale ones."""
+"""Takes fingerprints of the software, the host and the input files of a sweep, to detect stale results."""
 
 import hashlib
 import importlib.machinery
 import importlib.metadata
 import os
 import platform
-import subprocess
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from titan.data.sources import Split, configured_sources, origin_of
+from titan.data.sources.resolve import Split, configured_sources, origin_of
+from titan.metrics.host import cpu_name, git_commit, package_version, query_gpu, tuning_variables
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
-from titan.spec.host import cpu_name, tuning_variables
 from titan.spec.load import setting_of
 from titan.spec.micro import MicroConfig
 from titan.spec.secrets import redact
@@ -27,35 +26,29 @@ _FOLDER_PATTERNS = ("*", "*/checkpoint.json", "*/*/checkpoint.json", "*/*/*/chec
 
 
 def software() -> dict[str, str]:
-    """What a launch from here would run. The source's digest also shows uncommitted changes."""
+    """Returns the versions that a launch from here would run. The source hash also shows uncommitted changes."""
     package = _launched_package()
-    found = {}
-    if (package.parent / ".git").exists():  # an installed copy may lie inside someone else's repository
-        with suppress(OSError, subprocess.SubprocessError):
-            command = ["git", "-C", str(package.parent), "rev-parse", "HEAD"]
-            found[COMMIT] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    for name in _PACKAGES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            found[f"version of {name}"] = importlib.metadata.version(name)
+    versions = {COMMIT: git_commit(package.parent)} | {
+        f"version of {name}": package_version(name) for name in _PACKAGES
+    }
+    found = {key: version for key, version in versions.items() if version is not None}
     return found | {"version of Python": platform.python_version(), "source code of titan": _source_digest([package])}
 
 
 def surroundings(is_local: bool) -> dict[str, str]:
-    """The variables that tune a launch, and for one that runs here, this host's processor, GPUs and driver."""
+    """Returns the tuning variables, and for a launch that runs here also this host's processor, GPU and driver."""
     variables = tuning_variables()
     variables.pop("CUDA_VISIBLE_DEVICES", None)  # a scheduler gives each allocation its own
     found = {f"value of {name}": redact(value) for name, value in variables.items()}
     if is_local:
         found["processor"] = cpu_name()
-        with suppress(OSError, subprocess.SubprocessError):
-            command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-            listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout
-            found["GPU or driver"] = listing.partition("\n")[0]
+        if (gpu := query_gpu("name,driver_version")) is not None:
+            found["GPU or driver"] = gpu
     return found
 
 
 def inputs(config: JobConfig | MicroConfig) -> dict[str, str]:
-    """The local files that a job reads. Data can be large, so a file counts by its size and modification time."""
+    """Returns fingerprints of the local files that a job reads. Data can be large, so only size and time count."""
     if not isinstance(config, JobConfig):
         return {}
     found = {}
@@ -77,7 +70,7 @@ def inputs(config: JobConfig | MicroConfig) -> dict[str, str]:
 
 
 def _launched_package() -> Path:
-    """`python -m titan` prefers a package in the working directory."""
+    """Returns the package that `python -m titan` would import. It prefers one in the working folder."""
     local = Path("titan").absolute()
     is_preferred = (local / "__init__.py").is_file() and not os.environ.get("PYTHONSAFEPATH")
     return local if is_preferred else Path(__file__).parents[1]

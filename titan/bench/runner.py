@@ -1,11 +1,13 @@
-"""Runs a sweep's launches in turns, and continues where an earlier call stopped."""
+"""Runs a sweep's launches, alternating between its cases, and continues where an earlier call stopped."""
 
 import hashlib
 import logging
 import re
+import shlex
 import shutil
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,31 +15,44 @@ from filelock import FileLock, Timeout
 
 from titan.bench import provenance
 from titan.bench.interleave import in_turn
-from titan.bench.job import Slurm, describe_outcome, launch_job, new_record
+from titan.bench.job import Slurm, describe_outcome, launch_job, new_record, slurm_command
 from titan.bench.stale import change_in_records, first_change, stale_error
 from titan.bench.sweep import Case, Sweep
+from titan.micro.torchrec_install import check_torchrec
 from titan.results.manifest import MANIFEST_NAME, PlannedCase, SweepManifest, read_manifest
 from titan.results.read import case_of
 from titan.runtime.slurm import SCRIPT
 from titan.spec.errors import InputError, TitanError
+from titan.spec.failure import Failure
 from titan.spec.files import write_atomically
 from titan.spec.load import flatten
 from titan.spec.record import RECORD_NAME, RunRecord, new_run_id, read_record
 from titan.spec.secrets import redact_values
-from titan.spec.torchrec import check_torchrec
 
 log = logging.getLogger(__name__)
 
 
 def slurm_of(sweep: Sweep) -> Slurm | None:
-    """Outside a checkout, the default script is the one in the package, which the checkout's only wraps."""
+    """Returns how the sweep submits to Slurm, or None if it runs here.
+
+    Outside a checkout, the default script is the one in the package. The checkout's script only wraps that one.
+    """
     if sweep.launcher != "slurm":
         return None
     is_packaged = sweep.slurm_script == Slurm.script and not Path(Slurm.script).is_file()
     return Slurm(str(SCRIPT) if is_packaged else sweep.slurm_script, sweep.slurm_options)
 
 
+def command_line(sweep: Sweep, case: Case) -> str:
+    """Returns the shell command that launches a case once."""
+    slurm = slurm_of(sweep)
+    if slurm is None:
+        return shlex.join(["titan", *case.job.arguments])
+    return shlex.join(["env", f"CONFIG_FILE={case.job.config}", *slurm_command(case.job, slurm, sweep.timeout_seconds)])
+
+
 def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = False) -> None:
+    """Runs the launches of `cases` that `out` does not hold yet."""
     if sweep.benchmark == "embeddings":
         check_torchrec()
     if slurm := slurm_of(sweep):
@@ -70,7 +85,7 @@ def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = F
 
 
 def _plan(sweep: Sweep, cases: list[Case], out: Path) -> tuple[SweepManifest, set[str]]:
-    """Writes the manifest. Also returns the cases whose failures, if any, were of other software or inputs."""
+    """Writes the manifest, and returns it with the cases whose earlier failures had other software or inputs."""
     path = out / MANIFEST_NAME
     manifest = read_manifest(path) if path.exists() else SweepManifest(cases={})
     results = {name: _results(out / slug(name)) for name in manifest.cases}
@@ -106,7 +121,7 @@ def _plan(sweep: Sweep, cases: list[Case], out: Path) -> tuple[SweepManifest, se
 
 
 def _results(case_folder: Path) -> list[RunRecord]:
-    """The finished launches of a case that did not fail."""
+    """Returns the finished launches of a case that did not fail."""
     records = []
     for path in case_folder.glob(f"*/runs/*/{RECORD_NAME}"):
         with suppress(InputError):  # that launch will be repeated
@@ -115,7 +130,7 @@ def _results(case_folder: Path) -> list[RunRecord]:
 
 
 def _require_unchanged(manifest: SweepManifest, case: Case) -> None:
-    """A commit that leaves the source as it is does not stop a sweep."""
+    """Stops the sweep if its software or inputs have changed. A commit that leaves the source as it is does not."""
     before = manifest.software | manifest.cases[case.name].inputs
     now = manifest.software | provenance.software() | provenance.inputs(case.config)
     if change := first_change(*({**one, provenance.COMMIT: ""} for one in (before, now))):
@@ -126,7 +141,7 @@ def _require_unchanged(manifest: SweepManifest, case: Case) -> None:
 
 
 def slug(name: str) -> str:
-    """A file name. The digest keeps apart names that differ only in case or punctuation."""
+    """Returns a file name for a case. A hash separates names that differ only in capitals or punctuation."""
     words = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")
     return name if name == words[:60] else f"{words[:60] or 'case'}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
 
@@ -136,11 +151,11 @@ def _folder(out: Path, case: Case, repeat: int) -> Path:
 
 
 def _is_done(folder: Path, retry_failed: bool) -> bool:
-    """A launch is done once its record has been given the name of its case. One on the stand-in GPU never is."""
+    """Whether a launch is done, which is when its record names its case. One on the stand-in GPU is never done."""
     try:
         records = [read_record(path) for path in folder.glob(f"runs/*/{RECORD_NAME}")]
     except InputError as error:
-        log.warning(f"{error.args[0].partition(';')[0]}; that launch will be repeated")
+        log.warning(f"{error.cause}; that launch will be repeated")
         return False
     ended = [record for record in records if case_of(record) and not record.stand_in]
     return any(record.status in ("ok", "skipped") or not retry_failed for record in ended)
@@ -148,7 +163,7 @@ def _is_done(folder: Path, retry_failed: bool) -> bool:
 
 def _run_launches(sweep: Sweep, due: list[tuple[Case, int]], out: Path, manifest: SweepManifest) -> None:
     began = time.monotonic()
-    refusals: dict[str, str] = {}
+    refusals: dict[str, Failure | None] = {}  # by case, from `titan verify`
     skips: dict[str, RunRecord] = {}
     for done, (case, repeat) in enumerate(due):
         folder = _folder(out, case, repeat)
@@ -162,8 +177,8 @@ def _run_launches(sweep: Sweep, due: list[tuple[Case, int]], out: Path, manifest
         log.info(f"[{done + 1}/{len(due)}] {case.name}, repeat {repeat + 1}" + (f" ({left} left)" if done else ""))
         if refusal := refusals.get(case.name):
             path, record = new_record(case.job, folder)
-            record.finish("failed", refusal)
-        elif skip := skips.get(case.name):  # the device will not have gained it since
+            record.fail(refusal)
+        elif skip := skips.get(case.name):  # what the device could not do then, it cannot do now
             path, fresh = new_record(case.job, folder)
             record = skip.model_copy(update={"id": fresh.id})
         else:
@@ -176,8 +191,11 @@ def _run_launches(sweep: Sweep, due: list[tuple[Case, int]], out: Path, manifest
         log.info(f"  {describe_outcome(record, folder)}")
 
 
-def _verify(case: Case, folder: Path, timeout_s: float) -> str:
-    """Why the case must not be timed; empty if it may."""
+def _verify(case: Case, folder: Path, timeout_s: float) -> Failure | None:
+    """Returns why the case must not be timed, or None if it passes `titan verify`."""
     log.info(f"verifying {case.name}")
-    ending = case.job.run(case.job.command("verify"), folder / "verify.log", timeout_s)
-    return f"not timed, as titan verify failed: {ending.failure}; see {ending.log}" if ending.failure else ""
+    exited = case.job.run(case.job.command("verify"), folder / "verify.log", timeout_s)
+    if exited.failure is None:
+        return None
+    cause = f"not timed, as titan verify failed: {exited.failure}"
+    return replace(exited.failure, cause=cause, remedy=f"see {exited.log}")

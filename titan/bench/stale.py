@@ -9,7 +9,7 @@ from titan.spec.record import RunRecord
 
 
 def first_change(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """Empty if the two fingerprints agree."""
+    """Describes the first difference between two fingerprints. Returns "" if they agree."""
     for key in {**now, **before}:
         if before.get(key) != now.get(key):
             return f"another {key} ({before.get(key, 'none')} then, {now.get(key, 'none')} now)"
@@ -17,10 +17,10 @@ def first_change(before: Mapping[str, str], now: Mapping[str, str]) -> str:
 
 
 def change_in_records(records: Sequence[RunRecord], now: Mapping[str, str]) -> str:
-    """The same for what the records say of themselves, as of launches that were copied into the folder."""
+    """Compares `now` with the commit and the torch version in the records, which may have been copied in."""
     for record in records:
-        said = {COMMIT: record.environment.get("git_commit"), TORCH: record.environment.get("torch")}
-        for key, value in said.items():
+        recorded = {COMMIT: record.environment.get("git_commit"), TORCH: record.environment.get("torch")}
+        for key, value in recorded.items():
             # torch names its build, as in +cu130, and its package's metadata may not.
             if value and key in now and str(value).partition("+")[0] != now[key].partition("+")[0]:
                 return first_change({key: str(value)}, {key: now[key]})

@@ -1,9 +1,9 @@
-"""A sweep file in, its checked cases out."""
+"""Reads a sweep file, and expands it into checked cases."""
 
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from titan.bench.job import BenchJob
+from titan.results.compare import selected
 from titan.spec.config import Count, JobConfig, Positive
-from titan.spec.errors import ConfigError
+from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import check_keys, flatten
 from titan.spec.micro import Benchmark, MicroConfig, OptimizerConfig
 from titan.spec.overrides import setting_text
@@ -24,12 +25,16 @@ _LAUNCH_KEYS = ("config", "nproc", "nodes")
 
 
 class Launching(BaseModel):
+    """The keys that a case can set besides those of its config."""
+
     config: str | None
     nproc: Count = 1
     nodes: Count = 1
 
 
 class Sweep(BaseModel):
+    """The top-level keys of a sweep file."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     description: str = ""
@@ -61,7 +66,7 @@ class Case:
 def load_sweep(
     name: str, changes: Mapping[str, Any], overrides: Mapping[str, Any], find_device: Callable[[str], str] = str
 ) -> tuple[Sweep, list[Case]]:
-    """`changes` replace the file's top-level keys, and `overrides` go on top of every case.
+    """Returns a sweep and its cases. `changes` replace top-level keys, and `overrides` apply to every case.
 
     `find_device` resolves `job.device`, which is part of the name of an optimizer's case.
     """
@@ -80,12 +85,20 @@ def load_sweep(
         cases = [_case(sweep, path, settings, overrides, find_device) for settings in _case_settings(sweep)]
     except ValidationError as error:
         problem = error.errors()[0]
-        raise ConfigError(f"sweep {path}: {problem['loc'][0]}: {problem['msg']}; see docs/benchmarking.md") from None
+        raise ConfigError(f"sweep {path}: {problem['loc'][0]}: {problem['msg']}; see docs/commands.md") from None
     except ConfigError as error:
         raise ConfigError(f"sweep {path}: {error}") from None
     if twice := [name for name, count in Counter(case.name for case in cases).items() if count > 1]:
         raise ConfigError(f"sweep {path} has the case {twice[0]!r} twice; remove one, or give it another name")
     return sweep, cases
+
+
+def select_cases(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
+    """Returns the cases that match one of `patterns`, or all of them if there is no pattern."""
+    for pattern in patterns:
+        if not any(selected([pattern], case.name) for case in cases):
+            raise InputError(f"--case {pattern!r} matches no case; use one of {[case.name for case in cases]}")
+    return [case for case in cases if selected(patterns, case.name)]
 
 
 def _check_launcher(sweep: Sweep) -> None:
@@ -101,12 +114,13 @@ def _check_launcher(sweep: Sweep) -> None:
 
 
 def _case_settings(sweep: Sweep) -> list[dict[str, Any]]:
-    """Every combination of the matrix, then the single cases. With neither, the base config is the one case."""
+    """Returns each combination of the matrix, then the single cases. With neither, the base config is the one case."""
     matrix = flatten(sweep.matrix)
     for key, values in matrix.items():
         if not isinstance(values, list) or not values:
             raise ConfigError(f"matrix key {key} needs a list of values, as in [1, 2]; fixed ones go under [overrides]")
-    if (count := bool(matrix) * math.prod(map(len, matrix.values())) + len(sweep.cases)) > MOST_CASES:
+    count = len(sweep.cases) + (math.prod(map(len, matrix.values())) if matrix else 0)
+    if count > MOST_CASES:
         raise ConfigError(
             f"its {count:,} cases are past the limit of {MOST_CASES:,}; shorten the matrix's lists, or split the sweep"
         )
@@ -123,8 +137,12 @@ def _case(
     if sweep.benchmark == "train" and not (own.get("config") or sweep.config):
         raise ConfigError('no config is named; add a line such as config = "debug_model" at the top')
     launching = Launching.model_validate({key: own.pop(key, getattr(sweep, key)) for key in _LAUNCH_KEYS})
-    beside = [file for end in ("", ".toml") if (file := path.parent / f"{launching.config}{end}").is_file()]
-    config = next((str(file) for file in beside if launching.config and not file.samefile(path)), launching.config)
+    config = launching.config
+    for suffix in ("", ".toml"):  # a file in the sweep's folder comes before a preset
+        file = path.parent / f"{launching.config}{suffix}"
+        if launching.config and file.is_file() and not file.samefile(path):
+            config = str(file)
+            break
     overrides = flatten(sweep.overrides) | own | dict(on_top)
     job = BenchJob(config, overrides, launching.nproc, launching.nodes, benchmark=sweep.benchmark)
     if job.nodes > 1 and sweep.launcher != "slurm":

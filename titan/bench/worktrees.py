@@ -1,4 +1,4 @@
-"""Commits of a git repository, each checked out and built once in a scratch folder. The user's tree is not touched."""
+"""Checks out and builds commits of a git repository in a scratch folder. The user's own tree is not touched."""
 
 import logging
 import shutil
@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
+from titan.bench.launcher import run_process
 from titan.bench.measure import DoesNotRun
-from titan.bench.process import run_process
 from titan.spec.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,10 @@ def resolve_commit(repository: Path, revision: str) -> str:
 
 
 def commits_between(repository: Path, good: str, bad: str) -> list[str]:
-    """From `good` to `bad`, along first parents where they lead there, so that a merged branch is one step."""
+    """Returns the commits from `good` to `bad`.
+
+    It follows first parents where it can, so a merged branch is one step.
+    """
     first, last = resolve_commit(repository, good), resolve_commit(repository, bad)
     listing = git(repository, "rev-list", "--ancestry-path", "--parents", f"{first}..{last}").splitlines()
     parents = {commit: rest for commit, *rest in map(str.split, listing)}
@@ -45,6 +48,8 @@ def commits_between(repository: Path, good: str, bad: str) -> list[str]:
 
 
 class Worktrees:
+    """A git worktree for each commit that is asked for. They are all removed when the `with` block ends."""
+
     def __init__(self, repository: Path, build: str | None, logs: Path) -> None:
         self.repository, self.build, self.logs = repository, build, logs
         self.failures: dict[str, str] = {}
@@ -61,14 +66,15 @@ class Worktrees:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def checkout(self, commit: str) -> Path:
+        """Returns the commit's tree, which is built the first time. Raises `DoesNotRun` if the build failed."""
         tree = self.scratch / commit[:12]
         if not tree.exists():
             git(self.repository, "worktree", "add", "--detach", str(tree), commit)
             if self.build:
                 log.info(f"{tree.name}: building")
-                ending = run_process(self.build, self.logs / tree.name / "build.log", None, cwd=tree)
-                if ending.failure:
-                    self.failures[commit] = f"{tree.name}: the build failed with {ending.failure}; see {ending.log}"
+                exited = run_process(self.build, self.logs / tree.name / "build.log", None, cwd=tree)
+                if exited.failure:
+                    self.failures[commit] = f"{tree.name}: the build failed with {exited.failure}; see {exited.log}"
         if commit in self.failures:
             raise DoesNotRun(self.failures[commit])
         return tree

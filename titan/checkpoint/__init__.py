@@ -1,1 +1,1 @@
-"""Saving and loading training state."""
+"""The checkpoint format, and the folder that holds a run's checkpoints."""

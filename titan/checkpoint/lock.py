@@ -1,4 +1,4 @@
-"""Keeps a second job out of a folder of checkpoints."""
+"""Locks a folder of checkpoints, so that a second job cannot save to it."""
 
 import fcntl
 import logging
@@ -13,13 +13,13 @@ from titan.spec.errors import InputError
 log = logging.getLogger(__name__)
 
 LEASE_S = 20
-# With these mount options of Lustre and NFS, `flock` succeeds and holds on one node only.
+# With these mount options of Lustre and NFS, `flock` succeeds but excludes only processes on the same node.
 _LOCAL_LOCKS = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Uses `flock`, which dies with the process. Where that does not reach every node, it takes a lease as well."""
+    """Uses `flock`, which ends with the process. If that does not cover every node, it also takes a lease."""
     with ExitStack() as held:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +46,7 @@ def _locks_are_local(folder: Path) -> bool:
 
 @contextmanager
 def _leased(folder: Path) -> Iterator[None]:
-    """A file that its holder keeps renewing. That of a killed job on another node is free after `LEASE_S`."""
+    """Holds a lease file and keeps renewing it. The lease of a killed job on another node expires after `LEASE_S`."""
     from filelock import SoftFileLease, Timeout
 
     lease = SoftFileLease(folder / ".lease", lease_duration=LEASE_S)

@@ -1,4 +1,4 @@
-"""`checkpoint.json`: what a checkpoint holds, and the checksums that show it is whole."""
+"""`checkpoint.json`: what a checkpoint holds, and the checksums that show it is complete and undamaged."""
 
 import json
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
 
+from titan.checkpoint.migration import migrate
 from titan.runtime.progress import note_progress
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
@@ -23,7 +24,7 @@ new_digest = xxhash.xxh3_128
 
 
 class Damaged(Exception):
-    """A checkpoint is not as it was written. The message names the file."""
+    """A checkpoint's files are not as they were written. The message names the file."""
 
 
 class Checksum(NamedTuple):
@@ -40,7 +41,7 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     step: int
     tokens_seen: int
-    resumable: bool  # or else it holds only weights
+    resumable: bool  # if false, it holds only weights
     series: str  # the id of the run's first launch
     shape: Shape
     context_length: int
@@ -50,22 +51,24 @@ class Manifest(BaseModel):
     tokenizer: Identity | None
     data_position: dict[str, Any]
     config: dict[str, Any]
-    generation: dict[str, dict[str, Any]] = {}  # what the first model said about stopping, for an export
-    stop_ids: list[int] = []  # that ended the answers of its conversations
-    model_code: str | None = None
-    saved_by: str = ""  # the id of the launch
-    recent_losses: list[float] = []  # of the steps up to this one, so that a spike right after a resume is found
+    generation: dict[str, dict[str, Any]] = {}  # the initial model's generation settings, kept for an export
+    stop_ids: list[int] = []  # the tokens that ended the answers in its SFT data
+    model_code: str | None = None  # a hash of the source code of a user's model
+    saved_by: str = ""  # the id of the launch that saved it
+    recent_losses: list[float] = []  # so that a loss spike right after a resume is detected
     loss_spikes: list[Spike] = []  # of the whole run so far
+    from_earlier_release: bool = Field(default=False, exclude=True)  # set by `migrate`, and never stored
     files: dict[str, Checksum] = {}
 
     @field_validator("shape", mode="before")
     @classmethod
     def _of_its_kind(cls, shape: Any) -> Any:
-        """Left to the union, the kind would follow from which fields happen to fit."""
+        """Picks the shape's class explicitly. pydantic would take whichever class the fields happen to fit."""
         if not isinstance(shape, dict):
             return shape
-        kind = WordShape if "name" in shape else CustomShape if shape.get("family") == "custom" else DecoderShape
-        return TypeAdapter(kind).validate_python(shape)
+        if "name" in shape:
+            return TypeAdapter(WordShape).validate_python(shape)
+        return TypeAdapter(CustomShape if shape.get("family") == "custom" else DecoderShape).validate_python(shape)
 
     @field_validator("files")
     @classmethod
@@ -85,7 +88,7 @@ class Checkpoint:
     manifest: Manifest
 
     def verify(self, part: slice = slice(None), contents: bool = True) -> None:
-        """Checks `part` of the files: their sizes, and with `contents` every byte."""
+        """Checks a slice of the files: their sizes, and with `contents` also their checksums."""
         for name, expected in sorted(self.manifest.files.items())[part]:
             try:
                 size = (self.folder / name).stat().st_size
@@ -110,7 +113,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     if seal != _seal(fields):
         raise Damaged(f"{MANIFEST_NAME} does not match its checksum")
     try:
-        return Checkpoint(folder, Manifest.model_validate(fields))
+        return Checkpoint(folder, Manifest.model_validate(migrate(fields)))
     except ValidationError as error:
         problem = error.errors()[0]
         raise Damaged(f"{MANIFEST_NAME}: {problem['loc'][0]}: {problem['msg']}") from None
@@ -126,10 +129,11 @@ def checksum_of(path: Path) -> Checksum:
 
 
 def _seal(fields: dict[str, Any]) -> str:
+    """Returns the checksum of the manifest itself."""
     return new_digest(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def _unreadable(folder: Path, name: str, error: OSError) -> Exception:
-    if isinstance(error, PermissionError):  # nothing is wrong with the checkpoint, so no older one should stand in
+    if isinstance(error, PermissionError):  # the checkpoint is fine, so the job must not fall back to an older one
         return InputError(f"cannot read {folder / name}: {error.strerror}; check its permissions")
     return Damaged(f"{name} is missing" if isinstance(error, FileNotFoundError) else f"{name}: {error.strerror}")

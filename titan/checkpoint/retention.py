@@ -1,4 +1,4 @@
-"""Which checkpoints of a run may be deleted. Everything else in their folder stays."""
+"""Prunes a run's old checkpoints (`checkpoint.keep_latest_k`). Everything else in their folder is left alone."""
 
 import logging
 from contextlib import suppress
@@ -26,13 +26,16 @@ class Retention:
         for step in list(own)[:-keep]:
             if reason := reasons.get(step) or _used_by_someone(own[step], links):
                 if step not in self._announced:
-                    log.info(f"checkpoint: keeping {own[step].folder}, as {reason}")
+                    log.info(f"checkpoint: keeping {own[step].folder}, because {reason}")
                 self._announced.add(step)
             else:
                 self._store.delete(step)
 
     def _resumable(self, series: str, last_step: int) -> dict[int, Checkpoint]:
-        """The run's resumable checkpoints by step. A `step-N` that is a symlink is the user's, and is left out."""
+        """Returns the run's resumable checkpoints by step.
+
+        A `step-N` that is a symlink is the user's, and is left out.
+        """
         found = {}
         for step in self._store.steps():
             if step <= last_step and not self._store.path(step).is_symlink():
@@ -45,15 +48,17 @@ class Retention:
 
 
 def _before_spikes(steps: list[int], run: Manifest) -> set[int]:
-    """The steps of the last checkpoints before each loss spike.
+    """Returns the steps of the last checkpoints before each loss spike.
 
-    A spike at step N shows in the weights of step N - 1. Those may be the cause, so the one before counts too.
+    The loss of step N is computed with the weights of step N - 1. Those may be the cause, so the checkpoint before them
+    is kept too.
     """
     limits = [spike.step - distance for spike in run.loss_spikes for distance in (1, 2)]
     return {max((step for step in steps if step <= limit), default=-1) for limit in limits}
 
 
 def _used_by_someone(checkpoint: Checkpoint, links: dict[Path, Path]) -> str | None:
+    """Returns why a user may still want this checkpoint, or None."""
     folder = checkpoint.folder
     for link, target in links.items():
         if target.is_relative_to(folder.resolve()):

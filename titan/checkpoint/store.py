@@ -1,4 +1,4 @@
-"""A folder of checkpoints. One is written under a hidden name, and becomes `step-N` by a single rename."""
+"""A folder of checkpoints. Each is written under a hidden name, and becomes `step-N` in one atomic rename."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from titan.checkpoint.lock import locked
 from titan.checkpoint.manifest import MANIFEST_NAME, Checkpoint, Damaged, open_checkpoint
-from titan.runtime.agreement import ALONE, Ranks
+from titan.runtime.agreement import SINGLE_RANK, Ranks
 from titan.spec.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Store:
         return self.folder / f"step-{step}"
 
     def hidden(self, step: int) -> Path:
-        """Where a checkpoint lies while it is written, and while it is deleted."""
+        """Returns where a checkpoint is while it is being written or deleted."""
         return self.folder / f".step-{step}.partial"
 
     def steps(self) -> list[int]:
@@ -39,8 +39,11 @@ class Store:
             raise InputError(f"cannot list {self.folder}: {error.strerror}; check its permissions") from None
         return sorted(int(match[1]) for entry in entries if (match := _PUBLISHED.fullmatch(entry.name)))
 
-    def newest(self, ranks: Ranks = ALONE, thorough: bool = True) -> Checkpoint | None:
-        """The newest whole checkpoint; None only if there is none at all. Unless `thorough`, a quiet first look."""
+    def newest(self, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Checkpoint | None:
+        """Returns the newest undamaged checkpoint, or None if there is no checkpoint at all.
+
+        Without `thorough`, it checks only file sizes and warns about nothing.
+        """
         problems: list[str] = []
         for step in reversed(ranks.gather(self.steps())[0]):
             try:
@@ -48,19 +51,20 @@ class Store:
             except Damaged as problem:
                 problems.append(f"{self.path(step)} is damaged ({problem})")
                 continue
-            for text in problems if thorough else ():
-                log.warning(f"{text}; using {checkpoint.folder.name} instead")
+            if thorough:
+                for text in problems:
+                    log.warning(f"{text}; using {checkpoint.folder.name} instead")
             return checkpoint
         if problems:
             raise InputError(
-                f"no usable checkpoint is left: {'; '.join(problems)}. Restore one from a copy; to start afresh, "
+                f"no usable checkpoint is left: {'; '.join(problems)}. Restore one from a copy; to start over, "
                 f"move {self.folder} away or choose another job.dump_folder"
             )
         return None
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Keeps other jobs out, and clears what an interrupted save left."""
+        """Locks the folder against other jobs, and deletes what an interrupted save left."""
         with locked(self.folder):
             for entry in list(self.folder.iterdir()):
                 if _HIDDEN.fullmatch(entry.name):
@@ -79,43 +83,45 @@ class Store:
         _remove(self.path(step).rename(self.hidden(step)))
 
     def links(self) -> dict[Path, Path]:
-        """The user's links, such as `best`, in this folder and the two above it, and what they point to."""
+        """Returns the user's symlinks, such as `best`, in this folder and the two above it, with their targets."""
         entries = [entry for folder in (self.folder, *self.folder.absolute().parents[:2]) for entry in folder.glob("*")]
         return {entry: Path(os.path.realpath(entry)) for entry in entries if entry.is_symlink()}
 
     def set_aside(self, after: int, label: str) -> None:
-        """Moves away the steps beyond `after`, which a run that went back to it would mix with its own."""
+        """Moves away the checkpoints after step `after`, so that a run that went back to that step does not mix with
+        them.
+        """
         target = self.folder / f"replaced-{label}"
         for step in reversed([step for step in self.steps() if step > after]):
             former, links = self.folder.resolve() / f"step-{step}", self.links()
             target.mkdir(exist_ok=True)
             moved = self.path(step).rename(target / f"step-{step}")
             log.info(f"checkpoint: moved the former step-{step} to {target}")
-            for link, place in links.items():  # or it would come to mean the new weights of that step
+            for link, place in links.items():  # otherwise the link would point to that step's new weights
                 if place.is_relative_to(former) and os.access(link.parent, os.W_OK):
                     link.unlink()
                     link.symlink_to(os.path.relpath(moved.resolve() / place.relative_to(former), link.parent.resolve()))
 
 
 def last_weights_store(dump_folder: Path, run_id: str) -> Store:
-    """Where a launch without `checkpoint.enable` keeps its last weights. No other launch writes there."""
+    """Returns where a launch without `checkpoint.enable` saves its last weights. No other launch writes there."""
     return Store(dump_folder / LAST_WEIGHTS / run_id)
 
 
 def latest_of(checkpoint: Checkpoint | None, kept: Checkpoint | None) -> Checkpoint | None:
-    """The one that the later launch saved. The ids of launches sort by time."""
+    """Returns the one that was saved by the later launch. Launch ids sort by time."""
     found = [one for one in (checkpoint, kept) if one]
-    return max(found, key=lambda one: one.manifest.saved_by or one.manifest.series, default=None)
+    return max(found, key=lambda one: one.manifest.saved_by, default=None)
 
 
-def find_last_weights(dump_folder: Path, ranks: Ranks = ALONE) -> Checkpoint | None:
-    """The newest that a launch has kept there. Only the sizes of its files are checked."""
+def find_last_weights(dump_folder: Path, ranks: Ranks = SINGLE_RANK) -> Checkpoint | None:
+    """Returns the newest last weights in a dump folder. Only the sizes of their files are checked."""
     found = ranks.gather(sorted(dump_folder.glob(f"{LAST_WEIGHTS}/*/step-*/{MANIFEST_NAME}")))[0]
     return require_whole(dump_folder.joinpath(*found[-1].parts[-4:-1]), ranks, thorough=False) if found else None
 
 
-def require_whole(folder: Path, ranks: Ranks = ALONE, thorough: bool = True) -> Checkpoint:
-    """For a checkpoint that was asked for by name, so that no other may stand in."""
+def require_whole(folder: Path, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Checkpoint:
+    """Opens a checkpoint that was asked for by name. If it is damaged, no other checkpoint may replace it."""
     try:
         return _open_whole(folder, ranks, thorough)
     except Damaged as problem:
@@ -123,12 +129,12 @@ def require_whole(folder: Path, ranks: Ranks = ALONE, thorough: bool = True) -> 
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whole or not, as opposed to a folder of them."""
+    """Whether the path is one checkpoint, damaged or not, and not a folder of checkpoints."""
     return (path / MANIFEST_NAME).exists() or bool(_PUBLISHED.fullmatch(path.name))
 
 
-def find_checkpoint(path: Path, ranks: Ranks = ALONE, thorough: bool = True) -> Checkpoint | None:
-    """`path` is a checkpoint, or a folder of them or a dump folder, of which the newest is taken."""
+def find_checkpoint(path: Path, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Checkpoint | None:
+    """Opens a checkpoint, or the newest one in a folder of checkpoints or a dump folder."""
     if not path.is_dir():
         return None
     if is_checkpoint(path):
@@ -144,7 +150,7 @@ def find_checkpoint(path: Path, ranks: Ranks = ALONE, thorough: bool = True) -> 
 
 
 def _open_whole(folder: Path, ranks: Ranks, contents: bool) -> Checkpoint:
-    """The ranks share out the files, and all come to the same verdict."""
+    """Opens and verifies a checkpoint. Each rank checks some of the files, and all get the same result."""
     problem = None
     try:
         checkpoint = open_checkpoint(folder)

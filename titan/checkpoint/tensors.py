@@ -1,7 +1,8 @@
-"""Tensors to and from the files of PyTorch's distributed checkpoint (DCP).
+"""Writes and reads tensors in the files of PyTorch's distributed checkpoint (DCP).
 
-DCP writes them, so its tools read them. Its reader would unpickle `.metadata` and a header for each tensor,
-so the same index is also written as JSON, and reading here takes only that and the tensors' raw bytes.
+DCP writes the files, so PyTorch's tools can read them. But DCP's reader would unpickle `.metadata` and a header for
+each tensor, which can run code. So the same index is also written as JSON, and the reader here uses only that and the
+tensors' raw bytes.
 """
 
 import io
@@ -41,7 +42,7 @@ DTYPES = {name: getattr(torch, name) for name in (*_FLOATS, "uint8", "int8", "in
 
 
 class Piece(NamedTuple):
-    """A box within a tensor."""
+    """A rectangular part of a tensor: its values, its offsets in the whole, and the whole's shape."""
 
     values: Tensor
     corner: tuple[int, ...]
@@ -49,7 +50,7 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        """This rank's part of `tensor`, sharing its memory."""
+        """Returns this rank's part of `tensor`, sharing its memory."""
         if isinstance(tensor, DTensor):
             return cls(tensor.to_local(), local_corner(tensor), tuple(tensor.shape))
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
@@ -58,9 +59,10 @@ class Piece(NamedTuple):
 def write_pieces(
     pieces: Mapping[str, Piece], folder: Path, group: dist.ProcessGroup, dtype: torch.dtype | None = None
 ) -> dict[str, Checksum]:
-    """All ranks of `group` call it; a piece that several hold is written once. Returns this rank's files.
+    """Writes the pieces, and returns the checksums of this rank's files. All ranks of `group` must call it.
 
-    One piece at a time is copied to host memory, and converted to `dtype` if that is given.
+    A piece that several ranks hold is written once. One piece at a time is copied to host memory, and converted to
+    `dtype` if that is given.
     """
     files = _SummingFiles()
     writer = _Writer(folder, overwrite=False)
@@ -84,7 +86,7 @@ class _Planner(dcp.DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         piece = self._pieces[write_item.index.fqn]
         values = piece.values.detach().to("cpu", self._type_of(piece)).contiguous()
-        # `torch.save` writes all the memory that a view lies in.
+        # For a view, `torch.save` would write the whole underlying storage.
         return values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
 
 
@@ -96,7 +98,7 @@ def _write_item(name: str, piece: Piece, dtype: torch.dtype) -> WriteItem:
 
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        """The file that DCP would write. Its own loop keeps each tensor's host copy until the file is whole."""
+        """Writes the same file as DCP. DCP's own loop keeps every tensor's host copy until the file is complete."""
         name, results = f"{plan.storage_data.prefix}0{DEFAULT_SUFFIX}", []
         with self.fs.create_stream(Path(self.path) / name, "wb") as file:
             for item in plan.items:
@@ -131,7 +133,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 class _SummingFiles(FileSystem):
-    """Takes each file's checksum from the bytes on their way out, so that nothing is read back."""
+    """Computes each file's checksum while it is written, so that nothing has to be read back."""
 
     def __init__(self) -> None:
         self.checksums: dict[str, Checksum] = {}
@@ -167,12 +169,12 @@ class _SummingFile(io.BufferedWriter):
         return written
 
     def fileno(self) -> int:
-        self.flush()  # whoever asks is about to sync the file
+        self.flush()  # the caller is about to fsync the file
         return super().fileno()
 
 
 class TensorReader:
-    """Reads any box of any tensor, however it was cut when it was saved."""
+    """Reads any part of any tensor, however it was sharded when it was saved."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -210,7 +212,9 @@ class TensorReader:
                 raise ValueError("its pieces do not cover it")
 
     def _values(self, file: str, offset: int, length: int, dtype: torch.dtype) -> Tensor:
-        """What `torch.save` wrote is an uncompressed zip archive, whose member `data/0` is the tensor's memory."""
+        """Reads one piece. `torch.save` wrote an uncompressed zip archive, whose member `data/0` is the tensor's
+        memory.
+        """
         if file not in self._checkpoint.manifest.files:
             raise ValueError(f"{file} is not among the checkpoint's files")
         with (self._checkpoint.folder / file).open("rb") as stream:

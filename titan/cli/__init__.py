@@ -1,1 +1,1 @@
-"""One small module a command, imported on demand."""
+"""The command line. Each command is one small module, imported on demand, that parses, calls and prints."""

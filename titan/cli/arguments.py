@@ -1,4 +1,4 @@
-"""The arguments that the commands share: `--config`, dotted overrides, and kinds of numbers."""
+"""The arguments that the commands share: `--config`, `--section.key` overrides, and types of numbers."""
 
 import argparse
 import json
@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from titan.runtime.disks import check_writable
 from titan.spec.config import JobConfig
-from titan.spec.disks import check_writable
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import DEFAULTS, load_config
 from titan.spec.overrides import parse_overrides
@@ -27,16 +27,23 @@ def new_parser(command: str, description: str | None) -> argparse.ArgumentParser
 def job_parser(
     command: str, description: str | None, default: str | None = "debug_model", about: str = ""
 ) -> argparse.ArgumentParser:
+    """Returns a parser for a command that takes --config and overrides. `about` describes the default config."""
     parser = new_parser(command, description)
     parser.usage = f"titan {command} --config FILE [options] [--section.key value ...]"
-    parser.epilog = "Any key of the config can be overridden, as in --training.steps 100; `titan config` lists them."
+    parser.epilog = (
+        "Any key of the config can be overridden, as in --training.steps 100. "
+        "`titan config` lists the keys, and docs/config.md explains them."
+    )
     about = f"a TOML file or a preset's name (default: {about or default})"
     parser.add_argument(*CONFIG_OPTIONS, dest="config", metavar="FILE", default=default, help=about)
     return parser
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """A command's own words, and each `--section.key value`, whose value argparse would take for an argument."""
+    """Splits `argv` into the command's own words and the `--section.key value` overrides.
+
+    argparse would take an override's value for a positional argument, so it must not see them.
+    """
     own: list[str] = []
     dotted: list[str] = []
     awaits_value = False
@@ -49,7 +56,9 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def refuse_urls(argv: Sequence[str]) -> None:
-    """No argument of any command is a URL. The config checks its own keys, some of which are free text."""
+    """Refuses a URL as an argument, as no command takes one. The config checks its own keys, some of which are free
+    text.
+    """
     own = split_overrides(argv)[0]
     for before, word in zip(["", *own], own, strict=False):
         name, value = word.split("=", 1) if word.startswith("--") and "=" in word else (before, word)
@@ -60,23 +69,28 @@ def refuse_urls(argv: Sequence[str]) -> None:
 def parse_with_overrides(
     parser: argparse.ArgumentParser, argv: Sequence[str]
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """Returns the command's own options and its overrides, for a command that loads no single config."""
     own, dotted = split_overrides(argv)
     return parser.parse_args(own), parse_overrides(dotted)
 
 
 def parse_job(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[argparse.Namespace, JobConfig]:
-    """The command's own options, with the override words as `overrides`, and the config."""
+    """Returns the command's own options, with the override words in `overrides`, and the resolved config."""
     own, dotted = split_overrides(argv)
     args, unknown = parser.parse_known_args(own)
-    for key in (strays := parse_overrides(unknown)):
-        if not any(known.endswith(f".{key}") for known in DEFAULTS):  # or the config's error names its section
+    strays = parse_overrides(unknown)
+    for key in strays:
+        if not any(known.endswith(f".{key}") for known in DEFAULTS):  # otherwise the config's error names its section
             options = ", ".join(a.option_strings[0] for a in parser._actions if a.option_strings and a.dest != "help")
-            raise ConfigError(f"{parser.prog} has no option --{key}; it takes {options} and --section.key value")
+            typed = next((word for word in unknown if word.replace("-", "_").startswith(f"__{key}")), f"--{key}")
+            raise ConfigError(f"{parser.prog} has no option {typed}; it takes {options} and --section.key value")
     args.overrides = dotted
     return args, load_config(args.config, strays | parse_overrides(dotted))
 
 
 def at_least(least: int) -> Callable[[str], int]:
+    """Returns an argparse type for whole numbers from `least` upward."""
+
     def whole_number(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, at least {least}")
@@ -92,7 +106,7 @@ def seconds(text: str) -> float:
 
 
 def duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `10m` or `1.5h`."""
+    """Parses `90`, `90s`, `10m` or `1.5h` into seconds."""
     found = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h|)", text.strip().lower())
     total = float(found[1]) * {"m": 60, "min": 60, "h": 3600}.get(found[2], 1) if found else 0
     if not 1 <= total <= _LONGEST_S:
@@ -101,13 +115,14 @@ def duration(text: str) -> float:
 
 
 def check_output(path: Path, example: str) -> None:
-    """For an --out that is one file."""
+    """Checks an --out that must be one file. `example` is a file name for the message."""
     if path.is_dir():
         raise InputError(f"--out {path} is a folder; name a file, such as {path / example}")
     check_writable(path.parent, "--out")
 
 
 def fraction(text: str) -> float:
+    """Parses `0.03` or `3%`."""
     value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     if not 0 < value < 1:
         raise argparse.ArgumentTypeError(f"{text!r} should lie between 0 and 1, as 0.03 or 3% does")
@@ -115,7 +130,7 @@ def fraction(text: str) -> float:
 
 
 def fresh_folder(parent: Path | None, command: str) -> Path:
-    """Launches of different calls must not end up as one side's samples."""
+    """Returns a new folder's path, so that the launches of different calls are never mixed."""
     return (parent or Path("outputs", command)) / new_run_id()
 
 

@@ -1,58 +1,51 @@
-"""Run a sweep: each repeat is a fresh launch, and the cases take turns. Run it again to continue it."""
+"""Run a sweep. Each repeat is a fresh launch, and the cases alternate. The same command continues a stopped sweep."""
 
-import shlex
+import argparse
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from titan.cli.arguments import at_least, new_parser, parse_with_overrides, print_json, seconds
-from titan.spec.errors import InputError
+from titan.runtime.signals import exit_on_termination
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = new_parser("bench", __doc__)
+    parser.epilog = "--section.key value overrides a setting in every case."
+    add = parser.add_argument
+    add("sweep", help="a sweep file, or the name of one in train_configs/sweeps")
+    add("--out", type=Path, help="the folder for the results (required)")
+    add("--repeats", type=at_least(1), help="launches of each case")
+    add("--nproc", type=at_least(1), help="ranks of each case that does not set its own")
+    add("--timeout", type=seconds, dest="timeout_seconds", help="seconds that one launch may take")
+    add("--verify", action="store_true", default=None, help="time only the cases that pass titan verify")
+    add("--case", action="append", default=[], help="run only this case or pattern; repeatable")
+    add("--retry-failed", action="store_true", help="repeat the launches that failed before")
+    add("--dry-run", action="store_true", help="check the sweep and list its commands")
+    add("--json", action="store_true", help="print the result as JSON")
+    return parser
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = new_parser("bench", __doc__)
-    parser.epilog = "--section.key value overrides a setting in every case."
-    parser.add_argument("sweep", help="a sweep file, or the name of one in train_configs/sweeps")
-    parser.add_argument("--out", type=Path, help="the folder for the results (required)")
-    parser.add_argument("--repeats", type=at_least(1), help="launches of each case")
-    parser.add_argument("--nproc", type=at_least(1), help="ranks of each case that does not set its own")
-    parser.add_argument("--timeout", type=seconds, dest="timeout_seconds", help="seconds that a launch may take")
-    parser.add_argument("--verify", action="store_true", default=None, help="time only cases that pass titan verify")
-    parser.add_argument("--case", action="append", default=[], help="run only this case or pattern; may be repeated")
-    parser.add_argument("--retry-failed", action="store_true", help="repeat the launches that failed before")
-    parser.add_argument("--dry-run", action="store_true", help="check the sweep and list its commands")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser = _parser()
     args, overrides = parse_with_overrides(parser, argv)
     if not args.out and not args.dry_run:
         parser.error("--out is required: name a folder for the results")
 
-    from titan.bench.job import slurm_command
-    from titan.bench.runner import run_sweep, slurm_of
-    from titan.bench.sweep import load_sweep
+    from titan.bench.runner import command_line, run_sweep
+    from titan.bench.sweep import load_sweep, select_cases
     from titan.report import export, ranking
     from titan.report import runs as report
     from titan.report.document import to_text
-    from titan.results.compare import selected
     from titan.results.ranking import rank_cases
-    from titan.runtime.signals import exit_on_termination
 
-    changes = {key: value for key in ("repeats", "nproc", "timeout_seconds", "verify") if (value := getattr(args, key))}
+    changes = {
+        key: getattr(args, key) for key in ("repeats", "nproc", "timeout_seconds", "verify") if getattr(args, key)
+    }
     sweep, cases = load_sweep(args.sweep, changes, overrides, _find_device)
-    for pattern in args.case:
-        if not any(selected([pattern], case.name) for case in cases):
-            raise InputError(f"--case {pattern!r} matches no case; use one of {[case.name for case in cases]}")
-    cases = [case for case in cases if selected(args.case, case.name)]
+    cases = select_cases(cases, args.case)
     if args.dry_run:
-        slurm, commands = slurm_of(sweep), {}
-        for case in cases:
-            words = ["titan", *case.job.arguments]
-            if slurm:
-                words = [
-                    "env",
-                    f"CONFIG_FILE={case.job.config}",
-                    *slurm_command(case.job, slurm, sweep.timeout_seconds),
-                ]
-            commands[case.name] = shlex.join(words)
+        commands = {case.name: command_line(sweep, case) for case in cases}
         if args.json:
             print_json({"repeats": sweep.repeats, "commands": commands})
         else:

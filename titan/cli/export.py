@@ -17,7 +17,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument(
         "--stacked-experts",
         action="store_true",
-        help="two tensors for all of a layer's experts, as transformers 5 holds them (default: three for each expert)",
+        help="stack a MoE layer's experts into two tensors, as transformers 5 does (default: three per expert)",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args = parser.parse_args(argv)

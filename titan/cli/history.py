@@ -23,21 +23,22 @@ def _date(text: str) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-def run(argv: Sequence[str]) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = new_parser("history", __doc__)
-    parser.add_argument("folder", type=Path, metavar="DIR", help="run records, sweeps or TorchBench files")
-    parser.add_argument("--metric", action="append", default=[], help="only this name or pattern; repeatable")
-    parser.add_argument("--min-change", type=fraction, default=0.025, help="the least change to report (2.5%%)")
-    parser.add_argument("--since", type=_date, metavar="DATE", help="leave out what began before this time, in UTC")
-    parser.add_argument(
-        "--fail-on", choices=["worse"], help="exit 1 while a lasting regression stands, or the newest launch has failed"
-    )
-    parser.add_argument(
-        "--plot-by", choices=["date", "commit", "point"], help="the plots' axis (date, where the results have dates)"
-    )
-    parser.add_argument("--out", type=Path, help="also write the summary with plots to a .md or .html file")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    args = parser.parse_args(argv)
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="run records, sweeps or TorchBench files")
+    add("--metric", action="append", default=[], help="only this name or pattern; repeatable")
+    add("--min-change", type=fraction, default=0.025, help="the smallest change to report (default: 2.5%%)")
+    add("--since", type=_date, metavar="DATE", help="ignore the launches that began before this time, in UTC")
+    add("--fail-on", choices=["worse"], help="exit with 1 during a lasting regression, or if the newest launch failed")
+    add("--plot-by", choices=["date", "commit", "point"], help="the x axis (default: date, if the results have dates)")
+    add("--out", type=Path, help="also write the summary with plots to a .md or .html file")
+    add("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def run(argv: Sequence[str]) -> int:
+    args = _parser().parse_args(argv)
     if args.out and args.out.suffix.lower() not in (".md", ".html"):
         raise InputError(f"--out {args.out} names no format; end it in .md or .html")
     if args.plot_by and not args.out:
@@ -46,34 +47,19 @@ def run(argv: Sequence[str]) -> int:
     from titan.report.comparison import verdict_blocks, verdict_json
     from titan.report.document import to_markdown, write_document
     from titan.report.history import as_blocks, as_json
-    from titan.results.attempts import failed_attempts, still_failing
-    from titan.results.history import find_trends
-    from titan.results.history_verdict import judge_trends
-    from titan.results.read import load_results
-    from titan.results.verdict import Verdict
+    from titan.results.history_verdict import judge_history
 
-    results = load_results(args.folder)
-    attempts = failed_attempts(args.folder, results)
-    if args.since:
-        attempts = [attempt for attempt in attempts if attempt.time >= args.since]
-        results.launches = [launch for launch in results.launches if launch.time >= args.since]
-        results.problems = [attempt.problem for attempt in attempts]
-        if not results.launches and not attempts:
-            raise InputError(f"{args.folder} has no result since {args.since:%Y-%m-%d %H:%M}; give an earlier --since")
-    if not (trends := find_trends(results, args.metric, args.min_change)):
-        causes = [problem.message for problem in results.problems] + results.skips
-        raise InputError(f"{args.folder} has no usable result: {causes[0]}")
-    judged, gate = judge_trends(trends, args.min_change), bool(args.fail_on)
-    failures = [*judged.failures, *still_failing(attempts, results, args.metric)]
-    # Without the gate, a change is a suspicion that interleaved launches have yet to confirm.
-    verdict = Verdict(failures, judged.undecided) if gate else Verdict([], [*failures, *judged.undecided])
-    blocks = [*verdict_blocks(verdict, gate), *as_blocks(trends, results, args.plot_by)]
+    history = judge_history(args.folder, args.metric, args.min_change, args.since)
+    is_gate = bool(args.fail_on)
+    verdict = history.verdict(is_gate)
+    blocks = [*verdict_blocks(verdict, is_gate), *as_blocks(history.trends, history.results, args.plot_by)]
     if args.out:
         write_document(blocks, "Benchmark history", args.out)
     if args.json:
-        for problem in results.problems:
+        for problem in history.results.problems:
             log.warning(problem.message)
-        print_json(verdict_json(verdict) | as_json(trends, results) | {"gate_failures": failures})
+        trends = as_json(history.trends, history.results)
+        print_json(verdict_json(verdict) | trends | {"gate_failures": history.failures})
     else:
         print(to_markdown(blocks), end="")
     return verdict.exit_code

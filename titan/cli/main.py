@@ -1,4 +1,4 @@
-"""`titan COMMAND`: finds the command's module and turns its errors into one message and an exit code."""
+"""`titan COMMAND`: runs the command's module, and turns its errors into one message and an exit code."""
 
 import argparse
 import importlib
@@ -6,18 +6,18 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 from titan import __version__
-from titan.cli.output import NamedOutput, RedactedOutput, discard_output, say, show_log
-from titan.spec.disks import full_disk
+from titan.cli.output import NamedOutput, RedactedOutput, discard_output, say_error, show_log
+from titan.runtime.disks import full_disk
 from titan.spec.errors import TitanError
 
 # Each is a module of this package with `run(argv) -> exit code`.
 COMMANDS = {
-    "qualify": "say whether a cluster is good, and name what is at fault",
+    "qualify": "check whether a cluster is healthy, and name what is at fault",
     "train": "train a model and measure it",
     "validate": "evaluate a checkpoint or a Hugging Face model, without training",
     "config": "check a config and print it resolved",
@@ -52,33 +52,40 @@ def _command(words: list[str]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command in this process and returns its exit code. Without `argv`, it reads `sys.argv`."""
     words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
-    if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # as TOML is, whatever the locale
+    return run_as_command(lambda: _run(words), owns_process=argv is None)
+
+
+def run_as_command(command: Callable[[], int], owns_process: bool) -> int:
+    """Calls `command` with titan's log and redacted output, and reports its error. Returns the exit code."""
     errors: Any = RedactedOutput(sys.stderr)
-    if argv is None:  # to the end of the process, which may print a traceback
-        sys.stderr = errors
+    if owns_process:
+        sys.stderr = errors  # until the process ends, which may print a traceback
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # TOML is UTF-8 in every locale
     show_log()
     try:
         with _restoring_variables(), redirect_stdout(NamedOutput(sys.stdout)), redirect_stderr(errors):
-            code = _run(words)
+            code = command()
             sys.stdout.flush()
         return code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # the reader left, as `head` does
+    except BrokenPipeError:  # the reader has exited, as `head` does
         discard_output(sys.stdout)
         return 128 + signal.SIGPIPE
     except Exception as error:
-        if (known := error if isinstance(error, TitanError) else full_disk(error)) is None:
+        known = error if isinstance(error, TitanError) else full_disk(error)
+        if known is None:
             raise
-        say(f"titan: error: {known}")
+        say_error(known.failure)
         return known.exit_code
 
 
 @contextmanager
 def _restoring_variables() -> Iterator[None]:
-    """Workers and PyTorch take some settings only from the environment, which the calling program gets back."""
+    """Restores the environment for a calling program. Workers and PyTorch take some settings only from there."""
     before, path = dict(os.environ), list(sys.path)
     try:
         yield
@@ -86,7 +93,7 @@ def _restoring_variables() -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-        sys.path[:] = path  # the working folder joins it for a user's model
+        sys.path[:] = path  # importing a user's model adds the working folder
 
 
 def _run(words: list[str]) -> int:
@@ -96,7 +103,7 @@ def _run(words: list[str]) -> int:
 
         refuse_urls(words[1:])
         return int(command.run(words[1:]))
-    except SystemExit as ending:  # as from argparse, which has said why
-        if not isinstance(ending.code, int):
+    except SystemExit as exiting:  # for example from argparse, which has printed the reason
+        if not isinstance(exiting.code, int):
             raise
-        return ending.code
+        return exiting.code

@@ -1,4 +1,4 @@
-"""Standard output and the log, which may be files on a disk that fills."""
+"""Writes standard output and the log. Either may be a file on a disk that fills up."""
 
 import logging
 import os
@@ -7,12 +7,15 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from titan.runtime import torchrun
-from titan.spec.disks import WriteError, writing
+from titan.runtime.failure_file import report_to_parent
+from titan.spec.errors import WriteError
+from titan.spec.failure import Failure
+from titan.spec.files import writing
 from titan.spec.secrets import redact
 
 
 class RedactedOutput:
-    """A stream that leaves out the credentials of URLs, also where a library prints them."""
+    """A stream that hides the credentials in URLs, even if a library prints them."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -26,7 +29,7 @@ class RedactedOutput:
 
 
 class NamedOutput(RedactedOutput):
-    """Standard output, whose failure also names the file behind it."""
+    """Standard output. If a write fails, the error names the file behind it."""
 
     def write(self, text: str) -> int:
         self._call("write", redact(text))
@@ -47,17 +50,23 @@ class NamedOutput(RedactedOutput):
 
 
 def discard_output(stream: TextIO) -> None:
-    """Keeps Python from failing again when it flushes at exit."""
+    """Sends the stream to /dev/null, so that Python does not fail again when it flushes at exit."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def say(text: str) -> None:
-    """If standard error fails there is nowhere to tell of it, and no reason to stop."""
+    """Prints to standard error. If that fails, there is nowhere to report it, and no reason to stop."""
     try:
         print(redact(text), file=sys.stderr, flush=True)
     except OSError:
         discard_output(sys.stderr)
+
+
+def say_error(failure: Failure) -> None:
+    """Prints why the command fails, and tells the titan process that started it, if there is one."""
+    report_to_parent(failure)
+    say(f"titan: error: {failure}")
 
 
 class _StandardError(logging.Handler):
@@ -66,7 +75,7 @@ class _StandardError(logging.Handler):
 
 
 def show_log() -> None:
-    """Notices go to standard error, from the ranks named in LOG_RANK only, so that each shows once."""
+    """Sends titan's log to standard error. Only the ranks in LOG_RANK show notices, so that each appears once."""
     log = logging.getLogger("titan")
     shown = str(torchrun.place().rank) in os.environ.get("LOG_RANK", "0").replace(" ", "").split(",")
     log.setLevel(logging.INFO if shown or not torchrun.is_worker() else logging.ERROR)

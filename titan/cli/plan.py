@@ -1,31 +1,22 @@
-"""`titan plan`: predicts memory and speed, and finds the best layout, without torch."""
+"""`titan plan`: predicts memory and speed, and finds the best layout. It needs no torch."""
 
 import argparse
 import logging
 import math
-import os
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
-from typing import NoReturn
 
 from titan.cli.arguments import at_least, job_parser, parse_job, print_json
-from titan.plan.choices import GLOBAL_BATCH, SCHEDULE
-from titan.plan.hardware import ByHand
-from titan.plan.job import check_plannable, describe_job
-from titan.plan.predict import predict
+from titan.plan.hardware import ManualSpecs
 from titan.plan.ranges import fit_warnings
-from titan.plan.records import calibrated_cluster
-from titan.plan.search import MOST_RANKS, Candidate, Search
+from titan.plan.request import PlanRequest, answer
+from titan.plan.search import MOST_RANKS
 from titan.report import plan as plan_report
 from titan.report.document import to_text, write_output
 from titan.spec import legacy
 from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError, InputError, TitanError
-from titan.spec.load import changed, setting_of
+from titan.spec.errors import InputError, TitanError
 from titan.spec.overrides import parse_overrides
-from titan.spec.shapes import DecoderShape
-from titan.spec.toml import find_toml, presets_folder
-from titan.train.resume.start import find_start, first_start
 
 log = logging.getLogger(__name__)
 
@@ -61,69 +52,34 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", metavar="NAME", help="such as h100, a100-40gb or cpu (default: that of the records)")
     add("--as-is", action="store_true", help="predict only the config's own layout")
     add("--top", type=at_least(1), metavar="N", help="candidates to list (default: 5)")
-    add("--tokens", type=_tokens, metavar="N", help="a token budget, such as 15T, to give the days for")
-    add("--price", type=_amount, metavar="X", help="of a GPU for an hour; without --tokens, for training.steps")
+    add(
+        "--tokens", type=_tokens, metavar="N", help="a token budget, such as 15T; the plan gives the days that it takes"
+    )
+    add("--price", type=_amount, metavar="X", help="the price of one GPU hour; the plan gives the cost of the run")
     add(
         "--calibrate", type=Path, nargs="+", action="extend", default=[], metavar="PATH", help="records of this cluster"
     )
     add("--sweep", type=Path, metavar="FILE", help="write the candidates as a sweep for `titan bench`")
     add("--json", action="store_true", help="print JSON instead of tables")
-    add = parser.add_argument_group("the hardware by hand (an unknown device needs the first three)").add_argument
-    add("--peak-tflops", type=_amount, metavar="X", help="the dense peak in the compute type")
-    add("--memory-gib", type=_amount, metavar="X", help="a device's memory")
-    add("--memory-gb-per-s", type=_amount, metavar="X", help="its bandwidth")
-    add("--float8-tflops", type=_amount, metavar="X", help="the dense float8 peak")
-    add("--link-gb-per-s", type=_amount, metavar="X", help="between the GPUs of a node, in one direction")
-    add("--network-gbit-per-s", type=_amount, metavar="X", help="between nodes, for each GPU")
-    add("--gpus-per-node", type=at_least(1), metavar="N", help="(default: 8, or as in a record of several nodes)")
+    add = parser.add_argument_group("describing the hardware (an unknown device needs the first three)").add_argument
+    add("--peak-tflops", type=_amount, metavar="X", help="the peak dense matmul rate, in the compute dtype")
+    add("--memory-gib", type=_amount, metavar="X", help="the memory of one device")
+    add("--memory-gb-per-s", type=_amount, metavar="X", help="the bandwidth of that memory")
+    add("--float8-tflops", type=_amount, metavar="X", help="the peak dense matmul rate in float8")
+    add("--link-gb-per-s", type=_amount, metavar="X", help="the bandwidth between the GPUs of a node, one way")
+    add("--network-gbit-per-s", type=_amount, metavar="X", help="the bandwidth between nodes, for each GPU")
+    add("--gpus-per-node", type=at_least(1), metavar="N", help="default: 8, or as in a record of several nodes")
     return parser
 
 
 def run(argv: list[str]) -> int:
     args, config = parse_job(_parser(), argv)
-    if args.gpus > MOST_RANKS:
-        raise InputError(f"--gpus {args.gpus} is more than the planner searches; give at most {MOST_RANKS}")
-    if args.as_is and args.top:
-        raise InputError("--as-is predicts one layout, so there is no --top; leave out one of them")
-    if args.sweep and args.sweep.exists():
-        raise InputError(f"--sweep {args.sweep} exists; remove it, or choose another name")
-    keys = legacy.translate(parse_overrides(args.overrides)).settings
-    pipelined = config.parallelism.pipeline_parallel_degree > 1 if args.as_is else SCHEDULE in keys
-    check_plannable(config, pipelined)
-    shape = first_start(config, thorough=False).shape
-    assert isinstance(shape, DecoderShape)
-    hand = ByHand(**{field.name: getattr(args, field.name) for field in fields(ByHand)})
-    cluster = calibrated_cluster(args.device, hand, args.calibrate)
-    if config.job.device not in ("auto", kind := "cuda" if cluster.gpu else "cpu"):
-        raise ConfigError(
-            f'job.device="{config.job.device}" would not run on the {cluster.name} that the plan is for; '
-            f"add --job.device={kind}, or plan for another device"
-        )
-    if config.metrics.peak_tflops:  # as in a run, it only says what MFU is a share of
-        cluster = replace(cluster, peak_flops_per_s=config.metrics.peak_tflops * 1e12 / cluster.share(args.gpus))
-    given = {key: "" if (value := setting_of(config, key)) is None else value for key in keys}
-    if rows := _resumed_batch(config, args.gpus):
-        config, given = changed(config, {GLOBAL_BATCH: rows}), given | {GLOBAL_BATCH: rows}
-
-    search, least = Search(config, shape, cluster, args.gpus, fixed=given), None
-    if args.as_is:
-        candidates = [Candidate({}, predict(describe_job(config, shape, args.gpus, cluster.gpu), cluster))]
-    elif not (candidates := search.best(args.top or 5)):
-        least = search.least_ranks()
-        candidates = [search.smallest() or _explain_no_layout(search, least)]
-    if args.price and not args.tokens and config.training.epochs:
-        raise InputError(
-            "--price needs the run's length, which under training.epochs follows from the data; give --tokens"
-        )
-    whole_run = config.training.steps * candidates[0].prediction.job.layout.tokens_per_step
-    tokens = args.tokens or (whole_run if args.price else None)
-    plan = plan_report.Plan(config, given, candidates, not args.as_is, least, tokens, args.price, args.config)
-    sweep = (
-        args.sweep and candidates[0].prediction.fits and plan_report.as_sweep(plan, _seen_from(args.sweep, args.config))
-    )
-
+    _check_options(args, config)
+    plan = _make_plan(args, config)
+    best = plan.candidates[0].prediction
+    sweep = plan_report.as_sweep(plan, args.sweep) if args.sweep and best.fits else ""
     if args.json:
-        for warning in fit_warnings(cluster):
+        for warning in fit_warnings(best.cluster):
             log.warning(warning)
         print_json(plan_report.as_json(plan))
     else:
@@ -133,33 +89,38 @@ def run(argv: list[str]) -> int:
         log.info(f"wrote {args.sweep}; run it with `titan bench`")
     elif args.sweep:
         raise TitanError(f"nothing fits, so {args.sweep} was not written; plan for more GPUs")
-    return 0 if candidates[0].prediction.fits else 1
+    return 0 if best.fits else 1
 
 
-def _resumed_batch(config: JobConfig, ranks: int) -> int | None:
-    """The global batch of the checkpoint that the job would resume from, if the config leaves the batch open."""
-    if not config.checkpoint.enable or config.training.global_batch_size > 0:
-        return None
-    # With a batch of its own, the config's layout need not suit `ranks`.
-    if not (checkpoint := find_start(changed(config, {GLOBAL_BATCH: 1}), ranks, thorough=False).resumed):
-        return None
-    rows = checkpoint.manifest.global_batch_size
-    log.info(f"the job would resume from {checkpoint.folder}, so the plan keeps its global batch of {rows}")
-    return rows
+def _check_options(args: argparse.Namespace, config: JobConfig) -> None:
+    if args.gpus > MOST_RANKS:
+        raise InputError(f"--gpus {args.gpus} is more than the planner searches; give at most {MOST_RANKS}")
+    if args.as_is and args.top:
+        raise InputError("--as-is predicts one layout, so there is no --top; leave out one of them")
+    if args.sweep and args.sweep.exists():
+        raise InputError(f"--sweep {args.sweep} exists; remove it, or choose another name")
+    if args.price and not args.tokens and config.training.epochs:
+        raise InputError(
+            "--price needs the run's length, which under training.epochs follows from the data; give --tokens"
+        )
 
 
-def _explain_no_layout(search: Search, least: int | None) -> NoReturn:
-    other = f"; the least number that fits is --gpus {least}" if least else ""
-    try:
-        predict(describe_job(search.config, search.shape, search.ranks, search.cluster.gpu), search.cluster)
-    except ConfigError as error:
-        raise ConfigError(f"no layout of {search.ranks} ranks is legal. In the config's own, {error}{other}") from None
-    raise ConfigError(f"the search finds no layout of {search.ranks} ranks; use --as-is{other}")
-
-
-def _seen_from(sweep: Path, config: str) -> str:
-    """A preset keeps its name, unless a file would hide it. A sweep looks for any other file beside itself."""
-    path = find_toml(config, presets_folder()).resolve()
-    hidden = sweep.name in (path.name, path.stem) or (sweep.parent / path.name).exists()
-    is_preset = path.parent == presets_folder().resolve() and not hidden
-    return path.stem if is_preset else os.path.relpath(path, sweep.resolve().parent)
+def _make_plan(args: argparse.Namespace, config: JobConfig) -> plan_report.Plan:
+    request = PlanRequest(
+        config=config,
+        fixed=list(legacy.translate(parse_overrides(args.overrides)).settings),
+        ranks=args.gpus,
+        device=args.device,
+        specs=ManualSpecs(**{field.name: getattr(args, field.name) for field in fields(ManualSpecs)}),
+        calibration=args.calibrate,
+        search=not args.as_is,
+        top=args.top or 5,
+    )
+    found = answer(request)
+    candidates, least_ranks = found.layouts
+    tokens = args.tokens
+    if args.price and not tokens:
+        tokens = config.training.steps * candidates[0].prediction.job.layout.tokens_per_step
+    return plan_report.Plan(
+        found.config, found.given, candidates, request.search, least_ranks, tokens, args.price, args.config
+    )

@@ -1,24 +1,54 @@
-"""What the commands that run as several ranks share, so that each failure is told exactly once."""
+"""What the commands with several ranks share: their options, starting the ranks, and printing an error once."""
 
 import argparse
 import os
+import pickle
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from titan.cli.arguments import at_least
+from titan.cli.arguments import at_least, split_overrides
+from titan.cli.output import say_error
 from titan.runtime import torchrun
+from titan.runtime.agreement import Disagreement
+from titan.runtime.dead_job import finish_dead_job
+from titan.runtime.failure_file import report_to_parent
 from titan.runtime.launch import launch
 from titan.runtime.slurm import slurm_nodes
 from titan.runtime.torchrun import Nodes
-from titan.spec.config import JobConfig
-from titan.spec.disks import WriteError
-from titan.spec.errors import InputError, TitanError
-from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, read_record, run_folder
+from titan.spec.errors import InputError, TitanError, error_from
+from titan.spec.files import write_atomically
+from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
 
-_AFTERMATH_S = 5  # after a hang, a process that rank 0 leaves behind ends the record with the cause
+T = TypeVar("T")
+
+WORK_NAME, RESULT_NAME = "work.pickle", "result.pickle"
+_FIRST_RANK_S = 30  # for a node's first rank to print an error, after which torchrun ends the others
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a command's ranks run."""
+
+    local_ranks: int
+    world_size: int
+    nodes: Nodes | None = None  # set if titan's launchers must meet
+    is_worker: bool = False  # whether torchrun or a scheduler has already started the ranks
+
+    @property
+    def is_first_node(self) -> bool:
+        if self.is_worker:
+            return not torchrun.place().node
+        return self.nodes is None or self.nodes.rank == 0
+
+    @property
+    def prints_result(self) -> bool:
+        """Whether this is the one process of the job that prints its result."""
+        return torchrun.place().rank == 0 if self.is_worker else self.is_first_node
 
 
 def rank_count(text: str) -> int | str:
@@ -26,92 +56,134 @@ def rank_count(text: str) -> int | str:
 
 
 class _NodeCount(argparse.Action):
-    """Notes that the option was given, so that `--nnodes 1` under srun means a job on each node."""
+    """Notes that --nnodes was given, so that `--nnodes 1` under srun means a separate job on each node."""
 
     def __call__(self, _parser: Any, args: argparse.Namespace, count: Any, _option: str | None = None) -> None:
-        args.nnodes, args.names_nodes = count, True
+        args.nnodes, args.has_nnodes = count, True
 
 
 def add_node_options(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument(
-        "--nproc",
-        type=rank_count,
-        metavar="N",
-        help=f"ranks on this node (default: {default}); `auto` is every GPU, or 2 ranks without one",
-    )
-    about = "nodes in the job (default: those that srun has started, or 1)"
-    parser.add_argument("--nnodes", type=at_least(1), default=1, action=_NodeCount, metavar="N", help=about)
-    parser.set_defaults(names_nodes=False)
-    parser.add_argument("--node-rank", type=int, default=0, metavar="N", help="this node's number, from 0")
-    parser.add_argument("--rdzv-endpoint", metavar="HOST:PORT", help="where the nodes meet: a free port on node 0")
+    """Adds --nproc, whose default is `default`, and the options for several nodes."""
+    add = parser.add_argument
+    about = f"ranks on this node (default: {default}); `auto` is one for each GPU, or 2 without a GPU"
+    add("--nproc", type=rank_count, metavar="N", help=about)
+    about = "nodes in the job (default: the nodes that srun started, or 1)"
+    add("--nnodes", type=at_least(1), default=1, action=_NodeCount, metavar="N", help=about)
+    add("--node-rank", type=int, default=0, metavar="N", help="this node's number, counted from 0")
+    add("--rdzv-endpoint", metavar="HOST:PORT", help="where the nodes meet: node 0 and a free port on it")
+    parser.set_defaults(has_nnodes=False, default_nproc=rank_count(default))
 
 
-def nodes_of(args: argparse.Namespace, must_meet: bool = True) -> Nodes | None:
-    """None for one node. Under srun, it fills in the options that were not given."""
+def nodes_of(args: argparse.Namespace) -> Nodes | None:
+    """Returns this node's place, or None in a job of one node. Without --nnodes, it asks srun."""
     is_worker = torchrun.started_this() or torchrun.is_worker(args.nproc)
-    if must_meet and not (args.names_nodes or is_worker) and (step := slurm_nodes()):
-        args.nnodes, args.node_rank, args.rdzv_endpoint = step.count, step.rank, args.rdzv_endpoint or step.endpoint
-    if args.nnodes > 1 and must_meet and not args.rdzv_endpoint:
+    if not (args.has_nnodes or is_worker) and (step := slurm_nodes()):
+        return Nodes(step.count, step.rank, args.rdzv_endpoint or step.endpoint)
+    if args.nnodes > 1 and not args.rdzv_endpoint:
         raise InputError(f"--nnodes {args.nnodes} needs --rdzv-endpoint HOST:PORT, a free port on node 0")
-    if not 0 <= args.node_rank < args.nnodes:
-        raise InputError(f"--node-rank {args.node_rank} is not among --nnodes {args.nnodes}; count from 0")
+    _check_node_rank(args)
     return Nodes(args.nnodes, args.node_rank, args.rdzv_endpoint) if args.nnodes > 1 else None
 
 
-def count_local_ranks(nproc: int | str, device: str) -> int:
-    """`device` is as in `job.device`."""
-    if isinstance(nproc, int):
-        return nproc
-    import torch
-
-    from titan.runtime.world import device_type
-
-    return torch.cuda.device_count() if device_type(device) == "cuda" else 2
+def _check_node_rank(args: argparse.Namespace) -> None:
+    if not 0 <= args.node_rank < args.nnodes:
+        raise InputError(f"--node-rank {args.node_rank} does not exist with --nnodes {args.nnodes}; count from 0")
 
 
-def count_ranks(args: argparse.Namespace, config: JobConfig, under_torchrun: bool) -> tuple[int, int]:
-    """The ranks on this node, and in the job."""
-    if under_torchrun:
+def place_ranks(args: argparse.Namespace, device: str, comm_mode: str = "default") -> Placement:
+    """Works out the ranks from the options of `add_node_options`, or from torchrun. `device` is as in `job.device`."""
+    if torchrun.is_worker(args.nproc or args.nnodes > 1):
         place = torchrun.place()
-        if config.comm.mode != "default" and place.size > 1:
-            raise InputError(f'comm.mode="{config.comm.mode}" stands for all ranks in one process; drop torchrun')
-        return place.local_size or place.size, place.size
-    nodes_of(args, must_meet=config.comm.mode == "default")
-    nproc = count_local_ranks(args.nproc or 1, config.job.device)
-    return nproc, nproc * args.nnodes
+        if comm_mode != "default" and place.size > 1:
+            raise InputError(f'comm.mode="{comm_mode}" simulates all ranks in one process; drop torchrun')
+        return Placement(place.local_size or place.size, place.size, is_worker=True)
+    if comm_mode == "default":
+        nodes = nodes_of(args)
+        node_count = nodes.count if nodes else 1
+    else:  # simulated nodes do not meet
+        _check_node_rank(args)
+        nodes, node_count = None, args.nnodes
+    nproc = args.nproc or args.default_nproc
+    if nproc == "auto":
+        from titan.runtime.world import count_local_ranks
+
+        nproc = count_local_ranks(nproc, device)
+    return Placement(nproc, nproc * node_count, nodes)
 
 
 @contextmanager
-def said_once(kind: type[TitanError] = TitanError) -> Iterator[None]:
-    """For checks that fail alike on every rank."""
+def printed_once(kind: type[TitanError] = TitanError) -> Iterator[None]:
+    """For checks that fail alike on every rank under torchrun: only the first rank of each node prints the error."""
     try:
         yield
     except kind:
-        if torchrun.is_worker() and torchrun.place().local_rank:
-            time.sleep(30)  # the first rank says it, and torchrun then ends this one
+        place = torchrun.place()
+        if torchrun.is_worker() and place.local_rank:
+            from titan.runtime.rendezvous import TELLING_S
+
+            time.sleep(_FIRST_RANK_S + (TELLING_S if place.node_count > 1 else 0))
         raise
 
 
-def launch_recorded(words: list[str], nproc: int, dump_folder: str, **meeting: Any) -> int:
-    """Runs `titan words` on new ranks, and ends their record if none of them lived to."""
+@contextmanager
+def checking_input(parser: argparse.ArgumentParser, argv: Sequence[str]) -> Iterator[None]:
+    """For the checks before a launch. If one fails on this node, the other nodes are told why instead of waiting."""
+    try:
+        with printed_once():
+            yield
+    except TitanError as error:
+        tell = _way_to_other_nodes(parser.parse_known_args(split_overrides(argv)[0])[0])
+        if tell is None:
+            raise
+        say_error(error.failure)  # first, because the other nodes may take a while
+        tell(error.failure)
+        raise SystemExit(error.exit_code) from None
+
+
+def _way_to_other_nodes(args: argparse.Namespace) -> Callable[[Any], None] | None:
+    """Returns the function that passes a failure to the other nodes, or None if there are none or they are unknown."""
+    with suppress(InputError):
+        if torchrun.is_worker(args.nproc or args.nnodes > 1):
+            if torchrun.place().node_count > 1:
+                from titan.runtime.handshake import refuse_handshake
+
+                return refuse_handshake
+        elif nodes := nodes_of(args):
+            from titan.runtime.rendezvous import tell_other_nodes
+
+            return lambda failure: tell_other_nodes(nodes, failure)
+    return None
+
+
+def run_on_ranks(
+    work: Callable[[], T], placement: Placement, words: Sequence[str], timeout_s: float, dump_folder: str | None = None
+) -> T | None:
+    """Calls `work` on each rank of this node, and returns what the node's first rank returned.
+
+    If this process is itself a rank, it calls `work` here. Otherwise it starts the ranks and sends them `work` as a
+    pickle, so they neither resolve the config nor run the preflight again. `words` label the ranks in `ps`.
+    `dump_folder` is given if the ranks write a run record there, which is finished should they all die.
+    """
+    if placement.is_worker or placement.world_size == 1:
+        return run_here(work)
     run_id = os.environ.setdefault(RUN_ID_VARIABLE, new_run_id())
-    exit_code = launch("titan", words, nproc, **meeting)
-    _finish(run_folder(dump_folder, run_id) / RECORD_NAME, exit_code)
-    return exit_code
+    with tempfile.TemporaryDirectory(prefix="titan-work-") as folder:
+        write_atomically(Path(folder, WORK_NAME), pickle.dumps(work))
+        failed = launch("titan.cli.worker", [folder, *words], placement.local_ranks, placement.nodes, timeout_s)
+        if failed is None:
+            result = Path(folder, RESULT_NAME)
+            return pickle.loads(result.read_bytes()) if result.exists() else None
+    if dump_folder is not None:
+        finish_dead_job(run_folder(dump_folder, run_id) / RECORD_NAME, failed.failure)
+    if not failed.is_printed:
+        raise error_from(failed.failure)
+    report_to_parent(failed.failure)
+    raise SystemExit(failed.failure.exit_code)
 
 
-def _finish(path: Path, exit_code: int) -> None:
-    end = time.monotonic() + _AFTERMATH_S
-    while exit_code == 1 and path.exists() and read_record(path).status == "running" and time.monotonic() < end:
-        time.sleep(0.1)
-    if exit_code and path.exists() and (record := read_record(path)).status == "running":
-        record.finish("interrupted" if exit_code > 128 else "failed", "the ranks ended before they could say why")
-        try:
-            record.write(path)
-        except WriteError:  # which is why the ranks could not, and they have said so
-            return
-        if exit_code <= 128:
-            raise TitanError(
-                f"{record.error}; see the signal or the stacks above. Stacks under `Timeout` show where the job hung "
-                "beyond its limit. After SIGKILL, see the kernel's log (dmesg) and the scheduler's"
-            )
+def run_here(work: Callable[[], T]) -> T:
+    """Calls `work` as one rank, and then restores the settings of the process that it changed."""
+    from titan.train.process_state import restoring_process_state
+
+    with printed_once(Disagreement), restoring_process_state():
+        return work()

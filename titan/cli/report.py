@@ -1,16 +1,24 @@
 """Write tables and plots from results."""
 
+import argparse
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from titan.cli.arguments import new_parser, print_json
 from titan.spec.errors import InputError
 
+if TYPE_CHECKING:
+    from titan.report.runs import Report
+
 log = logging.getLogger(__name__)
 
+_PRINTED_SECTIONS = ("results", "ratios", "breakdown", "machine", "skipped", "problems")
 
-def run(argv: Sequence[str]) -> int:
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = new_parser("report", __doc__)
     parser.add_argument("sources", type=Path, nargs="+", metavar="DIR", help="result folders or files")
     parser.add_argument("--out", type=Path, help="a .md, .html, .csv or .json (TorchBench) file; without it, print")
@@ -23,35 +31,47 @@ def run(argv: Sequence[str]) -> int:
         raise InputError(f"--out {args.out} names no format; end it in .md, .html, .csv or .json")
     if args.baseline and (suffix in (".csv", ".json") or (args.json and not suffix)):
         raise InputError("--baseline adds a table to text, Markdown and HTML only; `titan compare --json` gives ratios")
+    return args
 
-    from titan.report import export, qualification
-    from titan.report.document import to_text, write_document, write_output
+
+def run(argv: Sequence[str]) -> int:
+    args = _parse(argv)
+
+    from titan.qualify.report.sections import cluster_section
+    from titan.report.document import to_text
+    from titan.report.export import as_json
     from titan.report.runs import as_blocks, load_report
 
     report = load_report(args.sources, args.baseline)
-    if not report.groups and not report.machines:
-        raise InputError(f"there is no usable result: {'; '.join([*report.problems, *report.skips][:5])}")
-    if suffix == ".json" and args.out.exists() and '"format_version"' in args.out.read_text(errors="replace"):
-        raise InputError(f"--out {args.out} is a run record, which the export would replace; choose another name")
+    report.require_results()
+    report = replace(report, machine_section=cluster_section(report.machines))
     if args.out or args.json:
         for problem in report.problems:
             log.warning(problem)
-    # Of one qualification, by its folder or its file, the report is the one for a vendor.
-    own = [
-        one for path, one in report.machines if one.kind == "qualification" and args.sources in ([path], [path.parent])
-    ]
+    if args.out:
+        _write(report, args)
+        log.info(f"wrote {args.out}")
+    if args.json:
+        print_json(as_json(report))
+    elif not args.out:
+        print(to_text(as_blocks(report, _PRINTED_SECTIONS)), end="")
+    return 0
+
+
+def _write(report: "Report", args: argparse.Namespace) -> None:
+    """Writes the file `--out` in the format that its suffix names."""
+    from titan.qualify.report import qualification
+    from titan.report import export
+    from titan.report.document import write_document, write_output
+    from titan.report.runs import as_blocks
+
+    suffix, only_qualification = args.out.suffix.lower(), report.only_qualification(args.sources)
     if suffix == ".csv":
         write_output(args.out, export.to_csv(report))
     elif suffix == ".json":
+        export.refuse_to_replace_record(args.out)
         write_output(args.out, export.to_torchbench(report))
-    elif suffix and own:
-        write_document(qualification.as_blocks(own[0]), args.title or qualification.TITLE, args.out)
-    elif suffix:
+    elif only_qualification:
+        write_document(qualification.as_blocks(only_qualification), args.title or qualification.TITLE, args.out)
+    else:
         write_document(as_blocks(report), args.title or "Benchmark report", args.out)
-    if args.out:
-        log.info(f"wrote {args.out}")
-    if args.json:
-        print_json(export.as_json(report))
-    elif not args.out:
-        print(to_text(as_blocks(report, ["results", "ratios", "breakdown", "machine", "skipped", "problems"])), end="")
-    return 0

@@ -1,24 +1,17 @@
-"""`titan train`: checks the job, then runs it as one rank or launches several."""
+"""`titan train`: checks the job, and then runs it on one rank or on several."""
 
 import argparse
-import logging
-import os
 from functools import partial
 
 from titan.cli.arguments import job_parser, parse_job
-from titan.cli.fit import check_fit, warn_of_idle_gpus
-from titan.cli.ranks import add_node_options, count_ranks, launch_recorded, nodes_of, said_once
-from titan.data.precheck import check_inputs
-from titan.runtime import torchrun
-from titan.runtime.agreement import Disagreement
-from titan.spec.check import check_job
+from titan.cli.ranks import Placement, add_node_options, checking_input, place_ranks, run_here, run_on_ranks
+from titan.preflight.fit import check_fit
+from titan.preflight.job import preflight
 from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError
 from titan.spec.idle import refuse_idle_overrides, warn_of_idle_overrides
-from titan.spec.record import RUN_ID_VARIABLE
+from titan.spec.shapes import Shape
 from titan.spec.toml import as_toml
-from titan.train.resume.start import Start, check_initial_weights, check_saving, find_start
-from titan.workloads.custom.importing import find_builder
+from titan.train.resume.start import find_start
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -28,57 +21,39 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run(argv: list[str]) -> int:
-    place = torchrun.place()
-    is_relaunched = torchrun.is_worker() and RUN_ID_VARIABLE in os.environ  # our launcher has shown the notices
-    if is_relaunched:
-        logging.getLogger("titan.spec").setLevel(logging.ERROR)
-    with said_once():
-        args, config = parse_job(_parser(), argv)
+    parser = _parser()
+    with checking_input(parser, argv):
+        args, config = parse_job(parser, argv)
         refuse_idle_overrides(config, args.overrides)
-        under_torchrun = torchrun.is_worker(args.nproc or args.nnodes > 1)
-        local_ranks, world_size = count_ranks(args, config, under_torchrun)
-        simulated = config.comm.mode != "default"
-        first_node = (args.node_rank if place.node is None else place.node) == 0
-        start = find_start(config, world_size, thorough=False, first_node=first_node)
-        warn_of_idle_overrides(config, args.overrides, check_job(start.config, world_size, start.shape), start.shape)
-        _check_means(config, start, 1 if simulated else local_ranks, first_node)
-    if not (simulated or is_relaunched or place.local_rank):
-        warn_of_idle_gpus(config, local_ranks, under_torchrun)
-    if world_size > 1 and not under_torchrun and not simulated:
-        words, timeout_s = ["train", "--config", args.config, *args.overrides], config.comm.init_timeout_seconds
-        return launch_recorded(words, local_ranks, config.job.dump_folder, nodes=nodes_of(args), timeout_s=timeout_s)
+        placement = place_ranks(args, config.job.device, config.comm.mode)
+        start = find_start(config, placement.world_size, thorough=False, first_node=placement.is_first_node)
+        checked = preflight(start, "train", placement.local_ranks, placement.world_size, placement.is_first_node)
+        warn_of_idle_overrides(config, args.overrides, checked.layout, start.shape)
+    if config.job.print_config and placement.prints_result:
+        print(as_toml(config.model_dump(mode="json")), flush=True)
+    command = _command(args, placement)
+    work = partial(_train_rank, config, command, placement, start.config, start.shape)
+    if config.comm.mode != "default":  # one process simulates all ranks
+        return run_here(work)
+    return run_on_ranks(work, placement, command[1:], config.comm.init_timeout_seconds, config.job.dump_folder) or 0
 
-    from titan.train.borrowed import borrowed_process
+
+def _command(args: argparse.Namespace, placement: Placement) -> list[str]:
+    """Returns the command that repeats this launch, for its record."""
+    words = ["titan", "train", "--config", args.config, "--nproc", str(placement.local_ranks)]
+    if placement.world_size > placement.local_ranks:
+        words += ["--nnodes", str(placement.world_size // placement.local_ranks)]
+    return [*words, *args.overrides]
+
+
+def _train_rank(config: JobConfig, command: list[str], placement: Placement, resumed: JobConfig, shape: Shape) -> int:
+    """Runs on each rank. `resumed` is `config` with the settings that come from its checkpoint, if it has one."""
     from titan.train.run import run_rank
 
-    if config.job.print_config and place.rank == 0:
-        print(as_toml(config.model_dump(mode="json")))
-    nodes = ["--nnodes", str(world_size // local_ranks)] if world_size > local_ranks else []
-    command = ["titan", "train", "--config", args.config, "--nproc", str(local_ranks), *nodes, *args.overrides]
-    with said_once(Disagreement), borrowed_process():
-        if config.comm.mode == "fake_tensors":
-            from titan.verify.dry_run import dry_run  # it loads the compiler
+    if config.comm.mode == "fake_tensors":
+        from titan.verify.dry_run import dry_run  # it loads the compiler
 
-            return run_rank(config, command, world_size, dry_run)
-        # In the ranks and not in the launcher: sweeps, `tune` and `qualify` learn from the record that it is too large.
-        fit = partial(check_fit, start.config, start.shape, local_ranks, world_size)
-        return run_rank(config, command, world_size if simulated else None, preflight=fit)
-
-
-def _check_means(config: JobConfig, start: Start, local_ranks: int, first_node: bool) -> None:
-    """The data and the machine. Fake tensors need little of either."""
-    fake = config.comm.mode == "fake_tensors"
-    if not fake:
-        check_initial_weights(start)
-        check_inputs(start.config)
-    if config.model.is_custom:
-        find_builder(config.model.name)
-    from titan.train.preflight import check_folders, check_machine, check_stand_in
-
-    if fake:
-        check_stand_in(config)
-        return
-    check_saving(config.checkpoint, device := check_machine(config, local_ranks))
-    check_folders(config, first_node)
-    if config.job.numa_binding and device != "cuda":
-        raise ConfigError("job.numa_binding keeps each rank beside its GPU, and this job runs on the CPU; turn it off")
+        return run_rank(config, command, placement.world_size, dry_run)
+    simulated_size = None if config.comm.mode == "default" else placement.world_size
+    check_memory = partial(check_fit, resumed, shape, placement.local_ranks, placement.world_size)
+    return run_rank(config, command, simulated_size, check_memory=check_memory)

@@ -1,13 +1,17 @@
-"""Finds missing data and tokenizers before any rank starts: no torch, no network, no tokenizing."""
+"""Checks the data settings before any rank starts. It needs no torch and no network, and tokenizes nothing."""
 
-from titan.data.left_out import check_unread_files
-from titan.data.sources import Source, Split, configured_sources, is_hub_name, origin_of
+from titan.data.sources.resolve import Source, Split, configured_sources, is_hub_name, origin_of
+from titan.data.sources.skipped_files import check_skipped_files
 from titan.data.tokenizers.files import local_tokenizer_file, named_tokenizer
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 
 
 def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
+    """Raises if the data or the tokenizer of the job is missing or does not fit its settings.
+
+    `splits` defaults to those that the job reads.
+    """
     if splits is None:
         check_validation_data(config)
     splits = splits or (["train", "validation"] if config.validation.enable else ["train"])
@@ -15,7 +19,7 @@ def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
     for split in splits:
         origin = origin_of(config, split)
         sources = [source for _, source in configured_sources(config, origin)]
-        check_kinds(config, origin, sources)
+        check_source_kinds(config, origin, sources)
         kinds[split] = {source.kind for source in sources}
     if "synthetic" in kinds.get("validation", ()) and config.validation.steps == -1:
         raise ConfigError("validation.steps=-1 reads the whole set, and synthetic data has no end; give a count")
@@ -26,7 +30,7 @@ def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
 
 
 def check_validation_data(config: JobConfig) -> None:
-    """The default for validation is the builtin text, which says nothing about a model of other data."""
+    """Refuses a job that trains on the user's data and would validate on the default, the builtin text."""
     validation = config.validation
     if validation.enable and config.trains_on_own_data and not (validation.names_data or validation.holdout):
         raise ConfigError(
@@ -36,8 +40,8 @@ def check_validation_data(config: JobConfig) -> None:
         )
 
 
-def check_kinds(config: JobConfig, split: Split, sources: list[Source]) -> None:
-    """Refuses a kind of source that cannot give what the settings ask of it."""
+def check_source_kinds(config: JobConfig, split: Split, sources: list[Source]) -> None:
+    """Refuses a kind of source that cannot do what the settings ask, such as a stream with `training.epochs`."""
     training, share = config.training, config.validation.holdout
     if split == "train" and training.epochs and len(sources) > 1:
         raise ConfigError(
@@ -45,7 +49,7 @@ def check_kinds(config: JobConfig, split: Split, sources: list[Source]) -> None:
             "epochs of its own; set training.steps, or name all the files in training.dataset_path, as a folder or glob"
         )
     for source in sources:
-        check_unread_files(source, training.max_left_out)
+        check_skipped_files(source, training.max_left_out)
         if config.is_chat and source.kind in ("builtin", "tokens"):
             remedy = "training.dataset_path" if split == "train" else "validation.dataset_path or validation.holdout"
             what = "the builtin text" if source.kind == "builtin" else f"{source.name}, which holds ids,"
@@ -57,7 +61,7 @@ def check_kinds(config: JobConfig, split: Split, sources: list[Source]) -> None:
             )
         is_endless = source.kind == "synthetic" or (source.kind == "hub" and not config.is_chat)
         if split == "train" and training.epochs and is_endless:
-            copy = ", or train on a copy from `titan prepare --out`" * (source.kind == "hub")
+            copy = ", or train on a copy from `titan prepare --out`" if source.kind == "hub" else ""
             raise ConfigError(
                 f"training.epochs={training.epochs:g} needs data of a known length, which {source.name} is not; "
                 f"set training.steps{copy}"

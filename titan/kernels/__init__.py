@@ -1,1 +1,1 @@
-"""What is chosen by the device: attention backends, oneDNN and the allocators."""
+"""Device-specific code: attention backends and masks, grouped matmuls, oneDNN and the allocators."""

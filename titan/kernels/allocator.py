@@ -1,4 +1,6 @@
-"""Where tensors get their memory: on CPU the heap of `heap.cpp` or the system's malloc, on a GPU PyTorch's cache."""
+"""Chooses the tensor allocator: on CPU the heap of `heap.cpp` or the system's malloc, on a GPU PyTorch's caching
+allocator.
+"""
 
 import ctypes
 import logging
@@ -11,9 +13,8 @@ from pathlib import Path
 import torch
 
 from titan import torch_private
-from titan.data.cache import build_once, fingerprint_of
+from titan.runtime.build_cache import build_once, cache_folder, fingerprint_of
 from titan.spec.errors import InputError, TitanError
-from titan.spec.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -24,20 +25,20 @@ _heap: ctypes.CDLL | None = None
 
 
 def use_cuda_allocator() -> str:
-    """Returns the settings of PyTorch's allocator: the user's, else segments that grow, and so fragment less.
+    """Returns the allocator's settings: the user's, or else expandable segments, which fragment less.
 
-    Call it before the first tensor is on the GPU. Symmetric memory is not affected: it maps its own from the driver.
+    Call it before the first tensor is on the GPU. Symmetric memory is not affected: it gets its memory from the driver.
     """
     for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):  # PyTorch's order
         if variable in os.environ:
             return os.environ[variable]
-    # PyTorch reads the variables once, and a mere question about the GPU may have made it do so already.
+    # PyTorch reads the variables only once, and any query about the GPU may already have made it do so.
     torch_private.set_allocator_settings(_GROWING_SEGMENTS)
     return _GROWING_SEGMENTS
 
 
 def use_allocator(asked: str) -> str:
-    """Applies `job.cpu_allocator` to the tensors that this process makes from now on, and names its choice."""
+    """Applies `job.cpu_allocator` to the tensors that this process creates from now on, and returns its choice."""
     global _heap
     _keep_freed_pages()
     if asked != "system" and _heap is None:
@@ -55,7 +56,7 @@ def use_allocator(asked: str) -> str:
 
 
 def release_memory() -> None:
-    """After a run: tensors come from the system again, and what has been freed leaves the process."""
+    """Call this after a run. It switches back to the system's allocator, and returns freed memory to the system."""
     if _heap is not None:
         _heap.enable_heap(False)
         _heap.trim_heap()

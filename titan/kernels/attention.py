@@ -1,4 +1,4 @@
-"""Causal attention over whole sequences or within documents or a window, and the choice of its kernel."""
+"""Causal attention on any of the supported kernels, with an optional document mask or sliding window."""
 
 import time
 import warnings
@@ -11,15 +11,15 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
 from titan.kernels.documents import document_attention
-from titan.kernels.masks import Band, Documents, Mask, Packed, compiled
+from titan.kernels.masks import DocumentMask, Mask, VarlenMask, WindowMask, compiled
 
 BACKENDS: dict[str, SDPBackend | list[SDPBackend]] = {
     "flash": SDPBackend.FLASH_ATTENTION,
-    "flash3": SDPBackend.FLASH_ATTENTION,  # once FlashAttention 3 is activated in its place
+    "flash3": SDPBackend.FLASH_ATTENTION,  # FlashAttention 3 replaces this backend when it is activated
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
-    # Left to PyTorch.
+    # PyTorch chooses among these.
     "sdpa": [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH],
 }
 
@@ -30,14 +30,14 @@ class CausalAttention(nn.Module):
     def __init__(self, backend: str) -> None:
         super().__init__()
         self.backend = backend
-        self.repeats_kv = backend == "efficient"  # the one kernel without grouped queries
+        self.repeats_kv = backend == "efficient"  # this kernel does not support grouped-query attention
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask = None) -> Tensor:
-        if isinstance(mask, Band):
-            return self._within_band(q, k, v, mask)
-        if isinstance(mask, Packed):
-            return _packed_attention(q, k, v, mask)
-        if isinstance(mask, Documents):
+        if isinstance(mask, WindowMask):
+            return self._within_window(q, k, v, mask)
+        if isinstance(mask, VarlenMask):
+            return _varlen_attention(q, k, v, mask)
+        if isinstance(mask, DocumentMask):
             if self.backend == "flash":
                 return document_attention(q, k, v, mask.numbers)[0]
             mask = mask.dense()
@@ -51,7 +51,7 @@ class CausalAttention(nn.Module):
             out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
         return out.transpose(1, 2)
 
-    def _within_band(self, q: Tensor, k: Tensor, v: Tensor, band: Band) -> Tensor:
+    def _within_window(self, q: Tensor, k: Tensor, v: Tensor, band: WindowMask) -> Tensor:
         batch, seq = q.shape[:2]
         window = band.window
         start = self.forward(q[:, :window], k[:, :window], v[:, :window], band.start)
@@ -59,21 +59,21 @@ class CausalAttention(nn.Module):
         return torch.cat([start, rest.reshape(batch, -1, *q.shape[2:])[:, : seq - window]], 1)
 
 
-def _packed_attention(q: Tensor, k: Tensor, v: Tensor, mask: Packed) -> Tensor:
+def _varlen_attention(q: Tensor, k: Tensor, v: Tensor, mask: VarlenMask) -> Tensor:
     (batch, seq), (q, k, v) = q.shape[:2], (t.flatten(0, 1) for t in (q, k, v))
-    reach = (mask.window - 1, 0)  # the keys before a query, where -1 is all of them, and after it
+    reach = (mask.window - 1, 0)  # how many keys before a query (-1: all) and after it are visible
     out = varlen_attn(q, k, v, mask.offsets, mask.offsets, seq, seq, window_size=reach, enable_gqa=True)
     assert isinstance(out, Tensor)
     return out.unflatten(0, (batch, seq))
 
 
 def seconds_per_pass(backend: str, q: Tensor, kv: Tensor, repeats: int, mask: Mask = None) -> float:
-    """The best forward and backward time on these inputs; infinite if the kernel cannot take them."""
+    """Returns the best forward and backward time on these inputs, or infinity if the kernel refuses them."""
     attend = CausalAttention(backend)
     inputs = [t.detach().clone().requires_grad_() for t in (q, kv, kv)]
     best = float("inf")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a kernel that declines explains itself at length
+        warnings.simplefilter("ignore")  # a kernel that refuses its inputs prints long warnings
         for _ in range(repeats):
             start = time.perf_counter()
             try:

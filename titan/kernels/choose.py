@@ -8,7 +8,7 @@ from torch.nn.attention import activate_flash_attention_impl
 
 from titan.kernels import onednn
 from titan.kernels.attention import seconds_per_pass
-from titan.kernels.masks import Mask, attention_mask, packed_mask
+from titan.kernels.masks import Mask, attention_mask, varlen_mask
 from titan.runtime.world import World
 from titan.spec.check import check_cpu_kernels, check_gpu_kernels, needs_mask
 from titan.spec.config import JobConfig
@@ -16,11 +16,11 @@ from titan.spec.errors import ConfigError
 from titan.spec.layout import Layout
 from titan.spec.shapes import DecoderShape
 
-_SAMPLE_DOCUMENTS = 8  # of a row
+_SAMPLE_DOCUMENTS = 8  # in each row of the sample batch on which kernels are timed
 
 
 def choose_attention(config: JobConfig, shape: DecoderShape, layout: Layout, world: World, dtype: torch.dtype) -> str:
-    """On a GPU, times each kernel on the job's own shapes."""
+    """Returns the attention backend's name. On a GPU, "auto" times each kernel on the job's own shapes."""
     asked = config.training.attention_backend
     if world.device.type == "cpu":
         check_cpu_kernels(config)
@@ -51,29 +51,29 @@ def choose_attention(config: JobConfig, shape: DecoderShape, layout: Layout, wor
             f"training.attention_backend={asked!r} has no kernel for heads of width {shape.head_dim} in {dtype} "
             f"on this GPU; use {'flex' if masked else 'math'!r} or a head width that is a multiple of 8"
         )
-    # Timings vary, so a run that must repeat takes the first kernel that works.
+    # Timings vary, so a deterministic run takes the first kernel that works.
     return usable[0] if config.debug.deterministic else min(usable, key=seconds.__getitem__)
 
 
 def _has_varlen() -> bool:
-    """Before that release, variable-length attention lacks grouped queries."""
+    """Whether torch's variable-length attention supports grouped-query attention."""
     return torch.__version__ >= "2.13.0.dev0"
 
 
 def _sample_masks(config: JobConfig, shape: DecoderShape, q: Tensor) -> dict[str, Mask]:
-    """One mask in the form of each kernel. The data is not read yet, so its documents are cut at random places."""
+    """Returns a sample mask for each kernel. No data has been read yet, so document boundaries are random."""
     (batch, seq), window, documents = q.shape[:2], shape.sliding_window, None
     if config.masks_documents:
         cuts = torch.randint(seq, (batch, 1, _SAMPLE_DOCUMENTS - 1), generator=torch.Generator().manual_seed(0))
         documents = (torch.arange(seq)[:, None] >= cuts).sum(2).to(q.device)
     return {
         "flex": attention_mask(documents, window, seq, q.device),
-        "varlen": packed_mask(documents, batch * _SAMPLE_DOCUMENTS, window, (batch, seq), q.device),
+        "varlen": varlen_mask(documents, batch * _SAMPLE_DOCUMENTS, window, (batch, seq), q.device),
     }
 
 
 def _activate_flash3() -> None:
-    """It replaces PyTorch's own flash kernel for the whole process, so "auto" does not try it."""
+    """Replaces PyTorch's flash kernel for the whole process. That is why "auto" does not try it."""
     try:
         activate_flash_attention_impl("FA3")
     except (ImportError, RuntimeError) as error:
@@ -82,13 +82,15 @@ def _activate_flash3() -> None:
         ) from None
 
 
-def choose_matmul(asked: str, device: torch.device, dtype: torch.dtype, float8: bool, recomputation: str) -> str:
+def choose_matmul(asked: str, device: torch.device, dtype: torch.dtype, float8: bool, ac_mode: str) -> str:
+    """Returns "onednn" or "blas". `ac_mode` is `activation_checkpoint.mode`."""
     fits = device.type == "cpu" and dtype == torch.float32 and not float8 and onednn.available()
     if asked == "onednn" and not fits:
         raise ConfigError(
-            'training.matmul_backend="onednn" is for float32 on a CPU, without float8, in a torch build that has '
+            'training.matmul_backend="onednn" needs float32 on a CPU, no float8, and a torch build that has '
             'oneDNN; use "auto"'
         )
+    if asked != "auto":
+        return asked
     # The memory budget weighs operators by their FLOPs, and knows those of PyTorch's own matmuls only.
-    wanted = fits and onednn.beats_blas() and recomputation != "memory_budget"
-    return asked if asked != "auto" else "onednn" if wanted else "blas"
+    return "onednn" if fits and onednn.beats_blas() and ac_mode != "memory_budget" else "blas"

@@ -1,6 +1,6 @@
-"""Attention within documents on a CPU: the causal kernel on each document by itself, so no masked score is computed.
+"""Document-masked attention on a CPU. It runs the causal kernel on each document, so it computes no masked score.
 
-It is one operator, so that the documents' lengths do not become shapes of a compiled graph.
+It is one custom operator, so that document lengths do not become shapes in a compiled graph.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from titan.torch_private import cpu_attention_backward_op, cpu_attention_op
 
 
 def _each_document(documents: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """[batch, seq, heads, ...] -> for each document, the views [1, heads, length, ...]."""
+    """Takes tensors [batch, seq, heads, ...], and yields their views [1, heads, length, ...] for each document."""
     for row, numbers in enumerate(documents):
         lengths = numbers.unique_consecutive(return_counts=True)[1].tolist()
         yield from zip(*(x[row, None].transpose(1, 2).split(lengths, 2) for x in tensors), strict=True)
@@ -29,7 +29,7 @@ def _gradients(_grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Tensor) -> tu
 
 @torch.library.custom_op("titan::document_attention", mutates_args=(), device_types="cpu")
 def document_attention(q: Tensor, k: Tensor, v: Tensor, documents: Tensor) -> tuple[Tensor, Tensor]:
-    """[batch, seq, heads, head_dim] -> the result, and each query's log-sum-exp."""
+    """Takes [batch, seq, heads, head_dim], and returns the attention output and each query's log-sum-exp."""
     results = _results(q)
     for *inputs, out, log_sum in _each_document(documents, q.contiguous(), k.contiguous(), v.contiguous(), *results):
         out[:], log_sum[:] = cpu_attention_op(*inputs, is_causal=True)

@@ -1,8 +1,8 @@
-"""Matmuls of rows that are sorted into groups, each group with a weight of its own.
+"""Grouped matmuls (grouped GEMM) for MoE experts: rows are sorted into groups, and each group has its own weight.
 
-They are operators of titan's because PyTorch's `grouped_mm` is traced only in bfloat16, fails on no rows, and on some
-GPUs leaves an empty group's gradient unwritten (pytorch/pytorch#192497, #172439). It also skips the rows past the last
-group (#193633), so callers pass no spare rows: `ends[-1]` is the number of rows. They have no backward pass.
+These are custom operators because PyTorch's `grouped_mm` can be traced only in bfloat16, fails on zero rows, and on
+some GPUs leaves an empty group's gradient unwritten (pytorch/pytorch#192497, #172439). It also skips rows after the
+last group (#193633), so `ends[-1]` must be the number of rows. The operators have no backward pass.
 """
 
 from contextlib import nullcontext
@@ -17,7 +17,7 @@ from torch.utils.flop_counter import register_flop_formula
 from titan.kernels import onednn
 from titan.torch_private.waits import as_a_wait
 
-_ALIGNMENT = 16  # the bytes that `grouped_mm` wants a row to be a multiple of
+_ALIGNMENT = 16  # `grouped_mm` needs a row's size in bytes to be a multiple of this
 
 
 def _fits_grouped_mm(a: Tensor, b: Tensor, use_onednn: bool) -> bool:
@@ -30,7 +30,7 @@ def _spans(ends: Tensor) -> list[slice]:
 
 
 def _rounded_up(rows: Tensor, span: slice) -> Tensor:
-    """A group with as many of the next rows, or of zeros, as give it one of few sizes.
+    """Returns a group's rows, padded with the next rows or with zeros to one of a few sizes.
 
     oneDNN generates a kernel for each shape, which takes as long as a small matmul and stays in memory.
     """
@@ -59,8 +59,9 @@ def _sum_of_outer(left: Tensor, right: Tensor, span: slice, out: Tensor, use_one
 
 @torch.library.custom_op("titan::grouped_mm", mutates_args=())
 def grouped_mm(rows: Tensor, weights: Tensor, ends: Tensor, use_onednn: bool, uneven: bool) -> Tensor:
-    """[rows, in] x [groups, in, out] -> [rows, out]. `ends` is int32. With `uneven`, the ranks have unequal numbers of
-    rows, and the time is kept out of the search for stragglers.
+    """Multiplies [rows, in] by [groups, in, out] into [rows, out]. `ends` is int32.
+
+    `uneven` says that ranks have different numbers of rows, so straggler detection must ignore this time.
     """
     rows = rows.contiguous()
     with as_a_wait() if uneven else nullcontext():
@@ -74,11 +75,11 @@ def grouped_mm(rows: Tensor, weights: Tensor, ends: Tensor, use_onednn: bool, un
 
 @torch.library.custom_op("titan::grouped_mm_outer", mutates_args=())
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, use_onednn: bool, uneven: bool) -> Tensor:
-    """[rows, m] and [rows, n] -> [groups, m, n], summed over each group's rows."""
+    """Takes [rows, m] and [rows, n], and returns each group's summed outer products: [groups, m, n]."""
     left, right = left.contiguous(), right.contiguous()
     with as_a_wait() if uneven else nullcontext():
         if _fits_grouped_mm(left, right, use_onednn):
-            # In this order of strides, the CUDA kernel takes groups of any size.
+            # With these strides, the CUDA kernel accepts groups of any size.
             out = F.grouped_mm(left.T, right, offs=ends)
             return zero_empty_groups(out, ends) if out.is_cuda and not _is_hopper(out.device) else out
         out = left.new_empty(len(ends), left.shape[1], right.shape[1])
@@ -90,7 +91,7 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, use_onednn: bool, u
 
 
 def _is_hopper(device: torch.device) -> bool:
-    """Its kernel writes the zeros itself."""
+    """Whether the GPU is a Hopper, whose kernel writes an empty group's zeros itself."""
     return torch.version.cuda is not None and torch.cuda.get_device_capability(device)[0] == 9
 
 

@@ -1,4 +1,4 @@
-"""Which keys a query sees beyond the causal rule, within its document and its window, in a form that saves work."""
+"""Attention masks for document masking and sliding windows, each in the form that its kernel can skip work with."""
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -13,9 +13,11 @@ from titan import torch_private
 
 
 @dataclass
-class Band:
-    """A window for kernels that skip nothing. The first `window` queries see all before them. The others go in blocks,
-    each with only the keys that it can reach.
+class WindowMask:
+    """A sliding window for kernels that cannot skip masked scores.
+
+    The first `window` queries use plain causal attention. The other queries are grouped into blocks, and each block
+    gets only the keys that it can reach.
     """
 
     window: int
@@ -24,15 +26,15 @@ class Band:
 
     @property
     def block(self) -> int:
-        """Smaller blocks would compute fewer masked scores, and copy each key more often."""
+        """The queries in a block. Smaller blocks would compute fewer masked scores, but copy each key more often."""
         return max(self.window // 4, 32)
 
     def queries(self, x: Tensor) -> Tensor:
-        """[batch, seq, ...] -> [batch * blocks, block, ...]."""
+        """Reshapes [batch, seq, ...] to [batch * blocks, block, ...]."""
         return self._padded(x)[:, self.window :].reshape(-1, self.block, *x.shape[2:])
 
     def keys(self, x: Tensor) -> Tensor:
-        """[batch, seq, ...] -> [batch * blocks, window + block, ...]."""
+        """Reshapes [batch, seq, ...] to [batch * blocks, window + block, ...]."""
         reaches = self._padded(x).unfold(1, self.window + self.block, self.block)
         return reaches.movedim(-1, 2).flatten(0, 1).contiguous()
 
@@ -41,7 +43,9 @@ class Band:
 
 
 @dataclass
-class Documents:
+class DocumentMask:
+    """Document masking on a CPU."""
+
     numbers: Tensor  # [batch, seq]
 
     def dense(self) -> Tensor:
@@ -49,57 +53,61 @@ class Documents:
 
 
 @dataclass
-class Packed:
-    """For variable-length attention, which sees a batch as documents laid end to end."""
+class VarlenMask:
+    """The mask of variable-length attention, which sees a batch as one row of concatenated documents."""
 
-    offsets: Tensor  # in int32: where each document begins, and where the last one ends
+    offsets: Tensor  # cu_seqlens, in int32: where each document begins, and where the last one ends
     window: int
 
 
-Mask = Tensor | BlockMask | Band | Documents | Packed | None
+Mask = Tensor | BlockMask | WindowMask | DocumentMask | VarlenMask | None
 
 
 @cache
 def compiled(function: Any) -> Any:
-    """Uncompiled, FlexAttention and its mask builder hold the whole score matrix."""
+    """Compiles a function once. Without that, FlexAttention and its mask builder allocate the whole score matrix."""
     return torch.compile(function, dynamic=False)
 
 
-def attention_mask(documents: Tensor | None, window: int, seq: int, device: torch.device) -> Mask:
-    """`documents` numbers each token's document: [batch, seq]. A `window` of 0 is none."""
+def attention_mask(document_ids: Tensor | None, window: int, seq: int, device: torch.device) -> Mask:
+    """Returns the mask for FlexAttention or the CPU kernels. `document_ids` is [batch, seq]. `window` 0 means none."""
     window = window if window < seq else 0
-    if documents is None and not window:
+    if document_ids is None and not window:
         return None
     if device.type == "cuda":
-        return _window_blocks(window, seq, device) if documents is None else block_mask(documents, window, seq, device)
+        return (
+            _window_blocks(window, seq, device)
+            if document_ids is None
+            else block_mask(document_ids, window, seq, device)
+        )
     # FlexAttention has no backward pass on CPU.
     if window:
-        return _band(documents, window, device)
-    assert documents is not None
-    return Documents(documents)
+        return _band(document_ids, window, device)
+    assert document_ids is not None
+    return DocumentMask(document_ids)
 
 
-def packed_mask(
-    documents: Tensor | None, most_documents: int | None, window: int, size: tuple[int, int], device: torch.device
-) -> Packed:
-    """`size` is [batch, seq]. Where there are fewer than `most_documents`, empty ones follow."""
+def varlen_mask(
+    document_ids: Tensor | None, max_documents: int | None, window: int, size: tuple[int, int], device: torch.device
+) -> VarlenMask:
+    """Returns the mask for varlen attention. `size` is [batch, seq]. Empty documents pad it to `max_documents`."""
     (batch, seq), window = size, window if window < size[1] else 0
-    if documents is None:
-        return Packed(torch.arange(0, (batch + 1) * seq, seq, dtype=torch.int32, device=device), window)
-    assert most_documents is not None, "without a bound, the host would have to wait for the number of documents"
-    begins = F.pad(documents.diff(dim=1) != 0, (1, 0), value=True)
-    numbers = torch.arange(1, most_documents + 2, device=device)
+    if document_ids is None:
+        return VarlenMask(torch.arange(0, (batch + 1) * seq, seq, dtype=torch.int32, device=device), window)
+    assert max_documents is not None, "without a bound, the host would have to wait for the number of documents"
+    begins = F.pad(document_ids.diff(dim=1) != 0, (1, 0), value=True)
+    numbers = torch.arange(1, max_documents + 2, device=device)
     offsets = torch.searchsorted(begins.flatten().cumsum(0), numbers, out_int32=True)
     torch_private.mark_dynamic(offsets, 0)  # one compiled block serves any number of documents
-    return Packed(offsets, window)
+    return VarlenMask(offsets, window)
 
 
-def block_mask(documents: Tensor | None, window: int, seq: int, device: torch.device) -> BlockMask:
+def block_mask(document_ids: Tensor | None, window: int, seq: int, device: torch.device) -> BlockMask:
     def visible(row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         near = (query >= key) & (query - key < window) if window else query >= key
-        return near if documents is None else near & (documents[row, query] == documents[row, key])
+        return near if document_ids is None else near & (document_ids[row, query] == document_ids[row, key])
 
-    batch = None if documents is None else len(documents)
+    batch = None if document_ids is None else len(document_ids)
     return compiled(create_block_mask)(visible, batch, None, seq, seq, device=device)
 
 
@@ -108,12 +116,12 @@ def _window_blocks(window: int, seq: int, device: torch.device) -> BlockMask:
     return block_mask(None, window, seq, device)
 
 
-def _band(documents: Tensor | None, window: int, device: torch.device) -> Band:
-    band = Band(window)
+def _band(document_ids: Tensor | None, window: int, device: torch.device) -> WindowMask:
+    band = WindowMask(window)
     band.rest = torch.ones(band.block, window + band.block, dtype=torch.bool, device=device).tril(window).triu(1)
-    if documents is not None:
-        band.start = _same(documents[:, :window], documents[:, :window]).tril()
-        band.rest = band.rest & _same(band.queries(documents), band.keys(documents))
+    if document_ids is not None:
+        band.start = _same(document_ids[:, :window], document_ids[:, :window]).tril()
+        band.rest = band.rest & _same(band.queries(document_ids), band.keys(document_ids))
     return band
 
 

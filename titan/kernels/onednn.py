@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from titan.torch_private import onednn_linear
 
@@ -18,7 +18,10 @@ def available() -> bool:
 
 
 def beats_blas() -> bool:
-    """A rule and not a timing, so that a machine always rounds the same way and a resumed run repeats exactly."""
+    """Whether oneDNN is the faster library here.
+
+    This is a rule and not a timing, so that a machine always rounds the same way and a resumed run repeats exactly.
+    """
     info = Path("/proc/cpuinfo")
     amd = info.exists() and "AuthenticAMD" in info.read_text()
     return (
@@ -31,7 +34,7 @@ def beats_blas() -> bool:
 
 @torch.library.custom_op("titan::onednn_mm", mutates_args=(), device_types="cpu")
 def mm(a: Tensor, b: Tensor) -> Tensor:
-    # oneDNN's fast kernels take `b` by rows or by columns, but not with gaps.
+    # oneDNN's fast kernels need `b` dense, in row-major or column-major order.
     weight = b.T if b.is_contiguous() else b.T.contiguous()
     return onednn_linear(a, weight, None, "none", [], "")
 
@@ -48,8 +51,3 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 mm.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))
 mm.register_autograd(_backward, setup_context=_save_inputs)
-
-
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return mm(input, self.weight.T)

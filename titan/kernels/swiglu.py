@@ -1,4 +1,4 @@
-"""The work on the experts' rows between their matmuls. Compiled, each function is one pass over its tensors."""
+"""The elementwise kernels between the MoE experts' matmuls. When compiled, each is one pass over its tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from titan import torch_private
 
-# Inductor otherwise unrolls only sums of fewer than 8 terms, and makes a narrow reduction of a token's 8 rows.
+# By default inductor unrolls only sums of fewer than 8 terms, so top-8 routing would get a slow, narrow reduction.
 INDUCTOR_OPTIONS = {"unroll_reductions_threshold": 17}
 
 
@@ -35,30 +35,30 @@ def _sum_rows(rows: Tensor, places: Tensor, start: Tensor | None) -> Tensor:
 
 
 class RowKernels:
-    """With `varies`, one compiled kernel serves any number of rows."""
+    """Runs those kernels, compiled or not. With `dynamic`, one compiled kernel serves any number of rows."""
 
     def __init__(self, compiler: Callable[[Any], Any] | None = None) -> None:
         self._compiled = {one: compiler(one) for one in (_activate, _differentiate, _sum_rows)} if compiler else {}
 
-    def activate(self, gates: Tensor, scores: Tensor, varies: bool) -> Tensor:
-        """[rows, 2 x width], each gate before its up projection, and [rows] -> the scored SwiGLU, [rows, width]."""
-        return self._run(_activate, varies, gates, scores)
+    def activate(self, gates: Tensor, scores: Tensor, dynamic: bool) -> Tensor:
+        """Returns SwiGLU times the scores. `gates` is [rows, 2 * width]: the gate, then the up projection."""
+        return self._run(_activate, dynamic, gates, scores)
 
     def differentiate(
-        self, gates: Tensor, scores: Tensor, grad: Tensor, out: tuple[Tensor, Tensor, Tensor], varies: bool
+        self, gates: Tensor, scores: Tensor, grad: Tensor, out: tuple[Tensor, Tensor, Tensor], dynamic: bool
     ) -> None:
-        """From the gradient of `activate`'s result, writes that result again and the gradients of its two inputs."""
-        self._run(_differentiate, varies, gates, scores, grad, *out)
+        """The backward pass of `activate`. It writes the recomputed result and both inputs' gradients to `out`."""
+        self._run(_differentiate, dynamic, gates, scores, grad, *out)
 
     def sum_rows(self, rows: Tensor, places: Tensor, start: Tensor | None) -> Tensor:
-        """For each token, `start` plus its rows, which lie at `places`: [tokens, active]."""
+        """Returns `start` plus the sum of each token's rows, whose indices are `places` [tokens, active]."""
         return self._run(_sum_rows, False, rows, places, start)
 
-    def _run(self, function: Callable[..., Any], varies: bool, rows: Tensor, *others: Tensor | None) -> Any:
+    def _run(self, function: Callable[..., Any], dynamic: bool, rows: Tensor, *others: Tensor | None) -> Any:
         if not self._compiled or len(rows) < 2:  # sizes of 0 and 1 would each get a graph of their own
             return function(rows, *others)
-        # Detached, a slice does not bring the size of the tensor that it is cut from into the graph.
+        # Detach slices, or the compiled graph would be specialized to the size of the tensor that they come from.
         tensors = [one if one is None else one.detach() for one in (rows, *others)]
-        for tensor in tensors if varies else ():
+        for tensor in tensors if dynamic else ():
             torch_private.mark_dynamic(tensor, 0)
         return self._compiled[function](*tensors)

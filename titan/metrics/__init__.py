@@ -1,1 +1,1 @@
-"""The training clock, memory, sinks, profiler and environment."""
+"""Measures a training run: throughput, MFU, memory, goodput, stragglers and profiles, and logs the results."""

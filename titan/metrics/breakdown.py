@@ -1,4 +1,7 @@
-"""Where a profiled step's time went. The parts add up to the step."""
+"""Splits a profiled step's time into parts such as matmul, attention and communication.
+
+The parts add up to the step.
+"""
 
 import re
 from collections.abc import Iterable
@@ -8,9 +11,9 @@ from torch.autograd import DeviceType
 
 STEP_LABEL = "titan::step"
 PARTS = ("matmul", "attention", "loss", "other", "optimizer", "communication", "data", "idle")
-ALL_TO_ALL = "all_to_all"  # of expert parallelism: a part only of the steps that have it
+ALL_TO_ALL = "all_to_all"  # of expert parallelism; only steps that have it get this part
 
-# An operator takes the first part that it, or anything that called it, matches.
+# An operator belongs to the first part whose pattern matches it or one of its callers.
 _PATTERNS = {
     "optimizer": r"titan::optimizer",
     "data": r"titan::data",
@@ -31,7 +34,7 @@ def _part(event: Any) -> str:
 
 
 def _covered(events: Iterable[Any]) -> float:
-    """The time in which at least one of the events ran."""
+    """Returns the time in which at least one of the events ran."""
     total, reached = 0.0, float("-inf")
     for start, end in sorted((event.time_range.start, event.time_range.end) for event in events):
         total += max(0.0, end - max(start, reached))
@@ -40,14 +43,15 @@ def _covered(events: Iterable[Any]) -> float:
 
 
 def step_breakdown(events: Any, on_gpu: bool) -> dict[str, float] | None:
-    """Seconds by part, from a trace with one `STEP_LABEL` range. None if the profiler was blind to the GPU."""
+    """Returns seconds by part, from a trace with one `STEP_LABEL` range, or None if it recorded no GPU activity."""
     if on_gpu and not any(event.device_type == DeviceType.CUDA for event in events):
         return None
     step = next(event for event in events if event.name == STEP_LABEL and event.device_type == DeviceType.CPU)
     events = [event for event in events if event.time_range.end >= step.time_range.start]  # not the steps before it
     on_host = [event for event in events if event.device_type == DeviceType.CPU]
-    exchanges = any(re.match(_PATTERNS[ALL_TO_ALL], event.name) for event in on_host)
-    microseconds = dict.fromkeys([*PARTS, *[ALL_TO_ALL] * exchanges], 0.0)
+    microseconds = dict.fromkeys(PARTS, 0.0)
+    if any(re.match(_PATTERNS[ALL_TO_ALL], event.name) for event in on_host):
+        microseconds[ALL_TO_ALL] = 0.0
     if on_gpu:
         _add_kernels(microseconds, events, on_host, step)
     else:
@@ -62,19 +66,19 @@ def _add_kernels(microseconds: dict[str, float], events: Any, on_host: list[Any]
     computing = [kernel for kernel in kernels if "nccl" not in kernel.name.lower()]
     names = {kernel.name for kernel in computing}
     for event in on_host:
-        # Kernels are attached by id, and the driver's own events, such as a full queue, reuse the operators' ids.
+        # Kernels are attached by id, and the driver's own events, such as a full queue, reuse the ids of operators.
         is_operator = re.search(r"::|triton|CompiledFxGraph", event.name)
         if event.kernels and is_operator and (part := _part(event)) not in ("other", "communication"):
             microseconds[part] += sum(kernel.duration for kernel in event.kernels if kernel.name in names)
     busy, compute = _covered(kernels), _covered(computing)
     microseconds["other"] = max(0.0, compute - sum(microseconds.values()))  # streams may overlap
-    microseconds["communication"] = busy - compute  # only what no computation hides
+    microseconds["communication"] = busy - compute  # only the exposed part, which no computation overlaps
     if ALL_TO_ALL in microseconds:
         sending = {kernel.name for kernel in kernels} - names
         calls = (event for event in on_host if re.search(r"::|nccl:|record_param_comms", event.name))
         own = [kernel for event in calls if event.kernels and _part(event) == ALL_TO_ALL for kernel in event.kernels]
         own = [kernel for kernel in own if kernel.name in sending]
-        # What no computation hides of the kernels with these names. A pipeline's sends may have the same ones.
+        # The exposed time of kernels with these names is an upper bound: a pipeline's sends may have the same names.
         exchanging = {kernel.name for kernel in own}
         alone = _covered([*computing, *(kernel for kernel in kernels if kernel.name in exchanging)]) - compute
         exposed = min(alone, sum(kernel.duration for kernel in own))

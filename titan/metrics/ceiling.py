@@ -1,4 +1,4 @@
-"""What MFU is a share of: the user's figure, the datasheet's, or a measured matmul rate."""
+"""The peak FLOP/s that MFU is computed against: the user's figure, the datasheet's, or a measured matmul rate."""
 
 import threading
 import time
@@ -13,7 +13,7 @@ from titan.metrics.cores import CoreSeconds, computing_threads
 from titan.spec.hardware import find_device
 from titan.torch_private import onednn_linear
 
-_DISTURBED_SHARE, _DISTURBED_S = 0.2, 0.01  # of a measurement, spent waiting for a core
+_DISTURBED_SHARE, _DISTURBED_S = 0.2, 0.01  # a measurement with more run-queue delay than both is disturbed
 _TRIES = 3
 
 
@@ -22,11 +22,11 @@ class Peak:
     flops_per_s: float
     source: str  # "user", "table" or "measured"
     float8_flops_per_s: float | None = None
-    disturbed: bool = False  # measured while other work took its cores, so it may be far too low for an MFU
+    disturbed: bool = False  # measured while other work used the cores, so it may be far too low
 
 
 def matmul_seconds(device: torch.device, dtype: torch.dtype, size: int, repeats: int, onednn: bool = False) -> float:
-    """The best time of a product of two random square matrices. Zeros would run faster than real data."""
+    """Returns the best time to multiply two random square matrices. Zeros would run faster than real data."""
     a = torch.randn(size, size, generator=torch.Generator(device), device=device).to(dtype)
     queued = 8 if device.type == "cuda" else 1  # hides the launch of each kernel
     best = float("inf")
@@ -49,7 +49,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate over growing sizes, up to one that takes a noticeable time, and over the libraries at hand."""
+    """Returns the best rate of any available library, over growing sizes up to one that takes 5 ms."""
     has_onednn = device.type == "cpu" and dtype == torch.float32 and onednn_linear is not None
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
@@ -65,7 +65,7 @@ def measured_peak(device: torch.device, dtype: torch.dtype) -> Peak:
         return Peak(matmul_flops_per_s(device, dtype), "measured")
     threads, best = torch.get_num_threads(), 0.0
     torch.mm(torch.ones(256, 256), torch.ones(256, 256))  # starts OpenMP's threads
-    # One thread finds quiet moments by itself. Several wait for each other, and can be a hundred times slower.
+    # One thread always finds a quiet moment. Several wait for each other, and can be a hundred times slower.
     for _ in range(_TRIES if threads > 1 else 1):
         with closing(
             CoreSeconds({threading.get_native_id(), *(computing_threads() if threads > 1 else ())})
@@ -80,10 +80,9 @@ def measured_peak(device: torch.device, dtype: torch.dtype) -> Peak:
 def find_peak(
     device: torch.device, dtype: torch.dtype, user_tflops: float | None, gather: Callable[[Any], list[Any]]
 ) -> Peak:
-    # The table holds tensor-core peaks, which say nothing of a float32 run.
-    known = (
-        find_device(torch.cuda.get_device_name(device)) if device.type == "cuda" and dtype == torch.bfloat16 else None
-    )
+    known = None
+    if device.type == "cuda" and dtype == torch.bfloat16:  # the table's tensor-core peaks do not apply to float32
+        known = find_device(torch.cuda.get_device_name(device))
     if user_tflops is not None:
         peak = Peak(user_tflops * 1e12, "user")
     elif known is not None:

@@ -1,17 +1,17 @@
-"""The lines that a person reads while a job runs, and at its end."""
+"""The lines that a training job prints while it runs, and its summary at the end."""
 
 import errno
 import os
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from titan.metrics.sinks import Sink
-from titan.spec.disks import WriteError
+from titan.spec.errors import WriteError
 from titan.spec.hardware import GIB
+from titan.spec.record_fields import GoodputFigures, Summary, ValidationFigures, WindowRow
 from titan.spec.spike import Spike
 from titan.spec.stand_in import NOTICE
 
@@ -24,9 +24,9 @@ _PEAK_NAMES = {
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """rich would end the process here, before the job could save."""
+        """Raises an error. By default rich would exit here, before the job could save a checkpoint."""
         with suppress(SystemExit):
-            super().on_broken_pipe()  # which sends all further output nowhere
+            super().on_broken_pipe()  # redirects all further output to /dev/null
         raise WriteError(errno.EPIPE, os.strerror(errno.EPIPE), "standard output")
 
 
@@ -35,32 +35,29 @@ class ConsoleSink(Sink):
         self._total = total_steps
         self._console = _Console(soft_wrap=True, color_system="auto" if color else None)
 
-    def write(self, row: dict[str, Any]) -> None:
-        left = timedelta(seconds=round((self._total - row["step"]) * row["step_time_s"]))
-        float8 = f" (of float8 {row['mfu_float8']:.1%})" if "mfu_float8" in row else ""
-        parts = [
-            (self._step(row["step"]), "bold"),
-            (f"loss {row['loss']:7.4f}", "green"),
-            *([(f"busiest expert {row['expert_load_max']:.2f}x", "")] if "expert_load_max" in row else []),
-            (f"grad norm {row['grad_norm']:6.3f}", ""),
-            (f"{row['tokens_per_s_per_device']:>7,.0f} tok/s/device", "blue"),
-            *(
-                [(f"({row['trained_tokens_per_s_per_device']:,.0f} trained/s, {row['padding']:.1%} padding)", "blue")]
-                if "padding" in row
-                else []
-            ),
-            *([(f"MFU {row['mfu']:5.1%}{float8}", "magenta")] if "mfu" in row else []),
-            (f"memory {row['peak_memory_bytes'] / GIB:.2f} GiB", "yellow"),
-            (f"{left} left" if row["steady"] else "(not timed)", "dim"),
-        ]
-        self._console.print(Text("  ").join(Text(text, style) for text, style in parts))
+    def write(self, row: WindowRow) -> None:
+        parts = [Text(self._step(row["step"]), "bold"), Text(f"loss {row['loss']:7.4f}", "green")]
+        if "expert_load_max" in row:
+            parts.append(Text(f"busiest expert {row['expert_load_max']:.2f}x"))
+        parts.append(Text(f"grad norm {row['grad_norm']:6.3f}"))
+        parts.append(Text(f"{row['tokens_per_s_per_device']:>7,.0f} tok/s/device", "blue"))
+        if "padding" in row:
+            trained = row["trained_tokens_per_s_per_device"]
+            parts.append(Text(f"({trained:,.0f} trained/s, {row['padding']:.1%} padding)", "blue"))
+        if "mfu" in row:
+            float8 = f" (of float8 {row['mfu_float8']:.1%})" if "mfu_float8" in row else ""
+            parts.append(Text(f"MFU {row['mfu']:5.1%}{float8}", "magenta"))
+        parts.append(Text(f"memory {row['peak_memory_bytes'] / GIB:.2f} GiB", "yellow"))
+        left = timedelta(seconds=round((self._total - row["step"]) * (row["step_time_s"] or 0)))
+        parts.append(Text(f"{left} left" if row["steady"] else "(warm-up)", "dim"))
+        self._console.print(Text("  ").join(parts))
         if "validation_loss" in row:
             self._write_validation(row["step"], row)
 
-    def write_start(self, figures: dict[str, Any]) -> None:
+    def write_start(self, figures: ValidationFigures) -> None:
         self._write_validation(0, figures)
 
-    def _write_validation(self, step: int, figures: dict[str, Any]) -> None:
+    def _write_validation(self, step: int, figures: ValidationFigures) -> None:
         self._console.print(Text(f"{self._step(step)}  {validation_line(figures)}", "cyan"))
 
     def _step(self, step: int) -> str:
@@ -73,68 +70,48 @@ class ConsoleSink(Sink):
 class StandInConsoleSink(ConsoleSink):
     """The stand-in GPU's rows have no loss and no speed."""
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: WindowRow) -> None:
         self._console.print(Text(f"{self._step(row['step'])}  memory {row['peak_memory_bytes'] / GIB:.2f} GiB"))
 
 
-def stand_in_lines(summary: dict[str, Any]) -> list[str]:
-    if not summary.get("steps"):
-        return []
-    return [f"peak memory {summary['peak_memory_bytes'] / GIB:.2f} GiB on rank {summary['peak_memory_rank']}; {NOTICE}"]
+def stand_in_lines(summary: Summary) -> list[str]:
+    return [f"{_peak_memory(summary)}; {NOTICE}"] if summary.get("steps") else []
 
 
-def validation_line(figures: dict[str, Any]) -> str:
+def validation_line(figures: ValidationFigures) -> str:
     line = f"validation loss {figures['validation_loss']:.4f}  perplexity {figures['validation_perplexity']:,.2f}"
     bits = figures.get("validation_bits_per_byte")
-    return line if bits is None else f"{line}  {bits:.4f} bits a byte"
+    return line if bits is None else f"{line}  {bits:.4f} bits per byte"
 
 
-def _mfu_line(summary: dict[str, Any]) -> str:
-    if summary.get("peak_disturbed"):
-        return (
-            "no MFU: the measured matmul ceiling was disturbed by other work on the same cores; "
-            "measure on an idle host, or set metrics.peak_tflops"
-        )
-    return (
-        f"MFU {summary['mfu']:.1%} (causal {summary['mfu_causal']:.1%}) of {_PEAK_NAMES[summary['peak_source']]}, "
-        f"{summary['peak_flops'] / 1e12:,.4g} TFLOP/s"
-    )
-
-
-def summary_lines(summary: dict[str, Any]) -> list[str]:
+def summary_lines(summary: Summary) -> list[str]:
     if not summary.get("steps"):
         return []
-    lines = [
-        f"final loss {summary['final_loss']:.4f} after {summary['tokens_seen']:,} tokens; "
-        f"peak memory {summary['peak_memory_bytes'] / GIB:.2f} GiB on rank {summary['peak_memory_rank']}"
-    ]
+    lines = [f"final loss {summary['final_loss']:.4f} after {summary['tokens_seen']:,} tokens; {_peak_memory(summary)}"]
     if not summary["steady_steps"]:
         return [*lines, "no speed is reported: every step was warm-up or profiled; run more steps"]
-    left_out = ", ".join(
-        f"{kind} {seconds:.1f} s" for kind, seconds in summary["excluded_s"].items() if seconds >= 0.05
-    )
-    lines += [
-        f"{summary['tokens_per_s_per_device']:,.0f} tokens/s/device over {summary['steady_steps']} steady steps; "
-        f"{summary['end_to_end_tokens_per_s_per_device']:,.0f} end to end" + (f", with {left_out}" if left_out else ""),
-        _mfu_line(summary),
-    ]
+    lines += [_throughput_line(summary), _mfu_line(summary)]
     if "padding" in summary:
         lines.append(
-            f"those are real tokens, of which {summary['trained_tokens_per_s_per_device']:,.0f} a second are trained; "
-            f"padding took {summary['padding']:.1%} of the positions"
+            f"throughput leaves out padding, which took {summary['padding']:.1%} of the positions; "
+            f"{summary['trained_tokens_per_s_per_device']:,.0f} tokens/s/device are inside the loss mask"
         )
     if "mfu_float8" in summary:
         lines.append(f"MFU {summary['mfu_float8']:.1%} (causal {summary['mfu_causal_float8']:.1%}) of the float8 peak")
-    for kind, work in (("train", "training"), ("eval", "evaluation")):
-        if batches := summary.get(f"{kind}_latency_batches"):
-            median, p95 = (1e3 * summary[f"{kind}_latency_{which}_s"] for which in ("median", "p95"))
-            lines.append(f"{work} latency over {batches:,} batches: median {median:,.2f} ms, p95 {p95:,.2f} ms")
+    if batches := summary.get("train_latency_batches"):
+        lines.append(
+            _latency_line("training", batches, summary["train_latency_median_s"], summary["train_latency_p95_s"])
+        )
+    if batches := summary.get("eval_latency_batches"):
+        lines.append(
+            _latency_line("evaluation", batches, summary["eval_latency_median_s"], summary["eval_latency_p95_s"])
+        )
     if parts := summary.get("breakdown"):
         shares = ", ".join(f"{part} {seconds / sum(parts.values()):.1%}" for part, seconds in parts.items())
         floor = summary["matmul_floor_s"] / sum(parts.values())
         lines.append(f"profiled step: {shares}; at the measured ceiling the matmuls would take {floor:.1%}")
     if joules := summary.get("joules_per_token"):
-        lines.append(f"energy: {joules:.3g} J a token, GPUs only")
+        lines.append(f"energy: {joules:.3g} J per token, GPUs only")
     if goodput := summary.get("goodput"):
         lines.append(_goodput_line(goodput))
     lines += [Spike(**spike).describe() for spike in summary.get("loss_spikes", ())]
@@ -146,7 +123,36 @@ def summary_lines(summary: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _goodput_line(goodput: dict[str, Any]) -> str:
+def _peak_memory(summary: Summary) -> str:
+    return f"peak memory {(summary['peak_memory_bytes'] or 0) / GIB:.2f} GiB on rank {summary['peak_memory_rank']}"
+
+
+def _throughput_line(summary: Summary) -> str:
+    line = (
+        f"{summary['tokens_per_s_per_device']:,.0f} tokens/s/device over {summary['steady_steps']} steady steps; "
+        f"{summary['end_to_end_tokens_per_s_per_device']:,.0f} end to end"
+    )
+    excluded = [f"{kind} {seconds:.1f} s" for kind, seconds in summary["excluded_s"].items() if seconds >= 0.05]
+    return f"{line}, with {', '.join(excluded)}" if excluded else line
+
+
+def _mfu_line(summary: Summary) -> str:
+    if summary.get("peak_disturbed") or summary["peak_flops"] is None:
+        return (
+            "no MFU: the measured matmul ceiling was disturbed by other work on the same cores; "
+            "measure on an idle host, or set metrics.peak_tflops"
+        )
+    return (
+        f"MFU {summary['mfu']:.1%} (causal {summary['mfu_causal']:.1%}) of {_PEAK_NAMES[summary['peak_source']]}, "
+        f"{summary['peak_flops'] / 1e12:,.4g} TFLOP/s"
+    )
+
+
+def _latency_line(work: str, batches: int, median_s: float, p95_s: float) -> str:
+    return f"{work} latency over {batches:,} batches: median {1e3 * median_s:,.2f} ms, p95 {1e3 * p95_s:,.2f} ms"
+
+
+def _goodput_line(goodput: GoodputFigures) -> str:
     causes = sorted(goodput["lost_s"].items(), key=lambda item: -item[1])
     lost = ", ".join(f"{cause} {seconds:,.1f} s" for cause, seconds in causes if seconds >= 0.05)
     return f"goodput {goodput['fraction']:.1%} of {goodput['total_s']:,.1f} s" + (f"; lost to {lost}" if lost else "")

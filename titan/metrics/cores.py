@@ -1,4 +1,4 @@
-"""How long threads ran, and how long they were ready to and had no core, from Linux's scheduler."""
+"""Reads from Linux's scheduler how long threads ran, and how long they waited for a core (run-queue delay)."""
 
 import os
 import threading
@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 RUNNING, WAITING = 0, 1
-_MOST_CROWDING = 3  # a thread's wait for a core while it is at work, over that work
+_MAX_DELAY_RATIO = 3  # the most run-queue delay that counts for a thread, as a multiple of its running time
 _TASKS = Path("/proc/self/task")
 
 
 class CoreSeconds:
-    """Seconds since it was made. They stay zero where the kernel does not count them: see `counted`."""
+    """Counts some threads' running time or run-queue delay since it was made. It stays zero unless `counted()`."""
 
     def __init__(self, threads: set[int], column: int = WAITING) -> None:
         self._column = column
@@ -34,6 +34,7 @@ class CoreSeconds:
 
 
 def counted() -> bool:
+    """Whether this kernel keeps scheduler statistics."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_text().split()[2]) > 0
     except OSError:
@@ -41,12 +42,14 @@ def counted() -> bool:
 
 
 def python_threads() -> set[int]:
-    """The others. They hold up the calling thread when they have the interpreter lock, or its next batch."""
+    """Returns the other Python threads. They can delay the calling thread by holding the GIL, or its next batch."""
     return {thread.native_id for thread in threading.enumerate() if thread.native_id} - {threading.get_native_id()}
 
 
 def computing_threads() -> set[int]:
-    """Those that share the calling thread's work: autograd's, and OpenMP's, which bear the caller's name."""
+    """Returns the threads that share the calling thread's work: autograd's, and OpenMP's, which have the
+    caller's name.
+    """
     own, names = threading.get_native_id(), {}
     for task in _TASKS.glob("*"):
         with suppress(OSError):
@@ -55,8 +58,8 @@ def computing_threads() -> set[int]:
     return native - python_threads() - {own}
 
 
-class Doubt:
-    """How much of the calling thread's time its helpers' waits for a core can explain."""
+class RunQueueDelay:
+    """Measures how much of the calling thread's time could be due to other threads waiting for a core."""
 
     def __init__(self, computing: set[int]) -> None:
         python = python_threads()
@@ -66,8 +69,8 @@ class Doubt:
     def take_s(self) -> float:
         before, self._last = self._last, [counter.seconds() for counter in self._counters]
         computing, python, python_running = (now - then for now, then in zip(self._last, before, strict=True))
-        # Most waits of a thread that hardly runs come as it wakes, when it holds nothing.
-        return computing + min(python, _MOST_CROWDING * python_running)
+        # A thread that hardly runs mostly waits just after waking, when it holds nothing that others need.
+        return computing + min(python, _MAX_DELAY_RATIO * python_running)
 
     def close(self) -> None:
         for counter in self._counters:

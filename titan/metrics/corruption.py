@@ -1,7 +1,7 @@
-"""Finds silent corruption: every rank repeats the same work, and the bits must agree.
+"""Detects silent data corruption (SDC): every rank repeats the same computations, and the bits must agree.
 
-A result is compared with the rank's own repeats, with the other ranks', and where it can be with a known answer, which
-names the culprit even among two ranks.
+A result is compared with the rank's own repeats and with the other ranks' results. Where possible it is also compared
+with a known answer, which identifies the faulty rank even among two.
 """
 
 import socket
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from titan.metrics.environment import device_name
 from titan.runtime.world import World
+from titan.spec.record_fields import MismatchFigures
 
 _NO_MAJORITY = "differs from another rank's, and no majority says which is right"
 
@@ -31,9 +32,12 @@ class Mismatch:
     def __str__(self) -> str:
         return f"the {self.work} of rank {self.rank} on {self.host} {self.how}"
 
+    def figures(self) -> MismatchFigures:
+        return {"rank": self.rank, "host": self.host, "work": self.work, "how": self.how}
+
 
 class Work:
-    """Counts wrong results on the device, so repeating it never makes the host wait."""
+    """One computation to repeat. It counts wrong results on the device, so a repeat never makes the host wait."""
 
     def __init__(self, name: str, compute: Callable[[], Tensor], answer: Tensor | None = None) -> None:
         self.name, self._compute, self._has_answer = name, compute, answer is not None
@@ -46,7 +50,7 @@ class Work:
         self.repeats += 1
 
     def outcome(self) -> tuple[str, str | None]:
-        """What went wrong here, or else a digest for the ranks to vote on."""
+        """Returns what went wrong on this rank, or else a digest of the result for the ranks to vote on."""
         if wrong := int(self._wrong):
             what = "the known answer" if self._has_answer else "its own first result"
             return f"differed from {what} in {wrong:,} of {self.repeats:,} repeats", None
@@ -58,10 +62,10 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def make_works(world: World, dtype: torch.dtype, seed: int, size: int) -> list[Work]:
-    """The first is a product of two `size` x `size` matrices."""
+    """Returns the computations to check. The first is a product of two `size` x `size` matrices."""
     generator = torch.Generator(world.device).manual_seed(seed)
     a, b = (torch.randn(size, size, generator=generator, device=world.device).to(dtype) for _ in range(2))
-    # A product with a permutation only moves these values. None is zero, and TF32 holds them all.
+    # Multiplying by a permutation matrix only moves these values: none is zero, and all are exact in TF32.
     exact = torch.where(a == 0, 1, a).bfloat16().to(dtype)
     order = torch.randperm(size, generator=generator, device=world.device)
     permutation = torch.eye(size, dtype=dtype, device=world.device)[:, order]
@@ -85,13 +89,13 @@ def make_works(world: World, dtype: torch.dtype, seed: int, size: int) -> list[W
 
 
 def find_mismatches(world: World, works: Sequence[Work]) -> list[Mismatch]:
-    # Other chips, and on a CPU other thread counts, may rightly round differently.
+    # Different chips, and on a CPU different thread counts, may correctly round differently.
     chip = (device_name(world.device), torch.get_num_threads() if world.device.type == "cpu" else 0)
     return vote(world.gather((socket.gethostname(), chip, {work.name: work.outcome() for work in works})))
 
 
 def vote(ranks: Sequence[tuple[str, Any, dict[str, tuple[str, str | None]]]]) -> list[Mismatch]:
-    """From each rank's host, kind of chip and outcomes."""
+    """Finds the faulty ranks, given each rank's host, kind of chip and outcomes."""
     found = []
     ballots: dict[tuple[str, Any], dict[int, str]] = defaultdict(dict)
     for rank, (host, chip, outcomes) in enumerate(ranks):
@@ -112,7 +116,7 @@ def vote(ranks: Sequence[tuple[str, Any, dict[str, tuple[str, str | None]]]]) ->
 
 
 def check_bits(world: World, dtype: torch.dtype, seed: int, repeats: int = 3) -> list[Mismatch]:
-    """Every rank calls it, and gets the same result. It leaves the global random state alone."""
+    """Runs the whole check. Every rank must call it, and gets the same result. The global random state is unchanged."""
     works = make_works(world, dtype, seed, 2048 if world.device.type == "cuda" else 256)
     for _ in range(repeats):
         for work in works:

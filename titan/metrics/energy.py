@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from titan.metrics.telemetry import NoTelemetry, Telemetry
+from titan.spec.record_fields import Summary
 
 
 class Energy:
-    """One card's. A reading takes the driver a while, so there is one only where steady steps begin or end."""
+    """Measures one GPU's energy. A reading is slow, so it is taken only where steady steps begin or end."""
 
     def __init__(self, open_card: Callable[[], Telemetry]) -> None:
         self._joules, self._problem = 0.0, None
@@ -32,11 +33,11 @@ class Energy:
                 self._problem = str(error)
         return 0.0
 
-    def summary(self, tokens: int, gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
-        """Every rank calls it, with the tokens of all ranks' steady steps."""
-        problem = self._problem or (
-            None if self._joules > 0 else "the energy counter did not move; run more steady steps"
-        )
+    def summary(self, tokens: int, gather: Callable[[Any], list[Any]]) -> Summary:
+        """Every rank must call it. `tokens` are those of all ranks' steady steps."""
+        problem = self._problem
+        if problem is None and self._joules <= 0:
+            problem = "the energy counter did not move; run more steady steps"
         ranks = gather((self._joules, problem))
         if failed := [(rank, problem) for rank, (_, problem) in enumerate(ranks) if problem]:
             rank, problem = failed[0]
@@ -44,5 +45,5 @@ class Energy:
         return {"joules_per_token": sum(joules for joules, _ in ranks) / tokens, "energy_missing": None}
 
 
-def without_energy(reason: str) -> dict[str, Any]:
+def without_energy(reason: str) -> Summary:
     return {"joules_per_token": None, "energy_missing": reason}

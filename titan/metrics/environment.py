@@ -1,16 +1,16 @@
-"""The machine and the software of a run."""
+"""Describes the machine and the software of a run, for its record."""
 
-import importlib.metadata
 import platform
-import subprocess
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from titan import __version__
+from titan.metrics.host import cpu_name, git_commit, git_is_dirty, package_version, query_gpu, tuning_variables
 from titan.runtime import torchrun
-from titan.spec.host import cpu_name, tuning_variables
+
+_CHECKOUT = Path(__file__).parents[2]
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
@@ -24,44 +24,19 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "cuda": torch.version.cuda if cuda else None,
         "cudnn": torch.backends.cudnn.version() if cuda else None,
         "nccl": ".".join(map(str, torch.cuda.nccl.version())) if cuda else None,
-        "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader") if cuda else None,
-        "triton": _version("triton") if cuda else None,
-        "torchao": _version("torchao"),
+        "driver": query_gpu("driver_version") if cuda else None,
+        "triton": package_version("triton") if cuda else None,
+        "torchao": package_version("torchao"),
         "device_name": device_name(device),
         "cpu": cpu_name(),
         "threads": torch.get_num_threads(),
         "world_size": world_size,
         "nodes": torchrun.place().nodes,
-        **_git_state(),
+        "git_commit": git_commit(_CHECKOUT),
+        "git_dirty": git_is_dirty(_CHECKOUT),
         "variables": tuning_variables(),
     }
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _output(*command: str) -> str | None:
-    """The command's first line, or None if it cannot run."""
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout.split("\n")[0]
-    except (OSError, subprocess.SubprocessError):
-        return None
-
-
-def _git_state() -> dict[str, Any]:
-    root = Path(__file__).parents[2]
-    if not (root / ".git").exists():  # an installed copy may lie inside someone else's repository
-        return {"git_commit": None, "git_dirty": None}
-    git = ("git", "--no-optional-locks", "-C", str(root))
-    return {
-        "git_commit": _output(*git, "rev-parse", "HEAD"),
-        "git_dirty": bool(_output(*git, "status", "--porcelain", "-uno")),
-    }

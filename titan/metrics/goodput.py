@@ -1,4 +1,4 @@
-"""A launch's whole time, split into the steps that moved the job on and the causes that cost the rest."""
+"""Goodput: splits a launch's wall time into productive steps and the causes that lost the rest."""
 
 import os
 import time
@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from titan.metrics.meter import PROFILED, STEADY, WARMUP
+from titan.spec.record_fields import GoodputFigures
 
 CAUSES = (
     *("startup", "restore", WARMUP, "data", "straggler", "checkpoint", "validation", PROFILED),
@@ -19,7 +19,7 @@ _launches = count()
 
 
 def launch_began() -> float:
-    """On `time.perf_counter`. A process's first launch began with the process, since imports take seconds."""
+    """Returns the launch's start on `time.perf_counter`. For a process's first launch it includes the slow imports."""
     stat, now = Path("/proc/self/stat"), time.perf_counter()
     if next(_launches) or not stat.exists():
         return now
@@ -28,13 +28,13 @@ def launch_began() -> float:
 
 
 class Goodput:
-    """One rank's account. The ranks move together, so any one's is the job's."""
+    """One rank's accounting. The ranks move in step, so it is also the whole job's."""
 
     def __init__(self, began: float) -> None:
         self._began = began
         self._before_s: dict[str, float] = defaultdict(float)
-        self.restored = False  # if not, looking for something to restore was part of start-up
-        self.steps_to_redo = 0  # how far beyond the checkpoint an earlier launch got
+        self.restored = False  # if not, the search for a checkpoint counts as start-up
+        self.steps_to_redo = 0  # how many steps past the checkpoint an earlier launch had got
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -48,8 +48,8 @@ class Goodput:
 
     def summary(
         self, seconds: Mapping[str, float], steps: Mapping[str, int], waits_s: Mapping[str, float]
-    ) -> dict[str, Any]:
-        """Up to now."""
+    ) -> GoodputFigures:
+        """Returns the figures up to now."""
         return account(
             time.perf_counter() - self._began, {**self._before_s, **seconds}, steps, waits_s, self.steps_to_redo
         )
@@ -57,15 +57,15 @@ class Goodput:
 
 def account(
     total_s: float, seconds: Mapping[str, float], steps: Mapping[str, int], waits_s: Mapping[str, float], redo: int
-) -> dict[str, Any]:
-    """`seconds` and `steps` are by kind, and `waits_s` is what the steady steps lost, by cause."""
+) -> GoodputFigures:
+    """`seconds` and `steps` are by kind of work. `waits_s` is the time that the steady steps lost, by cause."""
     lost = dict.fromkeys(CAUSES, 0.0) | dict(seconds)
     productive = lost.pop(STEADY, 0.0)
     for cause, waited in waits_s.items():
         lost[cause] = min(waited, productive)
         productive -= lost[cause]
     step_s = productive / max(steps.get(STEADY, 0), 1)
-    for kind in (WARMUP, PROFILED):  # these steps train too, so only their excess is lost
+    for kind in (WARMUP, PROFILED):  # these steps train too, so only their extra time is lost
         useful = min(lost[kind], step_s * steps.get(kind, 0))
         lost[kind], productive = lost[kind] - useful, productive + useful
     lost["redone"] = productive * min(redo / max(sum(steps.values()), 1), 1)

@@ -1,4 +1,4 @@
-"""Peak memory: the allocator's on a GPU, the resident size on CPU."""
+"""Measures peak memory: what the allocator has reserved on a GPU, and the resident size on CPU."""
 
 import logging
 import re
@@ -25,7 +25,7 @@ class Memory:
 
 
 def forget_peak(device: torch.device) -> None:
-    """At the start of a run, so that it is not charged with what the process did before."""
+    """Resets the peak at the start of a run, so that it does not include what the process did before."""
     global _has_run
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -41,7 +41,7 @@ def forget_peak(device: torch.device) -> None:
 
 
 def take_peak(device: torch.device) -> Memory:
-    """On a GPU, the peak since the last call; on CPU, since `forget_peak`."""
+    """Returns the peak memory: on a GPU since the last call, and on CPU since `forget_peak`."""
     if device.type != "cuda":
         return Memory(_peak_resident_bytes(), psutil.virtual_memory().total)
     stats = torch.cuda.memory_stats(device)
@@ -53,15 +53,6 @@ def take_peak(device: torch.device) -> Memory:
         stats["num_alloc_retries"],
         stats["num_ooms"],
     )
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also when a pipeline stage or the compiler has wrapped the error in its own."""
-    if error is None:
-        return False
-    phrases = ("can't allocate memory", "out of memory")
-    plain = isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
-    return plain or is_out_of_memory(error.__cause__)
 
 
 def _peak_resident_bytes() -> int:

@@ -1,5 +1,7 @@
-"""The only training clock. It waits for the device when a window ends or the kind of work changes, and after
-every batch only if it is to time each.
+"""`Meter`: the only clock of a training run.
+
+It synchronizes with the device only when a log window ends or the kind of work changes. With `metrics.enable_latency`
+it also does after every batch.
 """
 
 import time
@@ -13,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from titan.batch import TokenCounts
 from titan.metrics.energy import Energy
 from titan.metrics.memory import Memory
-from titan.metrics.own_time import DATA, EXCUSED, OwnTime
+from titan.metrics.own_time import DATA, NOT_OWN, OwnTime
 
 STEADY, WARMUP, PROFILED = "steady", "warmup", "profiled"
 T = TypeVar("T")
@@ -23,45 +26,47 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RankWindow:
-    """What one rank saw in one window."""
+    """What one rank measured in one log window."""
 
-    seconds: dict[str, float]  # by kind of step or side work
+    seconds: dict[str, float]  # by kind of step, or of other work such as a checkpoint
     data_s: float
-    own_time: np.ndarray | None  # the stretches of all steady steps so far
+    own_time: np.ndarray | None  # `OwnTime.intervals` of all steady steps so far
     loss_total: float
     tokens: float
     attention_span: float
     memory: Memory
     latencies_s: dict[str, list[float]] = field(default_factory=dict)  # of each "train" and "eval" batch
-    routing: np.ndarray | None = None  # [layers, the balance loss summed over rows, and each expert's rows]
+    routing: np.ndarray | None = None  # see `RoutingStatistics.take`
 
 
-class Fill(NamedTuple):
-    """The tokens of some steps of conversations, on all ranks."""
+class TokenTotals(NamedTuple):
+    """The tokens of some steps with padding or a loss mask, over all ranks."""
 
     steps: int = 0
-    real: int = 0
-    trained: int = 0
+    non_padding_tokens: int = 0
+    loss_tokens: int = 0
 
-    def plus(self, other: "Fill") -> "Fill":
-        return Fill(*map(sum, zip(self, other, strict=True)))
+    def plus(self, other: "TokenTotals") -> "TokenTotals":
+        return TokenTotals(*map(sum, zip(self, other, strict=True)))
 
 
 @dataclass(frozen=True)
 class Window:
+    """What all ranks measured between two log lines."""
+
     step: int
     steps: dict[str, int]  # by kind
     grad_norm: float
     lr: float
     ranks: list[RankWindow]
-    fills: dict[str, Fill] = field(default_factory=dict)  # by kind; text has none
+    token_totals: dict[str, TokenTotals] = field(default_factory=dict)  # by kind; empty for pre-training text
 
     def seconds(self, *kinds: str) -> float:
-        """The slowest rank's time in these kinds of work, or with none given in all."""
+        """Returns the slowest rank's time in these kinds of work, or in all if no kind is given."""
         return max(sum(rank.seconds.get(kind, 0.0) for kind in kinds or rank.seconds) for rank in self.ranks)
 
     def latencies_s(self, kind: str) -> list[float]:
-        """The slowest rank's time for each batch."""
+        """Returns the slowest rank's time for each batch."""
         return [max(times) for times in zip(*(rank.latencies_s.get(kind, ()) for rank in self.ranks), strict=True)]
 
     @property
@@ -70,7 +75,7 @@ class Window:
 
     @property
     def timed(self) -> list[str]:
-        """The steady steps, if the window has any."""
+        """The kinds of step that the window's speed is computed from: only the steady ones, if it has any."""
         return [STEADY] if STEADY in self.steps else list(self.steps)
 
     @property
@@ -89,7 +94,7 @@ class Meter:
         energy: Energy | None = None,
     ) -> None:
         self._own_time, self._energy = own_time, energy
-        # This rank's, by kind, over all windows and up to the last wait for the device.
+        # This rank's totals by kind, over all windows, up to the last synchronization with the device.
         self.total_s: dict[str, float] = defaultdict(float)
         self.total_steps: Counter[str] = Counter()
         self._untimed_steps = 0
@@ -104,7 +109,7 @@ class Meter:
         self._steps: dict[str, int] = defaultdict(int)
         self._statistics: list[Tensor] = []
         self._spans: list[float] = []
-        self._fills: dict[str, Fill] = defaultdict(Fill)
+        self._token_totals: dict[str, TokenTotals] = defaultdict(TokenTotals)
         self._routing: Tensor | None = None
         self._data_s = 0.0
         self._latencies_s: dict[str, list[float]] = defaultdict(list)
@@ -117,7 +122,7 @@ class Meter:
         self.total_steps[self._kind] += self._untimed_steps
         self._untimed_steps = 0
         if self._energy is not None and kind != self._kind and STEADY in (kind, self._kind):
-            with self.excused():
+            with self.not_own_time():
                 (self._energy.start if kind == STEADY else self._energy.stop)()
             now = self._clock()
         self._kind, self._since = kind, now
@@ -135,10 +140,11 @@ class Meter:
         grad_norm: Tensor,
         attention_span: float,
         routing: Tensor | None = None,
-        fill: Fill | None = None,
+        counts: TokenCounts | None = None,
     ) -> None:
-        if fill is not None:
-            self._fills[self._kind] = self._fills[self._kind].plus(fill)
+        if counts is not None:
+            step = TokenTotals(1, counts.non_padding_tokens, counts.loss_tokens)
+            self._token_totals[self._kind] = self._token_totals[self._kind].plus(step)
         if routing is not None:
             self._routing = routing if self._routing is None else self._routing + routing
         self._statistics.append(torch.stack([loss_total.double(), tokens.double(), grad_norm.double()]))
@@ -148,15 +154,15 @@ class Meter:
             self._own_time.lap(counts=self._kind == STEADY)
         self._end_batch("train", counts=self._kind == STEADY)
 
-    def excused(self) -> AbstractContextManager[None]:
-        """Time that is not this rank's own: a wait for the others, or work that they do not have."""
-        return self._spending(EXCUSED)
+    def not_own_time(self) -> AbstractContextManager[None]:
+        """Keeps time out of straggler detection: a wait for the other ranks, or work that only this rank has."""
+        return self._spending(NOT_OWN)
 
     def _spending(self, kind: int) -> AbstractContextManager[None]:
         return nullcontext() if self._own_time is None else self._own_time.spending(kind)
 
     def evaluating(self, results: Iterator[T]) -> Iterator[T]:
-        """Passes on the results of evaluation batches. A launch's first is warm-up."""
+        """Times each evaluation batch, and yields its result. The first of a launch counts as warm-up."""
         self._batch_began = self._clock()
         for result in results:
             self._end_batch("eval", counts=self._has_evaluated)
@@ -179,20 +185,22 @@ class Meter:
 
     @contextmanager
     def aside(self, kind: str) -> Iterator[None]:
-        """Work on all ranks that is no training step, such as a save."""
+        """Times work on all ranks that is not a training step, such as saving a checkpoint."""
         before = self._kind
-        with self.excused():
+        with self.not_own_time():
             self._switch(kind)
             yield
-            self._gather(None)  # or the quick ranks would wait for the slow ones inside the next step
+            self._gather(None)  # a barrier, or the fast ranks would wait for the slow ones inside the next step
             self._switch(before)
 
     def stop(self) -> None:
-        """After the last window."""
+        """Call this after the last window."""
         self._switch("other")
 
     def step_statistics(self) -> Tensor:
-        """This rank's summed loss, tokens and gradient norm, a row a step of this window. Waits for the device."""
+        """Returns this rank's summed loss, tokens and gradient norm for each step of the window. It waits for the
+        device.
+        """
         return torch.stack(self._statistics).cpu() if self._statistics else torch.zeros(0, 3, dtype=torch.float64)
 
     def close_window(self, step: int, lr: float, memory: Memory) -> Window:
@@ -200,9 +208,9 @@ class Meter:
         losses, tokens, grad_norms = torch.stack(self._statistics).T.tolist()
         span = sum(self._spans) / len(self._spans)
         seconds, latencies = dict(self._seconds), dict(self._latencies_s)
-        stretches = None if self._own_time is None else self._own_time.stretches()
+        intervals = None if self._own_time is None else self._own_time.intervals()
         routing = None if self._routing is None else self._routing.cpu().numpy()
-        own = RankWindow(seconds, self._data_s, stretches, sum(losses), sum(tokens), span, memory, latencies, routing)
-        window = Window(step, dict(self._steps), grad_norms[-1], lr, self._gather(own), dict(self._fills))
+        own = RankWindow(seconds, self._data_s, intervals, sum(losses), sum(tokens), span, memory, latencies, routing)
+        window = Window(step, dict(self._steps), grad_norms[-1], lr, self._gather(own), dict(self._token_totals))
         self._reset()
         return window

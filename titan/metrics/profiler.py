@@ -12,10 +12,9 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from titan.metrics.breakdown import STEP_LABEL, step_breakdown
 from titan.metrics.ceiling import synchronize
-from titan.metrics.extras import Extra
+from titan.metrics.optional_output import OptionalOutput
 from titan.spec.config import Profiling
-from titan.spec.disks import writing
-from titan.spec.files import write_atomically
+from titan.spec.files import write_atomically, writing
 from titan.torch_private import memory_snapshot, record_memory_history
 
 log = logging.getLogger(__name__)
@@ -24,13 +23,13 @@ log = logging.getLogger(__name__)
 class Profiler:
     def __init__(self, settings: Profiling, dump_folder: Path, device: torch.device, rank: int) -> None:
         self._settings, self._device, self._rank = settings, device, rank
-        self.traces = Extra("traces", dump_folder / settings.save_traces_folder)
-        self.snapshots = Extra("memory snapshots", dump_folder / settings.save_memory_snapshot_folder)
+        self.traces = OptionalOutput("traces", dump_folder / settings.save_traces_folder)
+        self.snapshots = OptionalOutput("memory snapshots", dump_folder / settings.save_memory_snapshot_folder)
         self.breakdown: dict[str, float] | None = None
         self._steps = range(0)
         self._trace: profile | None = None
         self._recording = False
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or every rank announces every trace
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # otherwise every rank prints a line for every trace
         if settings.enable_memory_snapshot:
             record_memory_history(max_entries=100_000)
 
@@ -39,7 +38,10 @@ class Profiler:
             record_memory_history(enabled=None)
 
     def due(self, step: int) -> bool:
-        """A window of watched steps ends at a multiple of the frequency. One that the run would cut short is none."""
+        """Whether this step is profiled.
+
+        Profiled steps end at a multiple of the frequency, if the run gets that far.
+        """
         settings, ahead = self._settings, -step % self._settings.profile_freq
         traced = settings.profiler_warmup + settings.profiler_active if settings.enable_profiling else 0
         return ahead < max(traced, settings.enable_memory_snapshot) and step + ahead in self._steps
@@ -55,7 +57,7 @@ class Profiler:
         try:
             yield
         finally:
-            if self._trace is not None:  # stopped within a window; left on, it would block the process's next profiler
+            if self._trace is not None:  # the run stopped while profiling; an open trace would block the next profiler
                 self._advance(recording=True)
                 self._stop()
 
@@ -96,14 +98,18 @@ class Profiler:
         return trace
 
     def snapshot(self, name: str) -> None:
-        """Opens at https://pytorch.org/memory_viz."""
+        """Saves a CUDA memory snapshot, which opens at https://pytorch.org/memory_viz."""
         if self._settings.enable_memory_snapshot:
             path = self.snapshots.folder / name / f"rank{self._rank}_memory_snapshot.pickle"
             self.snapshots.attempt(lambda: write_atomically(path, pickle.dumps(memory_snapshot())))
 
 
 def _export(trace: profile, path: Path) -> None:
-    """Kineto leaves a failed trace under its scratch name, and says nothing, or from torch 2.16 on gives no cause."""
+    """Writes a trace, or raises an error with the cause.
+
+    When Kineto fails, it leaves the trace under its temporary name. It raises nothing, or from torch 2.16 on an error
+    without the cause.
+    """
     scratch = path.with_name(f"{path.name}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -116,4 +122,4 @@ def _export(trace: profile, path: Path) -> None:
                     file.write(bytes(2**20))  # fails as Kineto did, but with the cause
             finally:
                 scratch.unlink(missing_ok=True)
-            raise OSError("the profiler did not finish it")
+            raise OSError("the profiler did not finish writing it")

@@ -1,4 +1,4 @@
-"""Where rows go: `metrics.jsonl`, TensorBoard and Weights & Biases."""
+"""The destinations of logged metrics: `metrics.jsonl`, TensorBoard and Weights & Biases."""
 
 import io
 import json
@@ -7,21 +7,23 @@ import os
 import socket
 import textwrap
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from titan.metrics.extras import Extra
-from titan.spec.disks import writing
+from titan.metrics.optional_output import OptionalOutput
+from titan.spec.files import writing
 from titan.spec.hardware import GIB
+from titan.spec.record_fields import ValidationFigures, WindowRow
 
 
 class Sink:
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: WindowRow) -> None:
         raise NotImplementedError
 
-    def write_start(self, figures: dict[str, Any]) -> None:
-        """Those of a validation at step 0."""
+    def write_start(self, figures: ValidationFigures) -> None:
+        """Logs the validation before the first step."""
 
     def close(self) -> None:
         pass
@@ -32,13 +34,14 @@ class JsonLinesSink(Sink):
         self._path = path
         _append(path, b"")
 
-    def write(self, row: dict[str, Any]) -> None:
-        strict = {key: value if math.isfinite(value) else None for key, value in row.items()}
+    def write(self, row: WindowRow) -> None:
+        numbers: Mapping[str, Any] = row
+        strict = {key: value if math.isfinite(value) else None for key, value in numbers.items()}
         _append(self._path, f"{json.dumps(strict)}\n".encode())
 
 
 def _append(path: Path, data: bytes) -> None:
-    """All of it or nothing, so that a full disk leaves no half of a row."""
+    """Appends all of the data or none, so that a full disk never leaves half a row."""
     with writing(path):
         size = path.stat().st_size if path.exists() else 0
         try:
@@ -79,31 +82,36 @@ _TAGS: dict[str, tuple[str, float]] = {
 }
 
 
-def _renamed(row: dict[str, Any]) -> dict[str, float]:
+def _renamed(row: Mapping[str, Any]) -> dict[str, float]:
     return {tag: row[key] * factor for tag, (key, factor) in _TAGS.items() if key in row}
 
 
-def tagged(row: dict[str, Any]) -> dict[str, float]:
+def tagged(row: WindowRow) -> dict[str, float]:
+    """Returns a row's values under their TensorBoard tags."""
     values = _renamed(row)
-    if "step_time_s" in row:  # the stand-in GPU's rows have no times
-        values["time_metrics/data_loading(%)"] = 100 * row["data_s"] / row["step_time_s"]
-    on_gpu = "active_memory_bytes" in row
-    sizes = (
-        {"reserved": "peak_memory_bytes", "active": "active_memory_bytes"}
-        if on_gpu
-        else {"resident": "peak_memory_bytes"}
-    )
-    for name, key in sizes.items():
-        values[f"memory/max_{name}(GiB)"] = row[key] / GIB
-        values[f"memory/max_{name}(%)"] = 100 * row[key] / row["memory_capacity_bytes"]
+    if step_time_s := row.get("step_time_s"):  # the stand-in GPU's rows have no times
+        values["time_metrics/data_loading(%)"] = 100 * row["data_s"] / step_time_s
+    if "active_memory_bytes" in row:  # on a GPU
+        sizes = {"reserved": row["peak_memory_bytes"], "active": row["active_memory_bytes"]}
+    else:
+        sizes = {"resident": row["peak_memory_bytes"]}
+    for name, size in sizes.items():
+        values[f"memory/max_{name}(GiB)"] = size / GIB
+        values[f"memory/max_{name}(%)"] = 100 * size / row["memory_capacity_bytes"]
     return values
 
 
 class TensorBoardSink(Sink):
-    """Not through `SummaryWriter`, whose thread dies of a full disk with a traceback and can leave its queue stuck."""
+    """Writes event files itself.
 
-    def __init__(self, output: Extra, config: dict[str, Any], first_step: int) -> None:
-        """A resumed run passes its predecessor's folder; that one's points from `first_step` on are then hidden."""
+    On a full disk, `SummaryWriter`'s thread dies with a traceback and can hang the job.
+    """
+
+    def __init__(self, output: OptionalOutput, config: dict[str, Any], first_step: int) -> None:
+        """A resumed run passes the earlier run's folder.
+
+        TensorBoard then hides that run's points from `first_step` on.
+        """
         from torch.utils.tensorboard.summary import text
 
         self._output = output
@@ -111,13 +119,13 @@ class TensorBoardSink(Sink):
         output.attempt(lambda: output.folder.mkdir(parents=True, exist_ok=True))
         self._add(file_version="brain.Event:2")
         self._add(step=first_step, session_log={"status": "START"})
-        # Indented, it is a Markdown code block, which nothing in a description can break out of.
+        # Indenting makes it a Markdown code block, so no text in the config can be rendered as markup.
         self._add(step=first_step, summary=text("config", textwrap.indent(json.dumps(config, indent=2), "    ")))
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: WindowRow) -> None:
         self._add_scalars(row["step"], tagged(row))
 
-    def write_start(self, figures: dict[str, Any]) -> None:
+    def write_start(self, figures: ValidationFigures) -> None:
         self._add_scalars(0, _renamed(figures))
 
     def _add_scalars(self, step: int, values: dict[str, float]) -> None:
@@ -134,7 +142,7 @@ class TensorBoardSink(Sink):
 class WandbSink(Sink):
     """The project, the entity and offline mode come from wandb's own `WANDB_*` variables."""
 
-    def __init__(self, output: Extra, config: dict[str, Any], run_id: str, series: str) -> None:
+    def __init__(self, output: OptionalOutput, config: dict[str, Any], run_id: str, series: str) -> None:
         import wandb
 
         def start() -> None:
@@ -143,16 +151,16 @@ class WandbSink(Sink):
         self._output = output
         output.call(start)
 
-    def write(self, row: dict[str, Any]) -> None:
+    def write(self, row: WindowRow) -> None:
         self._output.call(lambda: self._run.log(tagged(row), step=row["step"]))
 
-    def write_start(self, figures: dict[str, Any]) -> None:
+    def write_start(self, figures: ValidationFigures) -> None:
         self._output.call(lambda: self._run.log(_renamed(figures), step=0))
 
     def close(self) -> None:
         import wandb
 
         self._output.call(lambda: self._run.finish())
-        if self._output.lost:  # or wandb would try its dead service again as Python exits, with a traceback
+        if self._output.lost:  # otherwise wandb retries its dead service when Python exits, with a traceback
             with suppress(Exception):
                 wandb.teardown()

@@ -1,4 +1,4 @@
-"""Finds loss spikes in the loss of each step. No torch."""
+"""Detects loss spikes from the loss of each step. It does not import torch."""
 
 import math
 from collections import deque
@@ -8,26 +8,26 @@ from statistics import median
 from titan.spec.spike import Spike
 
 HISTORY = 50  # steps
-_ENOUGH_HISTORY = 10  # steps to tell the noise from
-_LEAST_RISE = 0.5  # nats
-_LEAST_SHARE = 0.2  # of the usual loss
+_ENOUGH_HISTORY = 10  # steps needed to estimate the noise
+_LEAST_RISE = 0.5  # in nats
+_LEAST_SHARE = 0.2  # as a share of the usual loss
 _NOISE_FACTOR = 10  # times the median change from one step to the next; 9.5 standard deviations of normal noise
 
 
 class SpikeDetector:
-    """A spike is a loss far above the usual one, which is the lowest running median since the last spike.
+    """A spike is a loss far above the usual loss, which is the lowest running median since the last spike.
 
-    The lowest, so that a climb over many steps counts as well as a jump.
+    Taking the lowest median makes a slow climb count as well as a sudden jump.
     """
 
     def __init__(self, recent_losses: list[float], spikes: list[Spike]) -> None:
-        """A resumed run passes those of its checkpoint."""
+        """A resumed run passes the losses and spikes that its checkpoint holds."""
         self.recent = deque(recent_losses, HISTORY)
         self.spikes = list(spikes)
         self._usual = math.inf
 
     def add(self, step: int, loss: float) -> Spike | None:
-        """The spike that begins at this step, if one does."""
+        """Returns the spike that begins at this step, if there is one."""
         spike = None
         if self.recent and not self._is_recovering(step):
             self._usual = min(self._usual, median(self.recent))

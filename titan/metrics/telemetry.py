@@ -1,19 +1,19 @@
-"""What an NVIDIA card says of itself through NVML: clocks, heat, power, energy and memory errors."""
+"""Reads an NVIDIA GPU's clocks, temperature, power, energy and ECC errors through NVML."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from titan.spec.pcie import TRANSFER_RATES, PcieLink
+from titan.metrics.pcie_link import TRANSFER_RATES, PcieLink
 
 
 class NoTelemetry(Exception):
-    """Its argument says why."""
+    """NVML cannot be read. The message says why."""
 
 
 class Telemetry:
-    """One card. A figure that it does not support is None; any other error of the driver is a `NoTelemetry`."""
+    """Reads one GPU. A figure that it does not support is None. Any other driver error raises `NoTelemetry`."""
 
     def __init__(self, uuid: str) -> None:
         try:
@@ -61,12 +61,15 @@ class Telemetry:
         }
 
     def pcie_link(self) -> PcieLink | None:
-        """The card's own link, as it runs now."""
+        """Returns the GPU's own link, at its current speed."""
         generation, width = self._ask(["CurrPcieLinkGeneration"]), self._ask(["CurrPcieLinkWidth"])
         return PcieLink(generation, width) if generation in TRANSFER_RATES and width else None
 
     def _ask(self, names: list[str], *args: int) -> Any:
-        """`names` are one query's, newest first: an old driver or binding lacks the new, and NVIDIA retires the old."""
+        """Runs a query.
+
+        `names` are its names, newest first: old drivers lack the new ones, and NVIDIA retires the old.
+        """
         nvml = self._nvml
         absent = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_FUNCTION_NOT_FOUND, nvml.NVML_ERROR_NO_PERMISSION)
         for name in names:

@@ -1,1 +1,1 @@
-"""Workers that time one thing."""
+"""The microbenchmarks: optimizer steps and TorchRec embeddings."""

@@ -22,7 +22,7 @@ DLRM_ROWS = (
     *(2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35),
 )
 LEARNING_RATE = 0.02
-_BATCHES = 16  # drawn ahead and used in turn; with one, its rows would stay in the caches
+_BATCHES = 16  # generated in advance and used in turn; with a single batch, its rows would stay in the caches
 
 
 def table_rows(settings: Embeddings) -> dict[str, int]:
@@ -73,7 +73,7 @@ class ShardedTables:
 
         `gradient` is that of this rank's loss with respect to them. The ranks' losses are averaged.
         """
-        # A new object each step, since it keeps what it has worked out about its lengths.
+        # A new object for each step, because it caches what it has computed from its lengths.
         features = KeyedJaggedTensor(self._names, batch.ids, lengths=batch.lengths)
         pooled = self._model(features).wait()
         pooled.values().backward(gradient)
@@ -83,7 +83,7 @@ class ShardedTables:
         return pooled
 
     def local_shards(self) -> list[tuple[str, list[int], Tensor]]:
-        """The table, the first row and column, and the live weights of each piece on this rank."""
+        """Returns the table name, the first row and column, and the live weights of each shard on this rank."""
         return [
             (key.split(".")[-2], shard.metadata.shard_offsets, shard.tensor.detach())
             for key, table in self._model.state_dict().items()
@@ -97,7 +97,7 @@ def _placements(settings: Embeddings, ranks: int) -> dict[str, sharding_plan.Par
         return {name: sharding_plan.row_wise(compute_kernel=kernel) for name in rows}
     if settings.sharding == "column_wise":
         return {name: sharding_plan.column_wise(list(range(ranks)), compute_kernel=kernel) for name in rows}
-    # Dealt out largest first. Every table gets as many lookups, so this evens out both work and memory.
+    # Round-robin, largest first. Every table gets the same number of lookups, so this balances work and memory.
     by_size = sorted(rows, key=rows.__getitem__, reverse=True)
     return {name: sharding_plan.table_wise(at % ranks, compute_kernel=kernel) for at, name in enumerate(by_size)}
 
@@ -108,7 +108,7 @@ def measure_embeddings(config: EmbeddingsConfig, world: World) -> Measurement:
     tables = ShardedTables(settings, world)
     generator = torch.Generator(world.device).manual_seed(world.rank)
     batches = itertools.cycle([random_batch(settings, generator) for _ in range(_BATCHES)])
-    # It stands for what the dense layers of a real model would send back.
+    # This stands for the gradient that the dense layers of a real model would send back.
     gradient = torch.randn(
         settings.local_batch_size, len(rows) * settings.dim, generator=generator, device=world.device
     )

@@ -1,8 +1,7 @@
 """Times `step()` of an optimizer of `torch.optim` on a model's parameter shapes, with random gradients."""
 
 import inspect
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -16,52 +15,72 @@ from titan import torch_private
 from titan.micro.steps import Measurement, Skip, summarize, time_windows, warm_up
 from titan.micro.timing import seconds_per_call
 from titan.micro.updates import UpdateCheck, sample
-from titan.models.experts import stacked_matrices
+from titan.models.moe import stacked_matrices
 from titan.runtime.world import World
 from titan.spec.micro import MicroCompile, OptimizerConfig, Variant
 from titan.spec.model import model_shape
+from titan.spec.record_fields import Applied
 from titan.spec.shapes import CustomShape, Shape
 from titan.torch_private.patches import plain_local
 from titan.workloads.choose import plain_model
 
 _WEIGHT_STD = 0.02
+_REDRAW_SEED = 2**20  # not a rank's number, which seeds its first gradients
 
 
 def measure_optimizer(config: OptimizerConfig, world: World) -> Measurement:
     result = time_optimizer(config, world)
-    # Only now, with the weights gone, so that its buffers neither count as the step's memory nor compete for it.
+    # Measured after the weights are freed, so that its buffers neither count as the step's memory nor compete for it.
     ceiling = min(world.gather(_update_bytes_per_s(world)))
-    result.summary.update(ceiling_bytes_per_s=ceiling, ceiling_share=result.summary["bytes_per_s"] / ceiling)
+    result.summary["ceiling_bytes_per_s"] = ceiling
+    result.summary["ceiling_share"] = result.summary["bytes_per_s"] / ceiling
     return result
 
 
 def _update_bytes_per_s(world: World) -> float:
-    """The rate of `a += b` on tensors larger than the caches. A copy is no ceiling: a CPU also reads its target."""
+    """Returns the bandwidth of `a += b` on tensors larger than the caches.
+
+    A plain copy would understate it, because a CPU also reads the copy's target.
+    """
     a, b = torch.ones(2, (1024 if world.device.type == "cuda" else 256) * 2**20 // 4, device=world.device)
     return 3 * a.nbytes / min(seconds_per_call(lambda: a.add_(b), world))
 
 
 def check_support(variant: Variant, world: World) -> None:
-    """Asks torch itself, with one small step, since the answer changes from release to release."""
+    """Raises `Skip` if torch lacks the variant. It tries one small step, since support changes between releases."""
     takes = inspect.signature(getattr(torch.optim, variant.name)).parameters
     if lacking := [word for word in variant.arguments if word not in takes]:
         raise Skip(f"{variant.name} of torch {torch.__version__} has no {lacking[0]} option")
     if "capturable" in variant.flags and world.device.type == "cpu":  # the fused kernel would take it and ignore it
         raise Skip(f"there is no capturable {variant.name} on cpu, which has no CUDA graphs")
     weights = random_parameters({"probe": torch.Size([2 * world.size, 2])}, world, variant)
+    error = _try_step(variant, list(weights.values()))
+    if error is None:
+        return
+    # The error has no type of its own. So take away one feature at a time, and see whether the step then runs.
+    plain = [torch.ones(2, 2, dtype=weight.dtype, device=world.device) for weight in weights.values()]
+    for weight in plain:
+        weight.grad = torch.ones_like(weight)
+    if world.size > 1 and _try_step(variant, plain) is None:
+        raise Skip(f"torch {torch.__version__} cannot run it on sharded parameters: {str(error).splitlines()[0]}")
+    if variant.arguments.get("fused") and _try_step(variant, plain, fused=False) is None:
+        raise Skip(f"torch {torch.__version__} has no fused {variant.name} on {world.device.type}")
+    raise error
+
+
+def _try_step(variant: Variant, weights: Sequence[torch.Tensor], **changes: bool) -> RuntimeError | None:
+    """Takes one optimizer step. Returns its error, or None if it ran."""
     try:
-        getattr(torch.optim, variant.name)(weights.values(), **variant.arguments).step()
+        getattr(torch.optim, variant.name)(weights, **variant.arguments | changes).step()
     except RuntimeError as error:
-        if "supported devices" in str(error):
-            raise Skip(f"torch {torch.__version__} has no fused {variant.name} on {world.device.type}") from None
-        if re.search("Sharding propagation failed|sharding strategy|mixed torch.Tensor and DTensor", str(error)):
-            cause = str(error).partition("\n")[0]
-            raise Skip(f"torch {torch.__version__} cannot run it on sharded parameters: {cause}") from None
-        raise
+        return error
+    return None
 
 
 def parameter_shapes(shape: Shape, by_matrix: bool = False) -> dict[str, torch.Size]:
-    """Experts are stacked, as the trainer stores them. `by_matrix` takes them apart, as its Muon does."""
+    """Returns the model's parameter shapes. Experts are stacked as in the trainer, unless `by_matrix` splits them for
+    Muon.
+    """
     assert not isinstance(shape, CustomShape)
     model, _ = plain_model(shape)
     shapes: dict[str, torch.Size] = {}
@@ -74,7 +93,7 @@ def parameter_shapes(shape: Shape, by_matrix: bool = False) -> dict[str, torch.S
 
 
 def random_parameters(shapes: dict[str, torch.Size], world: World, variant: Variant) -> dict[str, nn.Parameter]:
-    """On several ranks they are DTensors cut by rows, as FSDP2 hands them to an optimizer."""
+    """Returns parameters with gradients. On several ranks they are row-sharded DTensors, as FSDP2's are."""
     mesh = init_device_mesh(world.device.type, (world.size,)) if world.size > 1 else None
     generator = torch.Generator(world.device).manual_seed(world.rank)
 
@@ -103,7 +122,7 @@ def build_optimizers(parameters: dict[str, nn.Parameter], variant: Variant) -> l
 
 
 class Stepper:
-    """The step to time, and what has to happen between windows."""
+    """Holds the optimizer step to time, and checks between windows that it really updates the weights."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], variant: Variant, compiling: MicroCompile) -> None:
         self.optimizers = build_optimizers(parameters, variant)
@@ -114,6 +133,7 @@ class Stepper:
             torch.compile(one.step, backend=compiling.backend) if compiling.enable else one.step
             for one in self.optimizers
         ]
+        self._generator = torch.Generator(next(iter(self.weights.values())).device).manual_seed(_REDRAW_SEED)
         self.overwrites_gradients = False
 
     def step(self) -> None:
@@ -126,7 +146,7 @@ class Stepper:
         if any(not torch.equal(values, self._fresh[name]) for name, values in sample(self._grads).items()):
             self.overwrites_gradients = True
             for grad in self._grads.values():
-                grad.normal_()
+                grad.normal_(generator=self._generator)
             self._fresh = sample(self._grads)
 
     @property
@@ -162,9 +182,9 @@ def time_optimizer(config: OptimizerConfig, world: World) -> Measurement:
         "tensors": len(shapes),
         "state_bytes": state_bytes,
         "bytes_per_step": moved,
-        "bytes_per_s": moved / summary["step_time_s"],
+        "bytes_per_s": moved / (summary["seconds"] / summary["steps"]),
     }
-    applied = {"shape": asdict(shape), "compiled": config.compile.enable, "redraws_gradients": overwrites}
+    applied: Applied = {"shape": asdict(shape), "compiled": config.compile.enable, "redraws_gradients": overwrites}
     return Measurement(applied, summary, windows)
 
 

@@ -1,40 +1,51 @@
-"""One rank's whole launch of the optimizer or embedding benchmark: join, measure, and write the record."""
+"""Runs the optimizer or embedding benchmark on one rank: joins the job, measures, and writes the record."""
 
 import importlib.metadata
 import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from titan.metrics.environment import describe_environment
-from titan.metrics.memory import forget_peak, is_out_of_memory
+from titan.metrics.memory import forget_peak
 from titan.micro.steps import Measurement, Skip
+from titan.micro.torchrec_install import how_to_install
 from titan.runtime.agreement import shared_settings
-from titan.runtime.world import World, join_world
-from titan.spec.disks import full_disk
-from titan.spec.errors import InputError, TitanError
+from titan.runtime.dead_job import finish_dead_job
+from titan.runtime.supervised import explain_error, run_supervised
+from titan.runtime.watchdog import print_failure
+from titan.runtime.world import World
+from titan.spec.errors import InputError, error_from
+from titan.spec.failure import Failure
 from titan.spec.micro import MicroConfig, OptimizerConfig
-from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
+from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, run_folder
 from titan.spec.stand_in import is_stand_in
-from titan.spec.torchrec import how_to_install
 
 _TIMEOUT_S = 1800  # a rank may wait this long for another to compile
 
 
 def run_rank(config: MicroConfig, command: list[str]) -> RunRecord:
+    """Joins the job and measures. Among several ranks, the watchdog writes a failure into the record."""
     measure = find_benchmark(config)
-    world = join_world(config.job.device, _TIMEOUT_S, facts=shared_settings(config))
-    forget_peak(world.device)
-    try:
-        record = record_launch(config, command, world, measure)
-    except BaseException:
-        if world.size == 1:  # among several ranks, a failure cannot wait for the others
-            world.close()
-        raise
-    world.close()
-    return record
+    paths: list[Path] = []  # the record's, once the ranks have agreed on it
+
+    def work(world: World) -> RunRecord:
+        forget_peak(world.device)
+        return record_launch(config, command, world, measure, paths.append)
+
+    def report(failure: Failure, first: bool) -> None:
+        for path in paths:
+            finish_dead_job(path, failure)
+        print_failure(failure, first)
+
+    limit_s = _TIMEOUT_S + config.timing.seconds
+    return run_supervised(
+        work, config.job.device, shared_settings(config), limit_s, "the time limit in seconds", report
+    )
 
 
 def find_benchmark(config: MicroConfig) -> Callable[[World], Measurement]:
+    """Returns the function that measures the benchmark of `config`."""
     if isinstance(config, OptimizerConfig):
         from titan.micro.optimizer import measure_optimizer
 
@@ -47,8 +58,13 @@ def find_benchmark(config: MicroConfig) -> Callable[[World], Measurement]:
 
 
 def record_launch(
-    config: MicroConfig, command: list[str], world: World, measure: Callable[[World], Measurement]
+    config: MicroConfig,
+    command: list[str],
+    world: World,
+    measure: Callable[[World], Measurement],
+    note_path: Callable[[Path], None] = lambda _path: None,
 ) -> RunRecord:
+    """Runs `measure`, and writes its result to the run's record. A single rank also writes its failure there."""
     record = RunRecord(
         id=world.gather(os.environ.get(RUN_ID_VARIABLE) or new_run_id())[0],
         kind="optimizer" if isinstance(config, OptimizerConfig) else "embeddings",
@@ -61,9 +77,10 @@ def record_launch(
     if record.kind == "embeddings":
         record.environment["torchrec"] = importlib.metadata.version("torchrec")
     path = run_folder(config.job.dump_folder, record.id) / RECORD_NAME
+    note_path(path)
     if world.rank == 0:
         record.write(path)
-    world.largest(0)
+    world.barrier()
     try:
         result = measure(world)
         record.applied |= result.applied
@@ -74,23 +91,18 @@ def record_launch(
     except Skip as skip:
         record.finish("skipped", str(skip))
     except (KeyboardInterrupt, SystemExit):
-        if world.size == 1:  # among several ranks, the launcher says how it ended
-            record.finish("interrupted", "stopped by a signal")
+        if world.size == 1:  # with several ranks, the launcher finishes the record
+            record.fail(Failure("interrupted", "stopped by a signal"))
             record.write(path)
         raise
     except Exception as error:
-        if oom := is_out_of_memory(error):
-            smaller = "take a smaller model" if record.kind == "optimizer" else "lower embeddings.max_rows"
-            cause = f"rank {world.rank} ran out of memory; {smaller}, or shard over more ranks"
-        else:
-            cause = str(
-                error if isinstance(error, TitanError) else full_disk(error) or f"{type(error).__name__}: {error}"
-            )
-        record.finish("oom" if oom else "failed", cause)
-        if not path.exists() or read_record(path).status == "running":  # the first failure causes the others
+        smaller = "use a smaller model" if record.kind == "optimizer" else "lower embeddings.max_rows"
+        failure, _ = explain_error(error, world.rank, memory_remedy=f"{smaller}, or shard over more ranks")
+        if world.size == 1:  # with several ranks, this error may only be the result of another rank's death
+            record.fail(failure)
             record.write(path)
-        if oom:
-            raise TitanError(cause) from None
+        if failure.kind == "out_of_memory":
+            raise error_from(failure) from None
         raise
     if world.rank == 0:
         record.write(path)

@@ -1,15 +1,15 @@
-"""Times the steps of a benchmark, and sums up what every benchmark reports."""
+"""Times the steps of a microbenchmark, and computes the figures that all of them report."""
 
 import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from titan.metrics.memory import take_peak
 from titan.micro.timing import time_calls
 from titan.runtime.world import World
 from titan.spec.micro import Timing
+from titan.spec.record_fields import Applied, Summary, WindowRow
 
 _WINDOW_S = 0.2
 
@@ -18,24 +18,24 @@ _WINDOW_S = 0.2
 class Measurement:
     """The parts of a run record that a benchmark fills."""
 
-    applied: dict[str, Any]
-    summary: dict[str, Any]
-    windows: list[dict[str, Any]]
+    applied: Applied
+    summary: Summary
+    windows: list[WindowRow]
 
 
 class Skip(Exception):
-    """This device, or this release of torch, lacks the variant. The argument says how."""
+    """This device or this release of torch does not support the variant. The message says why."""
 
 
 def time_window(step: Callable[[], object], steps: int, world: World) -> float:
-    """The slowest rank's wall time for `steps` steps that all ranks start together."""
+    """Returns the slowest rank's wall time for `steps` steps that all ranks start together."""
     return max(world.gather(time_calls(step, steps, world)))
 
 
 def warm_up(
     step: Callable[[], object], world: World, timing: Timing, after: Callable[[], None] = lambda: None
 ) -> tuple[float, int]:
-    """The seconds that it took, and the steps that will fill a window."""
+    """Runs the warm-up steps. Returns their total seconds, and how many steps will fill a window."""
     seconds = []
     for _ in range(timing.warmup_steps):
         seconds.append(time_window(step, 1, world))
@@ -45,9 +45,10 @@ def warm_up(
 
 def time_windows(
     step: Callable[[], object], steps: int, world: World, timing: Timing, after: Callable[[], None] = lambda: None
-) -> list[dict[str, Any]]:
-    """Windows of `steps` steps, until they add up to `timing.seconds`. `after` follows each, off the clock."""
-    windows, total = [], 0.0
+) -> list[WindowRow]:
+    """Times windows of `steps` steps until they add up to `timing.seconds`. `after` runs after each, untimed."""
+    windows: list[WindowRow] = []
+    total = 0.0
     gc.freeze()  # a full collection of torch's own objects would take longer than many steps
     try:
         while total < timing.seconds:
@@ -60,8 +61,8 @@ def time_windows(
     return windows
 
 
-def summarize(windows: list[dict[str, Any]], warmup_s: float, world: World) -> dict[str, Any]:
-    steps, seconds = (sum(window[key] for window in windows) for key in ("steps", "seconds"))
+def summarize(windows: list[WindowRow], warmup_s: float, world: World) -> Summary:
+    steps, seconds = sum(window["steps"] for window in windows), sum(window["seconds"] for window in windows)
     peaks = world.gather(take_peak(world.device).peak_bytes)
     return {
         "steps": steps,

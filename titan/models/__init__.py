@@ -1,1 +1,1 @@
-"""Single-device modules that know nothing of torch.distributed."""
+"""The models, written as for one device. `titan.parallel` applies parallelism from outside."""

@@ -1,17 +1,17 @@
-"""Grouped-query attention with rotary positions."""
+"""Grouped-query attention (GQA) with rotary position embeddings."""
 
 import torch
 from torch import Tensor, nn
 
 from titan.kernels.attention import CausalAttention
 from titan.kernels.masks import Mask
-from titan.models.residual import Enter, Leave
+from titan.models.projection import ColumnParallel, Projection, RowParallel
 from titan.models.rope import rotate
-from titan.spec.shapes import DecoderShape
+from titan.spec.shapes import LayerSpec
 
 
 class Bias(nn.Module):
-    """Apart from its layer, so that every way of multiplying and of splitting that layer stays as it is."""
+    """Adds a projection's bias. It is a separate module, so float8 and tensor parallelism see only plain matmuls."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -22,28 +22,27 @@ class Bias(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: DecoderShape, backend: str) -> None:
+    def __init__(self, spec: LayerSpec, backend: str) -> None:
         super().__init__()
-        self.wq = nn.Linear(shape.dim, shape.n_heads * shape.head_dim, bias=False)
-        self.wk = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
-        self.wv = nn.Linear(shape.dim, shape.n_kv_heads * shape.head_dim, bias=False)
-        self.wo = nn.Linear(shape.n_heads * shape.head_dim, shape.dim, bias=False)
-        self.bq, self.bk, self.bv = (
-            Bias(layer.out_features) if shape.qkv_bias else nn.Identity() for layer in (self.wq, self.wk, self.wv)
-        )
-        self.bo = Bias(shape.dim) if shape.attention_output_bias else nn.Identity()
-        self.q_norm, self.k_norm = (
-            nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity() for _ in range(2)
-        )
+        self.wq = Projection(spec.dim, spec.attention_dim)
+        self.wk = Projection(spec.dim, spec.kv_dim)
+        self.wv = Projection(spec.dim, spec.kv_dim)
+        self.wo = Projection(spec.attention_dim, spec.dim)
+        self.bq = Bias(spec.attention_dim) if spec.qkv_bias else nn.Identity()
+        self.bk = Bias(spec.kv_dim) if spec.qkv_bias else nn.Identity()
+        self.bv = Bias(spec.kv_dim) if spec.qkv_bias else nn.Identity()
+        self.bo = Bias(spec.dim) if spec.attention_output_bias else nn.Identity()
+        self.q_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps) if spec.qk_norm else nn.Identity()
         self.attend: nn.Module = CausalAttention(backend)
-        self.enter: nn.Module = Enter()
-        self.leave: nn.Module = Leave()
+        self.column_parallel: nn.Module = ColumnParallel()
+        self.row_parallel: nn.Module = RowParallel()
 
     def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
         seq, _, head_dim = rope.shape[-3:]
-        q, k, v = self.enter(x, self.wq, self.wk, self.wv)
+        q, k, v = self.column_parallel(x, self.wq, self.wk, self.wv)
         # Infer the head count: under tensor parallelism this rank holds only some heads.
         q, k, v = (y.view(len(y) // seq, seq, -1, head_dim) for y in (self.bq(q), self.bk(k), self.bv(v)))
-        # As a slice of one joined product, the values would keep all of it alive.
-        mixed = self.attend(rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope), v.contiguous(), mask)
-        return self.bo(self.leave(mixed.reshape(len(q) * seq, -1), self.wo))
+        # `v` may be a slice of one fused QKV matmul. Without the copy it would keep the whole product in memory.
+        output = self.attend(rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope), v.contiguous(), mask)
+        return self.bo(self.row_parallel(output.reshape(len(q) * seq, -1), self.wo))

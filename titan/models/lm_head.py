@@ -1,4 +1,4 @@
-"""The output projection and the loss. Logits never leave this file."""
+"""The output projection and the cross-entropy loss, computed in chunks so that the full logits never exist."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +15,17 @@ def _widen(x: Tensor) -> Tensor:
 
 
 def row_statistics(logits: Tensor, columns: Tensor) -> Tensor:
-    """[2, tokens]: each row's log-sum-exp, and its label's logit (0 if that is not among these columns)."""
+    """Returns [2, tokens]: each row's log-sum-exp, and its label's logit (0 if another rank has that column)."""
     here = (columns >= 0) & (columns < logits.shape[1])
     picked = logits.gather(1, torch.where(here, columns, 0)[:, None])[:, 0]
     return torch.stack([_widen(logits).logsumexp(1), torch.where(here, _widen(picked), 0)])
 
 
-def overwrite_with_gradient(logits: Tensor, log_sum: Tensor, columns: Tensor, real: Tensor) -> None:
-    """Turns the logits into the loss's gradient: the softmax, less one at the label."""
+def overwrite_with_gradient(logits: Tensor, log_sum: Tensor, columns: Tensor, has_label: Tensor) -> None:
+    """Turns the logits into the loss's gradient, in place: the softmax, minus one at the label."""
     is_label = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32) == columns.int()[:, None]
     softmax = (_widen(logits) - log_sum[:, None]).exp()
-    logits.copy_(torch.where(real[:, None], softmax - is_label.to(softmax.dtype), 0))
+    logits.copy_(torch.where(has_label[:, None], softmax - is_label.to(softmax.dtype), 0))
 
 
 def plain_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def plain_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor, mm: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """total + a @ b, summed in at least float32 so that the number of chunks costs no precision."""
+    """Returns total + a @ b, accumulated in at least float32 so that the number of chunks costs no precision."""
     if a.is_cuda and a.dtype == torch.bfloat16:
         if total is None:
             return torch.mm(a, b, out_dtype=torch.float32)
@@ -44,7 +44,7 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor, mm: Callable[[Tensor
         total = a.new_zeros(len(a), b.shape[1], dtype=torch.promote_types(a.dtype, torch.float32))
     if mm is torch.mm and total.dtype == a.dtype:
         return total.addmm_(a, b)
-    # With no kernel that adds as it multiplies, blocks of rows keep the temporaries in the cache.
+    # No kernel multiplies and accumulates here, so work in blocks of rows whose temporaries fit in the cache.
     for total_rows, a_rows in zip(total.split(1024), a.split(1024), strict=True):
         total_rows.add_(mm(a_rows, b))
     return total
@@ -57,10 +57,10 @@ def _product(a: Tensor, b: Tensor, mm: Callable[[Tensor, Tensor], Tensor], out: 
 
 
 class LMHead(nn.Module):
-    """Hidden states [tokens, dim] and labels [tokens] -> the summed loss. A label of -100 is skipped.
+    """Takes hidden states [tokens, dim] and labels [tokens], and returns the summed loss. Labels of -100 are ignored.
 
-    With `chunks` > 0, the logits are made a chunk at a time, and turned into their gradients on the spot,
-    so that nothing is computed twice. A tied head has no weight; it is handed the embedding's.
+    With `chunks` > 0, the logits are computed a chunk at a time and at once turned into their gradients, so nothing is
+    computed twice. With tied embeddings the head has no weight, and `forward` is given the embedding's.
     """
 
     def __init__(self, dim: int, vocab_size: int, chunks: int, tied: bool) -> None:
@@ -68,8 +68,8 @@ class LMHead(nn.Module):
         self.weight = None if tied else nn.Parameter(torch.empty(vocab_size, dim))
         self.chunks = chunks
         self.mm: Callable[[Tensor, Tensor], Tensor] = torch.mm
-        # For a weight that holds only some rows of the vocabulary: the first of them, and a function
-        # from these rows' statistics to those of all rows.
+        # For loss parallelism, where the weight holds only some rows of the vocabulary: the first of those rows, and
+        # a function that merges this rank's `row_statistics` with those of the other ranks.
         self.first_row = 0
         self.merge: Callable[[Tensor], Tensor] | None = None
         self.row_statistics, self.overwrite_with_gradient = row_statistics, overwrite_with_gradient
@@ -77,7 +77,7 @@ class LMHead(nn.Module):
 
     @property
     def is_plain(self) -> bool:
-        """Otherwise the forward pass takes the gradients, and the backward pass does not read the weight."""
+        """Whether it uses autograd's cross-entropy. Otherwise the backward pass does not read the weight."""
         return self.chunks == 0 and self.merge is None
 
     def compile_kernels(self, compiler: Callable[[Any], Any]) -> None:
@@ -86,17 +86,17 @@ class LMHead(nn.Module):
         self.plain_loss = compiler(plain_loss)
 
     def forward(
-        self, hidden: Tensor, labels: Tensor, embedding: Tensor | None = None, most_labelled: int | None = None
+        self, hidden: Tensor, labels: Tensor, embedding: Tensor | None = None, max_loss_tokens: int | None = None
     ) -> Tensor:
-        """If at most `most_labelled` tokens have a label, the chunks that the others fill are left out."""
+        """Given `max_loss_tokens`, it skips the chunks that would hold only tokens outside the loss mask."""
         weight = embedding if self.weight is None else self.weight
         assert weight is not None
         with torch.profiler.record_function("titan::loss"):
             if self.is_plain:
                 return self.plain_loss(self.mm(hidden, weight.T), labels)
             size = -(-len(labels) // max(self.chunks, 1))
-            # Whole chunks, so that compiled kernels keep their shapes.
-            needed = len(labels) if most_labelled is None else max(-(-most_labelled // size), 1) * size
+            # Keep whole chunks, so that compiled kernels always see the same shapes.
+            needed = len(labels) if max_loss_tokens is None else max(-(-max_loss_tokens // size), 1) * size
             if needed < len(labels):
                 kept = (labels < 0).int().argsort(stable=True)[:needed]
                 hidden, labels = hidden.index_select(0, kept), labels[kept]
@@ -109,23 +109,23 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LMHead, size: int, training: bool
     ) -> Tensor:
         losses, hidden_grads, weight_grad = [], [], None
-        # If all logits are no larger than the float32 sum of the weight's gradient, their gradients are kept in its
-        # place. One matmul in the backward pass then gives the weight's gradient, scaled and in its own type.
-        waits = training and len(labels) * hidden.element_size() <= 4 * weight.shape[1]
-        kept, ctx.mm = hidden.new_empty(len(labels) * waits, len(weight)), head.mm
+        # If all the logits take no more memory than a float32 weight gradient, save the logits' gradients instead.
+        # One matmul in the backward pass then gives the weight gradient, already scaled and in the weight's dtype.
+        saves_logits = training and len(labels) * hidden.element_size() <= 4 * weight.shape[1]
+        kept, ctx.mm = hidden.new_empty(len(labels) if saves_logits else 0, len(weight)), head.mm
         for number, (rows, wanted) in enumerate(zip(hidden.detach().split(size), labels.split(size), strict=True)):
-            real, columns = wanted >= 0, wanted - head.first_row
-            logits = _product(rows, weight.T, head.mm, kept[number * size :][:size].detach() if waits else None)
+            has_label, columns = wanted >= 0, wanted - head.first_row
+            logits = _product(rows, weight.T, head.mm, kept[number * size :][:size].detach() if saves_logits else None)
             statistics = head.row_statistics(logits, columns)
             log_sum, picked = statistics if head.merge is None else head.merge(statistics)
-            losses.append(torch.where(real, log_sum - picked, 0))
+            losses.append(torch.where(has_label, log_sum - picked, 0))
             if training:
-                head.overwrite_with_gradient(logits, log_sum, columns, real)
+                head.overwrite_with_gradient(logits, log_sum, columns, has_label)
                 hidden_grads.append(head.mm(logits, weight))
-                weight_grad = kept if waits else add_product(weight_grad, logits.T, rows, head.mm)
-            del logits  # before the next chunk's are made
+                weight_grad = kept if saves_logits else add_product(weight_grad, logits.T, rows, head.mm)
+            del logits  # free them before the next chunk's are computed
         if training:
-            ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, hidden if waits else None)
+            ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, hidden if saves_logits else None)
         return torch.cat(losses).sum()
 
     @staticmethod

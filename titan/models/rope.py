@@ -9,21 +9,23 @@ from titan.spec.shapes import DecoderShape, RopeScaling
 
 
 def frequencies(shape: DecoderShape) -> Tensor:
-    """Radians a position for each channel pair: [head_dim / 2], in float64."""
+    """Returns each channel pair's rotation in radians per position: [head_dim / 2], in float64."""
     plain = shape.rope_theta ** -(torch.arange(0, shape.head_dim, 2, dtype=torch.float64) / shape.head_dim)
     if (scaling := shape.rope_scaling) is None:
         return plain
-    # Pairs that turn often within the original context stay, slow ones are stretched, the rest are blended.
+    # Pairs that turn often within the original context stay as they are, slow ones are stretched, the rest are blended.
     if scaling.rope_type == "llama3":
         turns = plain * scaling.original_max_position_embeddings / (2 * math.pi)
         kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    elif scaling.rope_type == "yarn":
+        kept = _kept_by_yarn(shape, scaling)
     else:
-        kept = _kept_by_yarn(shape, scaling) if scaling.rope_type == "yarn" else torch.zeros_like(plain)
+        kept = torch.zeros_like(plain)
     return plain * (kept + (1 - kept) / scaling.factor)
 
 
 def _kept_by_yarn(shape: DecoderShape, scaling: RopeScaling) -> Tensor:
-    """YaRN blends by a pair's number, where Llama 3 blends by its turns."""
+    """Returns each pair's unscaled share. YaRN blends by the pair's index, and Llama 3 by its number of turns."""
     fast, slow = (
         shape.head_dim
         / 2
@@ -38,26 +40,20 @@ def _kept_by_yarn(shape: DecoderShape, scaling: RopeScaling) -> Tensor:
 
 
 def rope_table(shape: DecoderShape, positions: range) -> Tensor:
-    """[seq, 2, head_dim]: the cosines, and the sines with the sign that each half of a head needs."""
+    """Returns [seq, 2, head_dim]: the cosines, and the sines with the sign that each half of a head needs."""
     return table_at(shape, torch.arange(positions.start, positions.stop), frequencies(shape))
 
 
 def table_at(shape: DecoderShape, positions: Tensor, radians: Tensor) -> Tensor:
-    """The same for positions of any shape, given the `frequencies` on their device."""
+    """Returns `rope_table` for a tensor of positions of any shape. `radians` are the `frequencies`, on its device."""
     angles = positions[..., None] * radians
     gain = shape.rope_scaling.attention_factor if shape.rope_scaling else 1.0
     cos, sin = gain * angles.cos(), gain * angles.sin()
     return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)], -2)
 
 
-def positions_within(documents: Tensor) -> Tensor:
-    """[batch, seq] numbers of documents -> each token's distance from the start of its own."""
-    places = torch.arange(documents.shape[1], device=documents.device)
-    return places - (places * (documents != documents.roll(1, 1))).cummax(1).values
-
-
 def rotate(x: Tensor, table: Tensor) -> Tensor:
-    """[batch, seq, heads, head_dim], turned in the table's precision. Each sequence may have its own."""
+    """Applies RoPE to [batch, seq, heads, head_dim], in the table's dtype. The table may have a batch dimension."""
     halves = x.unflatten(-1, (2, -1)).to(table.dtype)
     cos, sin = table.unflatten(-1, (2, -1)).unsqueeze(-3).unbind(-4)
     return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(x.dtype)

@@ -1,73 +1,88 @@
-"""The choice of experts for each token, and the loss that keeps them in balance."""
+"""The MoE router: it picks each token's top-k experts and computes the auxiliary (load-balancing) loss."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from titan.spec.shapes import DecoderShape
+from titan.spec.shapes import LayerSpec
 
-# Of this rank's tokens: their experts [tokens, active], their summed balance loss, and their rows for each expert.
-Routing = tuple[Tensor, Tensor, Tensor]
+
+class Routing(NamedTuple):
+    """What the router decided for this rank's tokens."""
+
+    choices: Tensor  # [tokens, active]: the chosen experts
+    auxiliary_loss: Tensor  # summed over the tokens
+    tokens_per_expert: Tensor  # [experts], without padding
+
+
+class TokenSplit(NamedTuple):
+    """Which tokens this rank has. Context parallelism cuts each sequence, and tensor parallelism then cuts the
+    flattened batch.
+    """
+
+    cp_rank: int = 0
+    cp_degree: int = 1
+    tp_rank: int = 0
+    tp_degree: int = 1
 
 
 class Router(nn.Module):
-    """Tokens [tokens, dim] -> the weights of their experts, [tokens, active], and the `Routing`."""
-
-    def __init__(self, shape: DecoderShape) -> None:
+    def __init__(self, spec: LayerSpec) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(shape.n_experts, shape.dim))
-        self.active, self.renormalize = shape.n_active_experts, shape.moe_renormalize
-        self.forced = False  # the experts take turns, whatever the router says
-        self.favour: Tensor | None = None  # [tokens, experts]: scales the probabilities, for the choice alone
-        # Where ranks share sequences: this rank's (number, count) among those that cut each one, and among those that
-        # cut the tokens laid end to end; and a sum over them all.
-        self.context_share, self.tensor_share = (0, 1), (0, 1)
-        self.sum_over_shares: nn.Module = nn.Identity()
+        self.weight = nn.Parameter(torch.empty(spec.n_experts, spec.dim))
+        self.top_k, self.renormalize = spec.n_active_experts, spec.moe_renormalize
+        self.force_load_balance = False  # for benchmarks: assigns experts round-robin, whatever the logits are
+        # For `titan verify`: [tokens, experts], multiplied into the probabilities for the top-k choice only.
+        self.choice_preference: Tensor | None = None
+        # Set by parallelism: this rank's tokens, and an all-reduce over the ranks that share their sequences.
+        self.token_split = TokenSplit()
+        self.all_reduce_counts: nn.Module = nn.Identity()
 
-    def forward(self, x: Tensor, seq: int, real: Tensor | None = None) -> tuple[Tensor, Routing]:
-        """`seq` is the length of a sequence's context share. What is not `real` of those shares is padding, which the
-        experts take in turns, since it would all go to the same ones, and which no count or loss includes.
+    def forward(self, x: Tensor, seq: int, padding_mask: Tensor | None = None) -> tuple[Tensor, Routing]:
+        """Takes tokens [tokens, dim], and returns the scores of their chosen experts [tokens, active] and the routing.
+
+        `seq` is the length of this context-parallel rank's part of a sequence, and `padding_mask` is [rows, seq].
+        Padding is routed round-robin, since it would otherwise all go to the same experts. No count or loss has it.
         """
-        tokens, experts = len(x), len(self.weight)
-        logits = _WideLogits.apply(x, self.weight) if x.dtype == torch.bfloat16 else x @ self.weight.T
-        probabilities, wide = logits.softmax(1), logits.dtype
-        places = torch.arange(tokens, device=x.device) + self.tensor_share[0] * tokens
-        if self.forced:
-            choices = self._in_turns(places, seq)
+        tokens, experts, split = len(x), len(self.weight), self.token_split
+        logits = _Float32Logits.apply(x, self.weight) if x.dtype == torch.bfloat16 else x @ self.weight.T
+        probabilities, dtype = logits.softmax(1), logits.dtype
+        indices = torch.arange(tokens, device=x.device) + split.tp_rank * tokens  # in the flattened batch
+        if self.force_load_balance:
+            choices = self._round_robin(indices, seq)
+        elif self.choice_preference is None:
+            choices = probabilities.detach().topk(self.top_k).indices
         else:
-            scores = probabilities.detach()
-            choices = (scores if self.favour is None else scores * self.favour).topk(self.active).indices
-        if real is not None:
-            real = real[places, None]
-            choices = torch.where(real, choices, self._in_turns(places, seq))
-        weights = probabilities.gather(1, choices)
+            choices = (probabilities.detach() * self.choice_preference).topk(self.top_k).indices
+        is_token = None if padding_mask is None else ~padding_mask.flatten()[indices, None]
+        if is_token is not None:
+            choices = torch.where(is_token, choices, self._round_robin(indices, seq))
+        scores = probabilities.gather(1, choices)
         if self.renormalize:
-            weights = weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(wide).tiny)
+            scores = scores / scores.sum(1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
 
-        sequences = places // seq
+        # The loss is computed for each sequence. For a whole batch it would depend on which sequences share a rank.
+        sequences = indices // seq
         bins = (sequences[:, None] * experts + choices).flatten()
-        counts = bins.new_zeros(tokens * self.tensor_share[1] // seq * experts)
-        ones = torch.ones_like(bins) if real is None else real.expand_as(choices).flatten().long()
+        counts = bins.new_zeros(tokens * split.tp_degree // seq * experts)
+        ones = torch.ones_like(bins) if is_token is None else is_token.expand_as(choices).flatten().long()
         counts = counts.scatter_add(0, bins, ones).view(-1, experts)
-        # Shares of whole sequences: those of a batch would depend on which sequences meet on a rank.
-        shares = self.sum_over_shares(counts).to(wide)
-        if real is None:
-            shares = shares / (seq * self.context_share[1])
+        load = self.all_reduce_counts(counts).to(dtype)
+        if is_token is None:
+            load = load / (seq * split.cp_degree)
         else:
-            shares, probabilities = (
-                shares * self.active / shares.sum(1, keepdim=True).clamp(min=1),
-                probabilities * real,
-            )
-        return weights, (choices, experts * (shares[sequences] * probabilities).sum(), counts.sum(0))
+            load = load * self.top_k / load.sum(1, keepdim=True).clamp(min=1)
+            probabilities = probabilities * is_token
+        return scores, Routing(choices, experts * (load[sequences] * probabilities).sum(), counts.sum(0))
 
-    def _in_turns(self, places: Tensor, seq: int) -> Tensor:
-        positions = places % seq + self.context_share[0] * seq
-        return (positions[:, None] * self.active + torch.arange(self.active, device=places.device)) % len(self.weight)
+    def _round_robin(self, indices: Tensor, seq: int) -> Tensor:
+        positions = indices % seq + self.token_split.cp_rank * seq
+        return (positions[:, None] * self.top_k + torch.arange(self.top_k, device=indices.device)) % len(self.weight)
 
 
-class _WideLogits(torch.autograd.Function):
-    """Float32 logits of bfloat16 factors. Tensor cores sum in float32 anyway, so a GPU widens neither factor."""
+class _Float32Logits(torch.autograd.Function):
+    """Multiplies bfloat16 inputs into float32 logits. Tensor cores accumulate in float32, so a GPU casts nothing."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -81,23 +96,8 @@ class _WideLogits(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
-def force_balance(model: nn.Module, forced: bool) -> None:
+def force_load_balance(model: nn.Module, enable: bool) -> None:
+    """Applies `debug.moe_force_load_balance` to every router of the model."""
     for module in model.modules():
         if isinstance(module, Router):
-            module.forced = forced
-
-
-class _WithSideLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
-        ctx.loss_dtype = loss.dtype
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.new_ones((), dtype=ctx.loss_dtype)
-
-
-def with_side_loss(x: Tensor, loss: Tensor) -> Tensor:
-    """`x`, whose backward pass also takes the gradient of `loss`."""
-    return _WithSideLoss.apply(x, loss)
+            module.force_load_balance = enable

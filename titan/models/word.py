@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from titan.models.lm_head import LMHead
 from titan.spec.shapes import WordShape
 
-# cuDNN says so whenever it copies the weights into one buffer, which `LSTMLayer` leaves to it on purpose.
+# cuDNN warns whenever it copies the weights into one buffer. `LSTMLayer` leaves that copy to it on purpose.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 
 class LSTMLayer(nn.Module):
-    """One layer of `nn.LSTM` from a zero state, then dropout.
+    """Computes one layer of `nn.LSTM` from a zero state, then dropout.
 
-    `nn.LSTM` itself would on a GPU move its weights out of the storage that FSDP gathers into, and draw its
-    dropout from a state inside cuDNN that no checkpoint holds.
+    `nn.LSTM` itself is not used for two reasons. On a GPU it moves its weights out of the storage that FSDP gathers
+    into. And its dropout uses a random state inside cuDNN, which a checkpoint cannot save.
     """
 
     def __init__(self, dim: int, dropout: float) -> None:
@@ -59,11 +59,11 @@ class WordModel(nn.Module):
         self.layers = nn.ModuleList(_layer(shape) for _ in range(shape.n_layers))
         self.output = LMHead(shape.dim, shape.vocab_size, loss_chunks, shape.tie_embeddings)
 
-    def set_positions(self, positions: range, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    def build_position_tables(self, positions: range, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.positions = None if self.shape.recurrent else sinusoids(positions, self.shape.dim).to(device, dtype)
 
     def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
-        """Tokens and labels [batch, seq] -> the summed loss."""
+        """Takes tokens and labels [batch, seq], and returns the summed loss."""
         x = self.tok_embeddings(tokens.T)
         if self.positions is not None:
             x = (x * self.shape.dim**0.5 + self.positions[:, None]).to(x.dtype)
@@ -81,14 +81,14 @@ def _layer(shape: WordShape) -> nn.Module:
 
 
 def sinusoids(positions: range, dim: int) -> Tensor:
-    """[seq, dim] in float64: sines in the even channels, cosines in the odd ones."""
+    """Returns [seq, dim] in float64: sines in the even channels, cosines in the odd ones."""
     channels = torch.arange(dim, dtype=torch.float64)
     angles = torch.tensor(positions, dtype=torch.float64).outer(10_000 ** -((channels - channels % 2) / dim))
     return torch.where(channels % 2 == 0, angles.sin(), angles.cos())
 
 
 def initial_std(shape: WordShape, name: str) -> float | None:
-    """The deviations of the usual uniform initial values. A bias starts at zero, and a norm (None) at one."""
+    """Returns the standard deviation of PyTorch's usual uniform initial values, or None for a norm (ones)."""
     if "bias" in name:
         return 0.0
     if ".norm" in name:

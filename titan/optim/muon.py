@@ -1,4 +1,4 @@
-"""Muon's update: momentum, made nearly orthogonal. The constants are those of `torch.optim.Muon`."""
+"""Muon's update: the momentum, made nearly orthogonal. The constants are those of `torch.optim.Muon`."""
 
 import torch
 from torch import Tensor
@@ -13,12 +13,14 @@ def working_dtype(device_type: str, compute_dtype: torch.dtype) -> torch.dtype:
 
 
 def update_scale(shape: torch.Size) -> float:
-    """Brings an orthogonal matrix to the size of an AdamW update, so that both share one rate."""
+    """Returns the factor that gives an orthogonal matrix the size of an AdamW update, so both share one
+    learning rate.
+    """
     return 0.2 * max(shape) ** 0.5
 
 
 def orthogonalize(direction: Tensor) -> Tensor:
-    """Newton-Schulz iteration on a whole matrix."""
+    """Runs the Newton-Schulz iteration on a whole matrix."""
     tall = direction.shape[0] > direction.shape[1]
     x = direction.T if tall else direction
     x = x / x.norm().clamp(min=1e-7)

@@ -1,4 +1,4 @@
-"""PyTorch's Adam kernels, and Muon, on the plain tensors that this rank holds."""
+"""The optimizer: PyTorch's Adam kernels, and Muon, applied to the plain local shards that this rank holds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from titan.torch_private import foreach_div_
 
 
 class Updatable(Protocol):
-    """This rank's piece of one parameter."""
+    """This rank's shard of one parameter."""
 
     @property
     def name(self) -> str: ...
@@ -29,23 +29,25 @@ class Updatable(Protocol):
     def device_type(self) -> str: ...
     @property
     def stacked(self) -> int:
-        """How many matrices lie one below the other in the whole; 0 if it is just one."""
+        """How many matrices are stacked in the whole parameter, or 0 if it is a single one."""
 
     @staticmethod
     def map_whole(
         pieces: Sequence[Any], piece_of: Callable[[Any], Tensor], function: Callable[[Tensor], Tensor], /
     ) -> Iterator[tuple[Any, Tensor]]:
-        """Each of `pieces` with its part of `function` of the whole tensor that the ranks' `piece_of` make up."""
+        """Applies `function` to the whole tensors that the ranks' `piece_of` make up, and yields each piece with its
+        part.
+        """
 
 
 def _kernel_takes(weight: Tensor, moments: torch.dtype, settings: config.Optimizer) -> bool:
-    """Most kernels take one type. CUDA's fused one also takes float32 weights with bfloat16 moments."""
+    """Whether the kernel accepts these dtypes. Only CUDA's fused one takes float32 weights with bfloat16 moments."""
     narrow_moments = weight.is_cuda and settings.implementation == "fused" and torch.__version__ >= "2.13.0.dev0"
     return weight.dtype == moments or (narrow_moments and weight.dtype == torch.float32)
 
 
 class ShardOptimizer:
-    """All its state is in `moments`, which exists from the start: a checkpoint always has a place to load into."""
+    """All its state is in `moments`, which is allocated at once, so a checkpoint always has somewhere to load into."""
 
     def __init__(
         self,
@@ -68,8 +70,10 @@ class ShardOptimizer:
 
     @torch.no_grad()
     def step(self, number: int, lr: float, grad_divisor: Tensor) -> None:
-        """Update `number`, counted from 1. Gradients are divided by `grad_divisor` first, in place."""
-        # Where no kernel takes the types of the weights and the moments, one parameter at a time is widened.
+        """Takes step `number`, counted from 1. For clipping, it first divides the gradients by `grad_divisor`, in
+        place.
+        """
+        # If no kernel accepts the dtypes of the weights and moments, one parameter at a time is cast to float32.
         for group in [[piece] for piece in self._adam] if self._mixed else [self._adam]:
             self._step_adam(group, number, lr, grad_divisor)
         if self._muon:
@@ -114,7 +118,7 @@ class ShardOptimizer:
     def _step_muon(self, lr: float, grad_divisor: Tensor) -> None:
         direction = partial(self._muon_direction, grad_divisor=grad_divisor)
         for piece, update in self._muon[0].map_whole(self._muon, direction, muon.orthogonalize):
-            # A bfloat16 weight is rounded once, at the end: by itself the decay would round to nothing.
+            # Round a bfloat16 weight only once, at the end. By itself, the weight decay would be rounded away.
             weight = piece.weight.float().mul_(1 - lr * self._settings.weight_decay)
             matrix = torch.Size([piece.shape[0] // (piece.stacked or 1), piece.shape[1]])
             piece.weight.copy_(weight.sub_(update.to(weight.device), alpha=lr * muon.update_scale(matrix)))

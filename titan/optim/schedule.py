@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step alone, so that it has no state to save."""
+"""The learning-rate schedule. It is a function of the step alone, so it has no state to save."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,10 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def lr_factor(step: int, training_steps: int, settings: LrScheduler) -> float:
-    """Warm-up, a plateau, then decay; `step` counts from 1. No step gets zero: the decay would reach it one later."""
+    """Returns the share of the peak rate: warm-up, a plateau, then decay. `step` counts from 1.
+
+    No step gets a rate of zero, because the decay would reach zero only one step after the last.
+    """
     total = settings.total_steps or training_steps
     warmup = min(settings.warmup_steps, total)
     if step <= warmup:

@@ -1,4 +1,8 @@
-"""The one place that orders the transforms: split, float8, recompute, compile, shard, and only then allocate."""
+"""Applies parallelism to a model, in the one order that works.
+
+The order is: tensor, context and expert parallelism; float8; activation checkpointing; torch.compile; FSDP. All of it
+happens on the meta device, so no rank ever allocates the whole model.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,13 +13,13 @@ import torch
 from torch import nn
 
 from titan.parallel import float8
+from titan.parallel.activation_checkpoint import Region, apply_activation_checkpointing
 from titan.parallel.async_tp import AsyncTP
 from titan.parallel.compile import allowing_breaks, compiler
-from titan.parallel.data import Accumulation, shard_weights
+from titan.parallel.fsdp import Accumulation, apply_fsdp
 from titan.parallel.mesh import Mesh
 from titan.parallel.model import ParallelModel
 from titan.parallel.pipeline import Pipeline
-from titan.parallel.recompute import apply_recompute
 from titan.parallel.shards import Shard
 from titan.spec.config import JobConfig
 from titan.spec.float8 import transposes_once
@@ -23,118 +27,156 @@ from titan.spec.layout import keeps_gradients, keeps_weights, needs_fsdp
 from titan.spec.pipeline import Stage
 
 
-class Recipe(Protocol):
-    """What a workload says about its model. A `part` is what `build` returns."""
+class Parallelizable(Protocol):
+    """What `parallelize` needs to know about a model. A `part` is one pipeline stage, as `build` returns it."""
 
-    shape: Any  # a pipeline asks it for `dim`, the width of the hidden states
-    is_foreign: bool = False  # not written for titan, so it may leave parameters unused or break a compiled graph
+    shape: Any  # a pipeline reads its `dim`, the width of the hidden states
+    is_custom: bool = False  # a user's model, which may leave parameters unused or cause graph breaks
+    takes_batch_info: bool = False  # whether `forward` has an argument `info`, for a `BatchInfo`
 
     @property
     def stages(self) -> list[Stage]: ...
 
     def build(self, stage: Stage | None) -> nn.Module:
-        """One stage, or with None the whole model."""
+        """Builds one stage, or the whole model if `stage` is None."""
 
     def split(self, part: Any, mesh: Mesh) -> dict[str, int]:
         """Applies tensor, context and expert parallelism. Returns the dimension along which each parameter was cut."""
 
     def blocks(self, part: Any) -> dict[int, nn.Module]:
-        """The repeated layers, by their number in the whole model."""
+        """Returns the repeated layers, by their index in the whole model."""
+
+    def region(self, block: nn.Module) -> Region:
+        """Returns the method of a block that is checkpointed and compiled."""
 
     def experts(self, part: Any) -> dict[nn.Module, nn.Module]:
-        """For each block that has experts, their module, which runs after the block."""
+        """Returns the experts' module of each MoE block. The block calls it last."""
 
-    def tune_experts(self, part: Any, keep_casts: bool, compiler: Callable[..., Any] | None) -> None:
-        """Has the experts recompute as their block does. `compiler` takes inductor's options."""
+    def configure_experts(self, part: Any, cache_casts: bool, compiler: Callable[..., Any] | None) -> None:
+        """Applies activation checkpointing and compilation to the experts. `compiler` takes inductor's options."""
 
     def stacked_matrices(self, name: str) -> int:
-        """For a parameter of experts, how many matrices lie one below the other in it; otherwise 0."""
+        """Returns how many matrices are stacked in a parameter of experts, and 0 for any other parameter."""
 
-    def gather_units(self, part: Any) -> list[nn.Module]:
-        """The modules that FSDP gathers one at a time, in forward order."""
+    def fsdp_units(self, part: Any) -> list[nn.Module]:
+        """Returns the modules that FSDP gathers one at a time, in forward order."""
 
     def forward_only_units(self, part: Any) -> list[nn.Module]:
-        """The modules whose backward pass does not read their weights."""
+        """Returns the FSDP units whose backward pass does not read their weights."""
 
     def compile_loss(self, part: Any, compiler: Callable[[Any], Any]) -> bool:
-        """Returns whether the model has a loss that titan can compile."""
+        """Compiles the loss, and returns whether the model has one that titan can compile."""
 
 
-def parallelize(recipe: Recipe, config: JobConfig, mesh: Mesh, dtype: torch.dtype) -> ParallelModel:
-    """This rank's share of the model, with its weights still on the meta device."""
-    stored, sharding = getattr(torch, config.training.dtype), (config.parallelism, config.training)
-    with torch.device("meta"):
-        cast = nn.Module.bfloat16 if stored == torch.bfloat16 else nn.Module.float  # `to` would take complex ones too
-        everything = [cast(recipe.build(stage)) for stage in recipe.stages]
-        if use_float8 := "float8" in config.model.converters:
-            float8.check_filters(recipe.build(None), config.quantize.linear.float8)
-    shapes = {name: p.shape for part in everything for name, p in part.named_parameters()}
-    holders = Counter(name for part in everything for name, _ in part.named_parameters())
-    own = slice(mesh.pp_rank, None, mesh.layout.pp)
-    parts = everything[own]
-    routes, layers = bool(recipe.experts(parts[0])), sum(len(recipe.blocks(part)) for part in everything)
-    kept = keeps_weights(*sharding, mesh.layout, routes)
-    compile_model = partial(compiler, config.compile) if config.compile.covers("model") else None
-    async_tp = AsyncTP(mesh.tp) if config.parallelism.enable_async_tensor_parallel else None
-    options = float8.inductor_options(config.quantize.linear.float8) if use_float8 else {}
-    if mesh.splits_tensors:  # reordered, a matmul no longer lies between a collective's start and the wait for it
-        options["reorder_for_peak_memory"] = False
-    compile_block = compiler(config.compile, options | (async_tp.inductor_options if async_tp else {}))
+def parallelize(workload: Parallelizable, config: JobConfig, mesh: Mesh, dtype: torch.dtype) -> ParallelModel:
+    """Returns this rank's share of the model, with its weights still on the meta device."""
+    layout, parallelism, float8_settings = mesh.layout, config.parallelism, config.quantize.linear.float8
+    use_float8 = "float8" in config.model.converters
+    all_stages = _build_stages(workload, config)
+    full_shapes = {name: p.shape for part in all_stages for name, p in part.named_parameters()}
+    stages_holding = Counter(name for part in all_stages for name, _ in part.named_parameters())
+    n_layers = sum(len(workload.blocks(part)) for part in all_stages)
+    is_moe = any(workload.experts(part) for part in all_stages)
+    own_stages = slice(mesh.pp_rank, None, layout.pp)
+    parts = all_stages[own_stages]
+
+    accumulation = _plan_accumulation(workload, config, mesh, dtype, is_moe)
+    mixed_precision = dtype != getattr(torch, config.training.dtype)
+    async_tp = AsyncTP(mesh.tp) if parallelism.enable_async_tensor_parallel else None
+    make_compiler = partial(compiler, config.compile) if config.compile.covers("model") else None
     graph_breaks: set[str] = set()
-    if recipe.is_foreign:
-        compile_block = partial(allowing_breaks, compile=compile_block, reasons=graph_breaks)
-
     tp_dims: dict[str, int] = {}
-    float8_layers, compiled = 0, ["model"] * config.compile.covers("model")
+    float8_layers, loss_is_compiled = 0, False
     for part in parts:
-        tp_dims |= recipe.split(part, mesh)
+        tp_dims |= workload.split(part, mesh)
         if use_float8:
-            float8_layers += float8.convert_to_float8(part, config.quantize.linear.float8)
-        if transposes_once(config, mesh.layout, kept):
+            float8_layers += float8.convert_to_float8(part, float8_settings)
+        if transposes_once(config, layout, accumulation.keeps_weights):
             from titan.parallel.float8_weights import transpose_once  # it needs torchao
 
-            transpose_once(recipe.blocks(part).values(), compile_model and compile_model())
-        apply_recompute(recipe.blocks(part), layers, config.activation_checkpoint, routes, recipe.is_foreign)
-        if routes:
-            recipe.tune_experts(part, kept, compile_model)
+            transpose_once(workload.blocks(part).values(), make_compiler and make_compiler())
+        regions = {index: workload.region(block) for index, block in workload.blocks(part).items()}
+        apply_activation_checkpointing(regions, n_layers, config.activation_checkpoint, workload.is_custom)
+        if is_moe:
+            workload.configure_experts(part, accumulation.keeps_weights, make_compiler)
         if config.compile.covers("model"):
-            for block in recipe.blocks(part).values():
-                block.forward = compile_block(block.forward)
-        if config.compile.covers("loss") and recipe.compile_loss(part, compiler(config.compile)):
-            compiled.append("loss")
-        if needs_fsdp(config, mesh.layout, mixed_precision=dtype != stored, experts=routes):
-            units = recipe.gather_units(part), recipe.forward_only_units(part), recipe.experts(part)
-            shard_weights(part, *units, *sharding, mesh, dtype)
-            if recipe.is_foreign and hasattr(part, "set_reduce_scatter_unused_params"):  # from torch 2.13
+            compile_block = _block_compiler(workload, config, mesh, async_tp, graph_breaks)
+            for region in regions.values():
+                region.wrap(compile_block)
+        if config.compile.covers("loss"):
+            loss_is_compiled |= workload.compile_loss(part, compiler(config.compile))
+        if needs_fsdp(config, layout, mixed_precision=mixed_precision, experts=is_moe):
+            units, forward_only = workload.fsdp_units(part), workload.forward_only_units(part)
+            apply_fsdp(part, units, forward_only, workload.experts(part), config, mesh, dtype, accumulation)
+            if workload.is_custom and hasattr(part, "set_reduce_scatter_unused_params"):  # from torch 2.13
                 part.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-    if use_float8 and not (mesh.world.simulated and mesh.layout.pp > 1):  # other stages may have the layers
-        float8.require_layers(mesh.world.largest(float8_layers))
+    if use_float8 and not (mesh.world.simulated and layout.pp > 1):  # a simulated rank cannot ask the other stages
+        float8.require_layers(mesh.world.max(float8_layers))
 
-    precomputes = use_float8 and config.quantize.linear.float8.precompute_float8_dynamic_scale_for_fsdp
     stage_group = mesh.stage_group() if config.optimizer.name == "Muon" else None
-    # FSDP cannot reduce the zeros of an unused parameter, which are in the compute type, with sums in a wider one.
-    sums = keeps_gradients(*sharding, mesh.layout, routes) and not (recipe.is_foreign and dtype != torch.float32)
     pipeline = None
-    if mesh.layout.pp > 1:
-        pipeline = Pipeline(parts, recipe.stages[own], mesh, config.parallelism, recipe.shape.dim, dtype)
+    if layout.pp > 1:
+        pipeline = Pipeline(parts, workload.stages[own_stages], mesh, parallelism, workload.shape.dim, dtype)
 
     def shard_of(name: str, part: nn.Module) -> Shard:
-        stacked = recipe.stacked_matrices(name)
+        stacked = workload.stacked_matrices(name)
         storage = mesh.experts.storage if stacked else mesh.storage
-        return Shard(name, part, shapes[name], tp_dims.get(name), storage, holders[name], stage_group, stacked)
+        return Shard(
+            name, part, full_shapes[name], tp_dims.get(name), storage, stages_holding[name], stage_group, stacked
+        )
 
+    is_compiled = {"model": config.compile.covers("model"), "loss": loss_is_compiled}
+    precomputes_scales = use_float8 and float8_settings.precompute_float8_dynamic_scale_for_fsdp
     return ParallelModel(
         parts=parts,
         shards=[shard_of(name, part) for part in parts for name, _ in part.named_parameters()],
         mesh=mesh,
         pipeline=pipeline,
-        accumulation=Accumulation(kept, sums),
-        splits_vocabulary=mesh.splits_tensors and not config.parallelism.disable_loss_parallel,
-        microbatch_size=config.parallelism.pipeline_parallel_microbatch_size if pipeline else None,
+        accumulation=accumulation,
+        loss_parallel=mesh.has_tensor_parallel and not parallelism.disable_loss_parallel,
+        microbatch_size=parallelism.pipeline_parallel_microbatch_size if pipeline else None,
         async_tp=async_tp,
-        compiled=list(dict.fromkeys(compiled)),
+        compiled=[component for component, compiled in is_compiled.items() if compiled],
         graph_breaks=graph_breaks,
-        may_leave_unused=recipe.is_foreign,
+        may_leave_unused=workload.is_custom,
+        takes_batch_info=workload.takes_batch_info,
         float8_layers=float8_layers,
-        float8_casts=float8.ShardCasts(compile_model and compile_model()) if precomputes else None,
+        float8_casts=float8.ShardCasts(make_compiler and make_compiler()) if precomputes_scales else None,
     )
+
+
+def _build_stages(workload: Parallelizable, config: JobConfig) -> list[nn.Module]:
+    """Builds every pipeline stage on the meta device, in the dtype in which the weights are stored."""
+    # `Module.to(dtype)` would also cast complex tensors.
+    cast = nn.Module.bfloat16 if config.training.dtype == "bfloat16" else nn.Module.float
+    with torch.device("meta"):
+        stages = [cast(workload.build(stage)) for stage in workload.stages]
+        if "float8" in config.model.converters:
+            float8.check_filters(workload.build(None), config.quantize.linear.float8)
+    return stages
+
+
+def _plan_accumulation(
+    workload: Parallelizable, config: JobConfig, mesh: Mesh, dtype: torch.dtype, is_moe: bool
+) -> Accumulation:
+    arguments = config.parallelism, config.training, mesh.layout, is_moe
+    # An unused parameter's gradient is zeros in the compute dtype, which FSDP cannot reduce with float32 sums.
+    may_mix_dtypes = workload.is_custom and dtype != torch.float32
+    return Accumulation(keeps_weights(*arguments), keeps_gradients(*arguments) and not may_mix_dtypes)
+
+
+def _block_compiler(
+    workload: Parallelizable, config: JobConfig, mesh: Mesh, async_tp: AsyncTP | None, graph_breaks: set[str]
+) -> Callable[..., Any]:
+    """Returns the function that compiles a block. The causes of a custom model's graph breaks go to `graph_breaks`."""
+    options: dict[str, Any] = {}
+    if "float8" in config.model.converters:
+        options |= float8.inductor_options(config.quantize.linear.float8)
+    if mesh.has_tensor_parallel:  # reordering would move matmuls out from between a collective's start and its wait
+        options["reorder_for_peak_memory"] = False
+    if async_tp is not None:
+        options |= async_tp.inductor_options
+    compile_block = compiler(config.compile, options)
+    if workload.is_custom:
+        return partial(allowing_breaks, compile=compile_block, reasons=graph_breaks)
+    return compile_block

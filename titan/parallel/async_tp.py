@@ -1,6 +1,7 @@
-"""Asynchronous TP: inductor cuts a collective and its matmul into pieces that overlap.
+"""Async tensor parallelism: inductor splits a collective and its matmul into pieces that overlap.
 
-Where it cannot, it leaves the collective alone with no error, so the compiled graphs are counted.
+Where inductor cannot do that, it leaves the collective as it is without an error. So titan counts the fused collectives
+in the compiled graphs.
 """
 
 import warnings
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import fx
 
 from titan.spec.errors import TitanError
+from titan.spec.record_fields import AsyncTPCounts
 from titan.torch_private import (
     ASYNC_TP_OPTION,
     CustomGraphPass,
@@ -22,12 +24,12 @@ _PLAIN = (f"{all_gather_op}.", f"{reduce_scatter_op}.")
 
 
 class AsyncTP(CustomGraphPass):
-    """Inductor calls it with each graph, after its own passes."""
+    """A graph pass that counts fused and plain collectives. Inductor calls it after its own passes."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._fused = self._plain = 0
-        self.counts: dict[str, int] | None = None  # of the graphs of the first training pass
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # deprecated, yet inductor asks for it
+        self.counts: AsyncTPCounts | None = None  # in the graphs of the first training pass
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # deprecated, but inductor needs it
             if enable_symmetric_memory:
                 enable_symmetric_memory(group.group_name)
 

@@ -1,7 +1,7 @@
 """Differentiable collectives along the first dimension, on plain tensors, eager or compiled.
 
-Each states its own backward pass and waits for its result, because PyTorch's lazy results and
-built-in gradients have differed between versions, sometimes without an error.
+Each defines its own backward pass and waits for its result, because PyTorch's lazy results and built-in gradients have
+differed between versions, sometimes without an error.
 """
 
 from typing import Any
@@ -35,13 +35,13 @@ def all_to_all(x: Tensor, size: int, group: str) -> Tensor:
     return wait(all_to_all_op(x.contiguous(), parts, parts, group))
 
 
-def largest(x: Tensor, group: str) -> Tensor:
-    """It has no gradient."""
+def all_reduce_max(x: Tensor, group: str) -> Tensor:
+    """Returns the maximum over the group's ranks. It has no gradient."""
     return wait(all_reduce_op(x, "max", group))
 
 
-class SumOver(torch.nn.Module):
-    """The sum over all ranks of some groups, one group after the other. It has no gradient."""
+class AllReduceSum(torch.nn.Module):
+    """Sums over all ranks of some groups, one group after the other. It has no gradient."""
 
     def __init__(self, *groups: dist.ProcessGroup) -> None:
         super().__init__()
@@ -68,6 +68,8 @@ class _WithAdjoint(torch.autograd.Function):
 
 
 class Collective(torch.nn.Module):
+    """An all-gather, reduce-scatter or all-to-all, whose backward pass is the opposite collective."""
+
     def __init__(self, operation: Any, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.operation, self.adjoint = operation, _ADJOINT[operation]
@@ -77,8 +79,8 @@ class Collective(torch.nn.Module):
         return _WithAdjoint.apply(x, self)
 
 
-def sum_in_place(tensors: list[Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
-    """One all-reduce for many tensors. They may be offloaded, so it runs on a copy on `device`."""
+def all_reduce_coalesced(tensors: list[Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
+    """Sums many tensors in place with one all-reduce. They may be offloaded, so it works on a copy on `device`."""
     if tensors:
         flat = torch.cat([t.flatten() for t in tensors]).to(device)
         dist.all_reduce(flat, group=group)

@@ -1,4 +1,4 @@
-"""torch.compile, a block at a time: all blocks share one graph, and FSDP's hooks stay outside it."""
+"""Applies torch.compile to one block at a time, so all blocks share one graph and FSDP's hooks stay outside it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from titan import torch_private
 from titan.spec.config import Compile
 
-_MOST_GRAPHS = 256  # of one function: the compiler's own ceiling
+_MAX_GRAPHS = 256  # for one function; this is the compiler's own upper limit
 
 
 def compiler(settings: Compile, inductor_options: dict[str, Any] | None = None) -> Callable[..., Any]:
@@ -19,13 +19,15 @@ def compiler(settings: Compile, inductor_options: dict[str, Any] | None = None) 
 
 
 def allowing_breaks(function: Callable[..., Any], compile: Callable[..., Any], reasons: set[str]) -> Callable[..., Any]:
-    """For a user's block: one graph if it can be, and else several, with the cause added to `reasons`."""
+    """Compiles a user's block into one graph if possible. Otherwise it allows graph breaks, and adds the cause to
+    `reasons`.
+    """
     current = whole = compile(function)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal current
-        # Each of such blocks may need a graph of its own.
-        with torch_private.dynamo_config.patch(recompile_limit=_MOST_GRAPHS, fail_on_recompile_limit_hit=True):
+        # Each of a user's blocks may need a graph of its own.
+        with torch_private.dynamo_config.patch(recompile_limit=_MAX_GRAPHS, fail_on_recompile_limit_hit=True):
             try:
                 return current(*args, **kwargs)
             except torch_private.DynamoError as error:  # raised while tracing, so nothing has run yet

@@ -1,7 +1,8 @@
-"""The way of one micro-batch's tokens to their experts (dispatch) and back (combine), where all experts are here.
+"""The MoE token dispatcher for a rank that holds all experts: permute to the experts (dispatch), and unpermute
+(combine).
 
-Each of a token's choices is a row. Rows only ever move by gathers, in the backward pass too, so no sum depends on the
-order in which a GPU's threads arrive. The permutation is built once, and serves both passes.
+A "row" is one (token, chosen expert) pair. Rows are moved only by gathers, in the backward pass too, so no sum depends
+on the order in which GPU threads run. The permutation is built once, for both passes.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +13,7 @@ from torch import Tensor
 
 
 class Chunk(NamedTuple):
-    """Some of this rank's experts, and their rows among those that were dispatched."""
+    """Some of this rank's experts, and the range of dispatched rows that belongs to them."""
 
     experts: slice
     rows: slice
@@ -24,41 +25,43 @@ def unpermute(values: Tensor, order: Tensor) -> Tensor:
     return torch.empty_like(values).scatter_(0, order, values)
 
 
-class Dispatch:
-    """`choices` is [tokens, active]. Dispatched rows are sorted by expert."""
+class TokenDispatcher:
+    """Sorts one micro-batch's rows by expert. `choices` is [tokens, active experts]."""
 
-    varies = False  # whether the number of dispatched rows depends on the routing
+    dynamic = False  # whether the number of dispatched rows depends on the routing
 
     def __init__(self, choices: Tensor, experts: int) -> None:
         self._choices = choices.shape
         chosen, self._order = choices.flatten().sort(stable=True)
         numbers = torch.arange(experts, device=choices.device)
-        self.ends = torch.searchsorted(chosen, numbers, right=True, out_int32=True)  # of each expert's rows
+        self.ends = torch.searchsorted(chosen, numbers, right=True, out_int32=True)  # where each expert's rows end
         self._lay_out(self._arrange())
 
     def _arrange(self) -> Tensor:
-        """The choices in the order in which their rows leave."""
+        """Sets `chunks`, and returns the order in which the rows are sent."""
         self.chunks = [Chunk(slice(None), slice(None), self.ends)]
         return self._order
 
     def _lay_out(self, order: Tensor) -> None:
         self._tokens = order // self._choices[1]
-        # [tokens, active]: where each choice lies among the rows that `combine` returns.
+        # [tokens, active]: the index of each choice among the rows that `combine` returns.
         self.places = unpermute(torch.arange(len(order), device=order.device), order).view(self._choices)
 
     def dispatch(self, *by_token: Tensor) -> tuple[list[Tensor], Iterator[Chunk]]:
-        """For each [tokens, dim], the experts' rows. A chunk of them may be read once the iterator has yielded it."""
+        """Returns the experts' rows for each [tokens, dim] tensor. A chunk may be read once the iterator has yielded
+        it.
+        """
         return [one.index_select(0, self._tokens) for one in by_token], iter(self.chunks)
 
     def combine(self, by_chunk: Iterable[Tensor]) -> Callable[[], Tensor]:
-        """Sends back each chunk's results. The function that it returns waits for all of them."""
+        """Sends each chunk's results back. The returned function waits for all of them."""
         [results] = by_chunk
         return lambda: results
 
     def dispatch_scores(self, scores: Tensor) -> Tensor:
-        """[tokens, active] -> one number for each of the experts' rows."""
+        """Takes [tokens, active], and returns one score for each of the experts' rows."""
         return scores.flatten().index_select(0, self._order)
 
     def combine_scores(self, scores: Tensor) -> Callable[[], Tensor]:
-        """The other way."""
+        """The inverse of `dispatch_scores`. The returned function waits for the result."""
         return lambda: unpermute(scores, self._order).view(self._choices)

@@ -35,8 +35,8 @@ def chosen_layers(part: nn.Module, settings: Float8) -> dict[str, nn.Linear]:
 
 
 def inductor_options(settings: Float8) -> dict[str, Any]:
-    # Fused into a norm, a cast may round otherwise than where its row's scale was found. The loss then stalls, and
-    # turns NaN after some 40 steps (pytorch/pytorch#150859).
+    # When a cast is fused into a norm, it may round differently from the pass that computed its row's scale. The loss
+    # then stalls, and becomes NaN after about 40 steps (pytorch/pytorch#150859).
     return {} if settings.recipe_name == "tensorwise" else {"emulate_precision_casts": True}
 
 
@@ -61,18 +61,19 @@ def convert_to_float8(part: nn.Module, settings: Float8) -> int:
 
 
 class ShardCasts:
-    """Prepares the float8 all-gathers of a step, once the weights have changed."""
+    """Prepares a step's float8 all-gathers after the weights have changed."""
 
     def __init__(self, compiler: Callable[[Any], Any] | None) -> None:
         self._compiled = compiler(_scaled_cast) if compiler else None
 
     def prepare(self, part: nn.Module) -> None:
-        """One all-reduce for the scales of all weights, in place of one for each at its next all-gather."""
+        """Computes the scales of all weights with one all-reduce, instead of one for each weight's all-gather."""
         from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
 
         precompute_float8_dynamic_scale_for_fsdp(part)
-        for weight in part.parameters() if self._compiled else ():
-            cast_shard_with(weight, self._cast)
+        if self._compiled:
+            for weight in part.parameters():
+                cast_shard_with(weight, self._cast)
 
     def _cast(self, shard: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         assert self._compiled is not None

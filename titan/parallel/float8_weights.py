@@ -1,7 +1,8 @@
-"""Float8 weights that are transposed once a step.
+"""Caches the transposes of float8 weights for a whole step.
 
-A float8 matmul takes its second factor only by columns, so the backward pass needs each weight transposed. torchao
-copies it for every micro-batch. Where the gathered weights stay for the whole step, their transposes can stay too.
+A float8 matmul needs its second operand in column-major order, so the backward pass needs each weight transposed.
+torchao makes that copy for every micro-batch. When the gathered weights are kept for the whole step, their transposes
+can be kept too.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,20 +17,20 @@ from torchao.float8.float8_training_tensor import Float8TrainingTensor, GemmInpu
 
 
 def _cast(x: Tensor, dtype: torch.dtype, matmuls: LinearMMConfig, role: GemmInputRole) -> Tensor:
-    if isinstance(x, Float8TrainingTensor):  # tensor parallelism has gathered it so
+    if isinstance(x, Float8TrainingTensor):  # tensor parallelism has already cast it
         return x
     return _stored(hp_tensor_to_float8_dynamic(x, dtype, matmuls, gemm_input_role=role))
 
 
 def _stored(x: Tensor) -> Tensor:
-    """Inductor writes a tensor that has to have strides once. It would otherwise make a copy for each matmul."""
+    """Makes inductor write the tensor to memory once. It would otherwise make a copy for each matmul."""
     return x.as_strided(x.shape, x.stride())
 
 
-# Dynamo cannot follow torchao's tensors through a function of ours; the tracer behind it can.
+# Dynamo cannot trace torchao's tensor subclass through a custom autograd function, but AOTAutograd can.
 @torch.compiler.allow_in_graph
 class _Matmul(torch.autograd.Function):
-    """torchao's tensorwise recipe, with the weight in both layouts."""
+    """Follows torchao's tensorwise recipe, given both the weight and its transpose."""
 
     @staticmethod
     def forward(
@@ -66,7 +67,7 @@ def _transposes(*weights: Tensor) -> list[Tensor]:
 
 
 def _before_block(layers: list[TransposedOnce], transposes: Callable[..., list[Tensor]], *_: Any) -> None:
-    """It runs after FSDP's hook, so the weights are whole and in float8."""
+    """Transposes a block's weights. It runs after FSDP's hook, so they are gathered and in float8."""
     if torch.is_grad_enabled() and layers[0].transposed is None:
         for layer, copy in zip(layers, transposes(*(layer.weight.detach() for layer in layers)), strict=True):
             layer.transposed = copy

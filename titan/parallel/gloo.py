@@ -1,6 +1,7 @@
-"""FSDP's two collectives for gloo, whose own versions copy every buffer twice and reduce-scatter by all-reducing.
+"""Faster all-gather and reduce-scatter for FSDP on gloo.
 
-Here each piece travels once, straight to where it is needed.
+Gloo's own versions copy every buffer twice, and implement reduce-scatter as an all-reduce. Here each piece is sent
+once, directly to the rank that needs it.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from titan.torch_private import AllGather, ReduceScatter
 
 
 def _shift(received: Tensor, sent: Tensor, distance: int, group: dist.ProcessGroup) -> None:
-    """Every rank sends to the one `distance` places further round the ring."""
+    """Sends from every rank to the rank `distance` places further around the ring."""
     sources, targets = [0] * group.size(), [0] * group.size()
     sources[group.rank() - distance] = targets[(group.rank() + distance) % group.size()] = len(sent)
     dist.all_to_all_single(received, sent, sources, targets, group)

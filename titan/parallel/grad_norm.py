@@ -1,4 +1,4 @@
-"""The norm of the whole model's gradient, from every rank's pieces."""
+"""The whole model's gradient norm, for clipping, computed from every rank's shards."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from titan.torch_private import foreach_norm
 
 
 def _norm(tensors: list[Tensor]) -> Tensor:
-    """In float32, where `get_total_norm` would keep the three digits of bfloat16 gradients."""
+    """Returns the norm in float32. `get_total_norm` would return it in bfloat16 for bfloat16 gradients."""
     return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors, 2, dtype=torch.float32)))
 
 

@@ -1,4 +1,7 @@
-"""The process groups of a layout. Tensor-parallel ranks are neighbours, and pipeline ranks lie furthest apart."""
+"""The device mesh: the process groups of a parallel layout.
+
+Tensor-parallel ranks are neighbours, and pipeline ranks are furthest apart.
+"""
 
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -12,7 +15,7 @@ from titan.spec.layout import Layout
 
 
 class ExpertMesh(NamedTuple):
-    group: dist.ProcessGroup  # each of its ranks has other experts
+    group: dist.ProcessGroup  # the expert-parallel group: each of its ranks holds different experts
     fsdp: DeviceMesh
     storage: DeviceMesh
 
@@ -20,7 +23,7 @@ class ExpertMesh(NamedTuple):
 class Mesh:
     def __init__(self, world: World, layout: Layout) -> None:
         self.world, self.layout = world, layout
-        self.splits_tensors = layout.tp > 1
+        self.has_tensor_parallel = layout.tp > 1
         # Context-parallel ranks see different tokens and the same weights, so FSDP shards over them too.
         grid = torch.arange(world.size).view(layout.pp, layout.dp_replicate, layout.dp_shard * layout.cp, layout.tp)
         self.pp_rank, replica, shard, self.tp_rank = (int(at) for at in (grid == world.rank).nonzero()[0])
@@ -35,7 +38,7 @@ class Mesh:
 
     @cached_property
     def experts(self) -> ExpertMesh:
-        """The same ranks in another grid, where expert-parallel ones are neighbours. Every rank must ask for it."""
+        """The same ranks in another grid, in which expert-parallel ranks are neighbours. Every rank must access it."""
         layout = self.layout
         grid = torch.arange(self.world.size).view(layout.pp, layout.dp_replicate, layout.expert_shards, layout.ep)
         shards, group = self._group("expert_fsdp", grid, 2), self._group("expert", grid, 3)
@@ -44,7 +47,9 @@ class Mesh:
     def _meshes(
         self, grid: torch.Tensor, cut: dist.ProcessGroup, shards: dist.ProcessGroup
     ) -> tuple[DeviceMesh, DeviceMesh]:
-        """FSDP's mesh, and that of storage, in the order in which a parameter is cut: by `cut` first, then by FSDP."""
+        """Returns FSDP's mesh, and the mesh that describes how a parameter is stored: split by `cut` first, then by
+        FSDP.
+        """
         stage, build = grid[self.pp_rank], partial(DeviceMesh.from_group, device_type=self.world.device.type)
         if self.layout.dp_replicate > 1:
             ranks = stage[..., cut.rank()].tolist()
@@ -55,7 +60,7 @@ class Mesh:
         return fsdp, build([self._replicas, cut, shards], mesh=ranks, mesh_dim_names=("replicate", "tp", "shard"))
 
     def stage_group(self) -> dist.ProcessGroup:
-        """All ranks at this position in the pipeline. Every rank must call it."""
+        """Returns the group of all ranks at this position in the pipeline. Every rank must call it."""
         return self._group("stage", torch.arange(self.world.size).view(self.layout.pp, -1), 1)
 
     def _group(self, name: str, grid: torch.Tensor, axis: int) -> dist.ProcessGroup:
@@ -63,12 +68,12 @@ class Mesh:
         lines = grid.movedim(axis, -1).reshape(-1, grid.shape[axis]).tolist()
         group = dist.new_subgroups_by_enumeration(lines, timeout=self.world.timeout, group_desc=name)[0]
         if group is not None and group.size() > 1:
-            # NCCL connects on first use. Better now than in mid-schedule, with memory at its peak.
+            # NCCL connects on first use. Do that here, and not in the middle of a step with memory at its peak.
             dist.all_reduce(torch.zeros(1, device=self.world.device), group=group)
         return group
 
     @property
     def positions(self) -> range:
-        """This rank's part of every sequence."""
+        """This context-parallel rank's part of every sequence."""
         length = self.layout.seq_len // self.layout.cp
         return range(self.cp_rank * length, (self.cp_rank + 1) * length)

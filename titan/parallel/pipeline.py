@@ -1,4 +1,4 @@
-"""Runs this rank's stages under a schedule of `torch.distributed.pipelining`."""
+"""Pipeline parallelism: runs this rank's stages under a schedule of `torch.distributed.pipelining`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
-from titan.parallel.data import Accumulation
+from titan.parallel.fsdp import Accumulation
 from titan.parallel.mesh import Mesh
 from titan.spec.config import Parallelism
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name
@@ -32,9 +32,9 @@ class Pipeline:
         dtype: torch.dtype,
     ) -> None:
         layout, device = mesh.layout, mesh.world.device
-        self._first, self._parts = stages[0].first, parts
+        self._first = stages[0].first
         self._scale = torch.ones((), device=device)
-        # Declared shapes spare the stages a trial run to find them.
+        # With the shapes declared, the stages need no trial run to infer them.
         tokens = torch.empty(
             settings.pipeline_parallel_microbatch_size, len(mesh.positions), dtype=torch.long, device="meta"
         )
@@ -52,7 +52,7 @@ class Pipeline:
             )
             for part, stage in zip(parts, stages, strict=True)
         ]
-        # Gradients arrive already scaled, and may hold earlier batches of the step: the schedule must leave them be.
+        # Gradients are already scaled, and may include earlier local batches, so the schedule must not scale them.
         self._schedule = getattr(pipelining, f"Schedule{schedule_name(settings)}")(
             runners if len(runners) > 1 else runners[0],
             microbatch_count(settings, layout),
@@ -63,7 +63,7 @@ class Pipeline:
         self._round: dict[str, bool] = {}
 
     def prepare_round(self, accumulation: Accumulation, first: bool, last: bool) -> None:
-        """A round is one local batch of a step."""
+        """Prepares FSDP for the next round, which is one local batch of a step."""
         if DEFERS_REDUCTIONS:
             self._round = {"finalize_gradients": last or not accumulation.keeps_gradients}
             return
@@ -76,7 +76,9 @@ class Pipeline:
         return loss.detach() + (loss - loss.detach()) * self._scale
 
     def run(self, tokens: Tensor, inputs: dict[str, Any], scale: Tensor | None) -> Tensor:
-        """The summed loss on the last stage's rank, and zero elsewhere. Without `scale` there is no backward pass."""
+        """Returns the summed loss on the last stage's rank, and zero elsewhere. Without `scale` there is no backward
+        pass.
+        """
         losses: list[Tensor] = []
         if scale is None:
             self._actions.leave_out(set())
@@ -84,7 +86,5 @@ class Pipeline:
             ready_for_training(self._schedule)
         step = self._schedule.eval if scale is None else partial(self._schedule.step, **self._round)
         self._scale = self._scale if scale is None else scale
-        for part in self._parts:  # a stage may have a loss of its own
-            part.loss_scale = self._scale
         step(*([tokens] if self._first else []), target=inputs["labels"], losses=losses, return_outputs=False, **inputs)
         return sum((loss.detach() for loss in losses), torch.zeros_like(self._scale))

@@ -1,7 +1,7 @@
-"""Lets a user's layer compute the same in the recomputation of activation checkpointing as in its forward pass.
+"""Makes a user's layer compute the same result when activation checkpointing recomputes it.
 
-PyTorch restores only its own random state for that. This adds Python's and NumPy's, the layer's own generators, and
-the numbers and small buffers that its forward pass may change, as spectral norm and batch norm do.
+PyTorch restores only its own random state for that. This also restores Python's and NumPy's, the layer's own
+generators, and the numbers and small buffers that its forward pass may change, as spectral norm and batch norm do.
 """
 
 import random
@@ -15,18 +15,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-LARGEST_BUFFER = 1 << 16  # elements. A larger one is a mask or a table, and too dear to copy in every pass.
+LARGEST_BUFFER = 1 << 16  # in elements. A larger buffer is a mask or a table, and too costly to copy in every pass.
 
 
 class _Slot(NamedTuple):
-    """One piece of state."""
+    """Reads and writes one piece of state."""
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
 def replayed(layer: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward` for one call of `checkpoint`: each run after the first starts from the state that the first did."""
+    """Wraps `forward` for one call of `checkpoint`, so that every later run starts from the state that the first run
+    saw.
+    """
     before: list[tuple[_Slot, Any]] = []
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -58,7 +60,11 @@ def _slots(layer: nn.Module) -> list[_Slot]:
     slots = [_Slot(random.getstate, random.setstate), _Slot(np.random.get_state, np.random.set_state)]
     modules = list(layer.modules())
     owners: list[Any] = [*modules, *_source_files(modules)]
-    generators = {id(value): slot for owner in owners for value in vars(owner).values() if (slot := _generator(value))}
+    generators = {}
+    for owner in owners:
+        for value in vars(owner).values():
+            if slot := _generator(value):
+                generators[id(value)] = slot
     for module in modules:
         names = [name for name, value in vars(module).items() if type(value) in (int, float)]
         names += [name for name, buffer in module.named_buffers(recurse=False) if buffer.numel() <= LARGEST_BUFFER]
@@ -67,7 +73,7 @@ def _slots(layer: nn.Module) -> list[_Slot]:
 
 
 def _source_files(modules: list[nn.Module]) -> set[Any]:
-    """The Python modules that define them, which may hold a generator as a global."""
+    """Returns the Python modules that define these classes. They may hold a random generator as a global."""
     names = {kind.__module__ for module in modules for kind in type(module).__mro__}
     return {sys.modules[name] for name in names & sys.modules.keys() if name.split(".")[0] not in ("torch", "builtins")}
 

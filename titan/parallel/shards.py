@@ -1,6 +1,7 @@
-"""This rank's piece of a parameter, and where that piece lies in the whole.
+"""`Shard`: this rank's piece of a parameter, and where that piece lies in the whole.
 
-Initial values, the optimizer, clipping and checkpoints all go through `Shard`, so none of them knows the layout.
+Weight initialization, the optimizer, gradient clipping and checkpoints all go through `Shard`, so none of them needs to
+know the parallel layout.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as Along
 
-from titan.parallel.owners import map_on_owners
+from titan.parallel.whole_parameters import map_on_owners
 from titan.torch_private import DTensorSpec, TensorMeta
 from titan.torch_private.patches import plain_local
 
@@ -23,8 +24,10 @@ from titan.torch_private.patches import plain_local
 _BLOCK_ELEMENTS = 1 << 20
 
 
-def share(whole: range, parts: int, index: int) -> range:
-    """Part `index` as FSDP and DTensor cut: equal parts, rounded up, so the last ones may be short or empty."""
+def split_range(whole: range, parts: int, index: int) -> range:
+    """Returns part `index`, split as FSDP and DTensor do: equal parts, rounded up, so the last may be
+    short or empty.
+    """
     length = -(-len(whole) // parts)
     return whole[index * length : (index + 1) * length]
 
@@ -34,25 +37,25 @@ class Shard:
     name: str
     part: nn.Module  # the model, or the stage of it, in which `name` is looked up
     shape: torch.Size  # of the whole parameter
-    tp_dim: int | None  # the dimension that tensor parallelism cuts, or for experts expert parallelism
+    tp_dim: int | None  # the dimension that tensor parallelism splits; for experts, that expert parallelism splits
     mesh: DeviceMesh  # (replicate, tp or ep, shard)
     stages: int = 1  # how many pipeline stages hold this parameter
-    stage: dist.ProcessGroup | None = None  # the ranks of `mesh`, where `map_whole` is needed
-    stacked: int = 0  # for experts, how many matrices lie one below the other
+    stage: dist.ProcessGroup | None = None  # a group of all ranks of `mesh`; only `map_whole` needs it
+    stacked: int = 0  # for experts, how many matrices are stacked in the parameter
 
     @staticmethod
     def map_whole(
         shards: Sequence["Shard"], piece_of: Callable[["Shard"], Tensor], function: Callable[[Tensor], Tensor]
     ) -> Iterator[tuple["Shard", Tensor]]:
-        """A whole is one matrix: that of a parameter, or each of those that are stacked in it."""
+        """Applies `function` to whole matrices, and yields each shard with its piece of the result."""
         if single := [shard for shard in shards if not shard.stacked]:
             yield from map_on_owners(single, piece_of, function)
         yield from ((shard, shard._map_stacked(piece_of(shard), function)) for shard in shards if shard.stacked)
 
     def _map_stacked(self, piece: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """Every rank takes the matrices that it has rows of."""
+        """Applies `function` to each of the stacked matrices that this rank holds rows of."""
         height, rows = self.shape[0] // self.stacked, self.box[0]
-        if self.stacked % (self.mesh.size(1) * self.mesh.size(2)):  # FSDP has cut through matrices
+        if self.stacked % (self.mesh.size(1) * self.mesh.size(2)):  # FSDP's shards end in the middle of matrices
             slab = self.distributed(piece).redistribute(placements=(Replicate(), Along(0), Replicate())).to_local()
             top = rows.start % len(slab)
             piece = slab[top - top % height : -(-(top + len(rows)) // height) * height] if rows else slab[:0]
@@ -61,7 +64,7 @@ class Shard:
 
     @property
     def device_type(self) -> str:
-        """Where it is computed with, even if it is offloaded."""
+        """The type of device that computes with this parameter, even if it is offloaded to the CPU."""
         return self.mesh.device_type
 
     @property
@@ -91,24 +94,28 @@ class Shard:
         box = [range(size) for size in self.shape]
         for axis, dim, rank in ((1, self.tp_dim, tp_rank), (2, 0, fsdp_rank)):
             if dim is not None:
-                box[dim] = share(box[dim], self.mesh.size(axis), rank)
+                box[dim] = split_range(box[dim], self.mesh.size(axis), rank)
         return box
 
     def distributed(self, piece: Tensor) -> DTensor:
-        """A piece shaped like this one (weight, gradient or moment) as a DTensor of the whole. They share memory."""
+        """Wraps this rank's piece of a weight, gradient or optimizer state as a DTensor of the whole. They share
+        memory.
+        """
         placements = (Replicate(), Replicate() if self.tp_dim is None else Along(self.tp_dim), Along(0))
         whole = TensorMeta(self.shape, torch.empty(self.shape, device="meta").stride(), piece.dtype)
         return DTensor(piece, DTensorSpec(self.mesh, placements, whole), requires_grad=False)
 
     def gather(self, piece: Tensor) -> Tensor:
-        """The whole tensor, on the mesh's device. All ranks of this pipeline stage must call it."""
+        """Returns the whole tensor, on the mesh's device. All ranks of this pipeline stage must call it."""
         whole = self.distributed(piece.to(self.mesh.device_type))
-        # Undo the cuts one at a time; asked to undo both at once, DTensor does the same and warns.
+        # Gather one mesh dimension at a time. Asked for both at once, DTensor does the same and warns.
         return whole.redistribute(placements=(*whole.placements[:2], Replicate())).full_tensor()
 
 
 def draw_rows(name: str, shape: torch.Size, rows: range, std: float | None, seed: int) -> Tensor:
-    """Some rows of a parameter's initial value, which depends on the seed and the name alone. No `std` means ones."""
+    """Returns some rows of a parameter's initial value, which depends only on the seed and the name. No `std` means
+    ones.
+    """
     if std is None or not rows:
         return torch.ones(len(rows), *shape[1:])
     height = max(1, _BLOCK_ELEMENTS // shape[1:].numel())
@@ -128,7 +135,10 @@ def draw_rows(name: str, shape: torch.Size, rows: range, std: float | None, seed
 def initialize(
     shards: Sequence[Shard], std_of: Callable[[str], float | None], seed: int, given: Mapping[str, Tensor] | None = None
 ) -> None:
-    """A rank draws only the blocks of rows that it holds, and only of the parameters that are not `given` whole."""
+    """Sets the initial weights.
+
+    A rank draws only the rows that it holds. Parameters in `given` are copied from there.
+    """
     for shard in shards:
         rows, *others = shard.box
         if given and shard.name in given:

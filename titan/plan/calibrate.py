@@ -1,4 +1,8 @@
-"""Fits the planner's constants to measured runs."""
+"""Fits the planner's constants to measured runs.
+
+The constants of the time model come from a least-squares fit of log step times, with a prior that holds each near its
+default. The allocator's overhead is measured memory divided by predicted memory.
+"""
 
 import json
 import math
@@ -20,20 +24,20 @@ from titan.spec.load import with_overrides
 from titan.spec.record import RunRecord
 from titan.spec.shapes import DecoderShape
 
-# How far, as a logarithm, a constant is expected to lie from its default; and a case's time from the model's.
-# With few cases, these keep a constant that they say nothing about where it was.
-_SPREADS = {"matmul": 0.3, "attention": 0.5, "pointwise": 0.5, "streaming": 0.3, "links": 0.5, "lockstep": 0.1}
-_SPREADS |= {"operator_us": 1.0}
-# Nothing beats the best matmul by more than the error in measuring it. Without this, noise trades it against traffic.
+# The priors: the expected distance of each constant from its default, as a logarithm. With few cases, they keep a
+# constant at its default if the cases say nothing about it.
+_PRIOR_WIDTHS = {"matmul": 0.3, "attention": 0.5, "pointwise": 0.5, "streaming": 0.3, "links": 0.5, "lockstep": 0.1}
+_PRIOR_WIDTHS |= {"operator_us": 1.0}
+# Nothing beats the best matmul by more than its measurement error. Without a bound, the fit trades it against traffic.
 _CEILINGS = {"matmul": 1.05, "attention": 1.05, "lockstep": 1.001}
-_NOISE = 0.03
-# Beside fewer bytes of tensors than these, a peak is mostly workspaces and libraries, which do not grow with the job.
-_TELLING_BYTES_GPU, _TELLING_BYTES_CPU = 2 * GIB, GIB // 8
+_NOISE = 0.03  # the expected distance of a measured time from the model's, as a logarithm
+# Below these sizes of tensors, a peak is mostly workspaces and libraries, which do not grow with the job.
+_LEAST_TENSOR_BYTES_GPU, _LEAST_TENSOR_BYTES_CPU = 2 * GIB, GIB // 8
 
 
 @dataclass(frozen=True)
 class Observation:
-    """One case: the medians of its launches."""
+    """One measured job, with the medians over its launches."""
 
     job: PlannedJob
     step_time_s: float
@@ -43,6 +47,7 @@ class Observation:
     run: str = ""  # the id of one launch
 
     def prediction(self, cluster: Cluster) -> Prediction:
+        """Returns the prediction for this job on the part of `cluster` that the run used."""
         used = self.cores / cluster.cores if self.cores and cluster.cores else 1.0
         as_run = replace(
             cluster,
@@ -57,12 +62,12 @@ class Observation:
 
 
 def _cannot_calibrate(run: str, error: InputError) -> InputError:
-    """The error's own remedy is for a job that is yet to run."""
-    return InputError(f"the run {run} cannot calibrate: {str(error).partition(';')[0]}; leave it out")
+    """Returns `error` with another remedy, because its own is for a job that has not run yet."""
+    return InputError(f"the run {run} cannot calibrate: {error.cause}", remedy="leave it out")
 
 
 def observe(records: Sequence[RunRecord]) -> list[Observation]:
-    """`records` are measured launches of the trainer. Those with the same job are one case."""
+    """Groups the records of training runs by their job, and returns one observation for each job."""
     cases: dict[str, list[Observation]] = defaultdict(list)
     for record in records:
         one = _observation(record)
@@ -86,7 +91,7 @@ def _observation(record: RunRecord) -> Observation:
     try:
         config = JobConfig.model_validate(record.config)
         if config.is_chat:
-            raise InputError("it trained on conversations, which skip work that the planner counts")
+            raise InputError("it is an SFT run, which skips work that the planner counts")
         check_plannable(config, pipelined=config.parallelism.pipeline_parallel_degree > 1)
         # On a GPU without bfloat16, "auto" was float32.
         config = with_overrides(config, {"training.mixed_precision_param": record.applied["dtype"]})
@@ -105,7 +110,7 @@ def _observation(record: RunRecord) -> Observation:
 
 
 def calibrate(cluster: Cluster, observations: Sequence[Observation]) -> Cluster:
-    """Least squares on the logarithms of the times, and the mean ratio of the memory."""
+    """Returns `cluster` with its constants fitted to `observations`."""
     from scipy.optimize import least_squares
 
     defaults = Constants()
@@ -113,7 +118,7 @@ def calibrate(cluster: Cluster, observations: Sequence[Observation]) -> Cluster:
     def with_constants(steps: Sequence[float]) -> Cluster:
         values = {
             name: getattr(defaults, name) * math.exp(spread * step)
-            for (name, spread), step in zip(_SPREADS.items(), steps, strict=True)
+            for (name, spread), step in zip(_PRIOR_WIDTHS.items(), steps, strict=True)
         }
         return replace(cluster, constants=replace(defaults, **values))
 
@@ -124,16 +129,18 @@ def calibrate(cluster: Cluster, observations: Sequence[Observation]) -> Cluster:
             *steps,
         ]
 
-    most = [math.log(_CEILINGS.get(name, 1e6) / getattr(defaults, name)) / spread for name, spread in _SPREADS.items()]
-    fitted = with_constants(least_squares(residuals, [-0.1] * len(_SPREADS), bounds=(-20, most)).x)
+    most = [
+        math.log(_CEILINGS.get(name, 1e6) / getattr(defaults, name)) / spread for name, spread in _PRIOR_WIDTHS.items()
+    ]
+    fitted = with_constants(least_squares(residuals, [-0.1] * len(_PRIOR_WIDTHS), bounds=(-20, most)).x)
     process = 0 if cluster.gpu else PROCESS_BYTES
     pairs = [
         (one.peak_memory_bytes - process, sum(one.prediction(cluster).memory.parts.values()))
         for one in observations
         if one.peak_memory_bytes
     ]
-    if not any(pair[1] >= (_TELLING_BYTES_GPU if cluster.gpu else _TELLING_BYTES_CPU) for pair in pairs):
+    if not any(pair[1] >= (_LEAST_TENSOR_BYTES_GPU if cluster.gpu else _LEAST_TENSOR_BYTES_CPU) for pair in pairs):
         return fitted
-    # Sums, so that a tiny job, whose memory is all overhead, cannot decide.
+    # The ratio of the sums, so that a tiny job, whose memory is all overhead, has little weight.
     ratio = sum(pair[0] for pair in pairs) / sum(pair[1] for pair in pairs)
     return replace(fitted, constants=replace(fitted.constants, allocator=max(ratio, 1.0)))

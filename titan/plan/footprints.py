@@ -1,221 +1,291 @@
-"""What the embedding, a block and the head allocate for one micro-batch, read off the model's code."""
+"""Models the memory that the embedding, one block and the head allocate for one micro-batch.
+
+A module's footprint has two parts: what it saves for the backward pass, and what is alive at each point where a pass
+may peak. Each figure is a sum of tensor sizes in bytes, counted from the code in `titan/models`. The tests compare them
+with the tensors that a real step allocates.
+"""
 
 import math
 from functools import cache
 from typing import NamedTuple
 
-from titan.plan.job import LossSlice, Slice
-from titan.spec.exchange import experts_keep
+from titan.plan.job import LossSizes, MicroBatchSizes, ceil_div
+from titan.spec.exchange import expert_activations_saved
 
 
-class Moment(NamedTuple):
-    """Bytes that one module holds at some point of a pass."""
+class LiveBytes(NamedTuple):
+    """The bytes that one module holds at one point of a pass."""
 
     activations: float
     logits: float = 0
-    gradients: float = 0  # of its weights, made so far in this backward pass
+    gradients: float = 0  # of its weights, computed so far in this backward pass
 
 
 class Footprint(NamedTuple):
-    kept: Moment  # from the forward pass to the backward pass
-    forward: tuple[Moment, ...]  # the fullest points of each pass
-    backward: tuple[Moment, ...]
+    saved: LiveBytes  # from the forward pass until the backward pass
+    forward: tuple[LiveBytes, ...]  # the points at which each pass may peak, in their order
+    backward: tuple[LiveBytes, ...]
 
 
-def _norm_keeps(part: Slice, fused: bool, size: int) -> int:
-    """A fused norm keeps its input. The CPU's eager one keeps that and the normalized rows, both in float32."""
-    return size if fused or part.gpu else 8 * size // part.width
+class _FeedForwardFootprint(NamedTuple):
+    """The bytes of a block's dense feed-forward network, or of its router. The norm before it is not included."""
+
+    saved: int
+    weight_gradients: int
+    backward: tuple[LiveBytes, ...]  # these include what is still saved
+    temporaries: int = 0  # in the forward pass, if everything is saved
+    checkpointed_temporaries: int = 0  # in the forward pass, under activation checkpointing
 
 
-def _norm_backward(part: Slice, fused: bool, size: int) -> int:
-    """The most that a norm's backward pass holds, with what it kept and the gradient that it was handed."""
-    return 3 * size if fused or part.gpu else 20 * size // part.width
+def _norm_saved(sizes: MicroBatchSizes, compiled: bool, input_bytes: int) -> int:
+    """Returns the bytes that a norm saves: its input, or in eager mode on a CPU two float32 copies of it."""
+    return input_bytes if compiled or sizes.gpu else 8 * input_bytes // sizes.dtype_bytes
 
 
-def _band_keeps(part: Slice) -> int:
-    """The blocks' copies of the queries, keys and values, and the two results beside their join."""
-    blocks, size = part.band
-    copies = blocks * (size * part.queries + 2 * (part.window + size) * part.keys) // part.seq_len
-    return copies + part.queries if blocks else 0
+def _norm_backward(sizes: MicroBatchSizes, compiled: bool, input_bytes: int) -> int:
+    """Returns the peak bytes of a norm's backward pass, including what it saved and the incoming gradient."""
+    return 3 * input_bytes if compiled or sizes.gpu else 20 * input_bytes // sizes.dtype_bytes
 
 
-class _SecondHalf(NamedTuple):
-    """The feed-forward part, after its norm. Its backward moments include what it still keeps."""
+def _window_saved(sizes: MicroBatchSizes) -> int:
+    """Returns the extra bytes that a CPU's sliding-window attention saves: each block's inputs, and a second output."""
+    blocks, block_size = sizes.window_blocks
+    if not blocks:
+        return 0
+    per_block = block_size * sizes.query_bytes + 2 * (sizes.window + block_size) * sizes.key_bytes
+    return blocks * per_block // sizes.seq_len + sizes.query_bytes
 
-    kept: int
-    weights: int
-    backward: tuple[Moment, ...]
-    forward: tuple[int, int]  # the temporaries, if everything is kept and if not
+
+def _attention_saved(sizes: MicroBatchSizes) -> int:
+    """Returns the bytes that the attention kernel saves: queries, keys, values, the output and its log-sum-exp."""
+    outputs = 2 if sizes.cp > 1 else 1  # context parallelism holds the output before and after its all-to-all
+    log_sum_exp = 4 * sizes.tokens * sizes.shape.n_heads // sizes.tp
+    return 2 * sizes.key_bytes + sizes.query_bytes * (1 + outputs) + log_sum_exp
 
 
-def _dense(part: Slice, matmul_input: int) -> _SecondHalf:
-    stream, gathered, gate = part.stream, part.gathered, part.gate
-    # Both projections of the gate, the activation and the product. The compiler redoes the activation, and what it
-    # can fuse into a cast to float8.
-    gates = (4 if not part.fused else 2 if part.float8 else 3) * gate
-    kept, matrix = matmul_input + gates, math.prod(part.matmuls["w2"]) * part.width
+def _projection_input_saved(sizes: MicroBatchSizes) -> int:
+    """Returns the bytes that a group of column-parallel projections saves of its input."""
+    if sizes.compiled and sizes.float8:  # the compiler saves it in float8
+        return sizes.gathered_bytes // 2 if sizes.tp > 1 else sizes.residual_bytes // 4
+    return sizes.gathered_bytes
+
+
+def _router_scores(sizes: MicroBatchSizes) -> int:
+    """Returns the bytes of one float32 number for each token and expert."""
+    return 4 * sizes.tokens // sizes.tp * sizes.shape.n_experts
+
+
+def _dense_feed_forward(sizes: MicroBatchSizes) -> _FeedForwardFootprint:
+    residual, gathered, gate = sizes.residual_bytes, sizes.gathered_bytes, sizes.gate_bytes
+    # Eager mode saves the gate and up projections, the activation and the product. The compiler recomputes the
+    # activation, and also the product if it can fuse that into a cast to float8.
+    gate_tensors = 4
+    if sizes.compiled:
+        gate_tensors = 2 if sizes.float8 else 3
+    inputs = _projection_input_saved(sizes)
+    saved = inputs + gate_tensors * gate
+    matrix = math.prod(sizes.projections["w2"]) * sizes.dtype_bytes
+    gathered_gradient = gathered if sizes.tp > 1 else 0
     backward = (
-        Moment(kept + (part.tp > 1) * gathered + gate, gradients=matrix),
-        Moment(kept + 2 * gate, gradients=matrix),
-        Moment(matmul_input + gate + 2 * gathered, gradients=3 * matrix),
+        LiveBytes(saved + gathered_gradient + gate, gradients=matrix),
+        LiveBytes(saved + 2 * gate, gradients=matrix),
+        LiveBytes(inputs + gate + 2 * gathered, gradients=3 * matrix),
     )
-    return _SecondHalf(kept, 3 * matrix, backward, (gathered + 2 * stream, gathered + 3 * gate))
+    return _FeedForwardFootprint(saved, 3 * matrix, backward, gathered + 2 * residual, gathered + 3 * gate)
 
 
-def _routing(part: Slice) -> _SecondHalf:
-    """The router keeps its input, two numbers for each token and expert, and its choices with their scores."""
-    scores = 4 * part.tokens // part.tp * part.shape.n_experts
-    kept, weights = part.stream + 2 * scores + 12 * part.expert_rows, part.shape.n_experts * part.shape.dim * part.width
-    return _SecondHalf(kept, weights, (Moment(kept + 3 * part.stream + scores, gradients=weights),), (0, 0))
+def _router(sizes: MicroBatchSizes) -> _FeedForwardFootprint:
+    """The router saves its input, two numbers for each token and expert, and its choices with their scores."""
+    residual, scores = sizes.residual_bytes, _router_scores(sizes)
+    saved = residual + 2 * scores + 12 * sizes.routed_tokens
+    matrix = sizes.shape.n_experts * sizes.shape.dim * sizes.dtype_bytes
+    return _FeedForwardFootprint(saved, matrix, (LiveBytes(saved + 3 * residual + scores, gradients=matrix),))
 
 
-def _with_experts(part: Slice, recomputation: str, before: Footprint) -> Footprint:
-    """The experts follow their block, which ends with the router."""
-    stream, routed, gate, exchanged = part.stream, part.routed, part.gate, part.ep > 1
-    keeps_rows, keeps_gates = experts_keep(recomputation, exchanged)
-    matrix, chunks = part.own_experts * part.shape.dim * part.shape.ffn_dim * part.width, part.expert_chunks
-    normed = stream * (recomputation != "none")  # or the router has it
-    places = (24 + 8 * exchanged + part.width) * part.expert_rows
-    held = before.kept.activations + places + 2 * gate * keeps_gates
-    kept = held + (routed if keeps_rows else normed)
-    # Results wait in one buffer while they are sent, and arrive in another. Eager mode gathers them before it sums.
-    results, gathered = routed * (1 + exchanged), routed * (not part.fused)
-    unkept_gates = 2 * gate / chunks * (not keeps_gates)
-    running = held + normed + stream + routed
+def _add_experts(sizes: MicroBatchSizes, ac_kind: str, up_to_router: Footprint) -> Footprint:
+    """Returns the footprint of a whole MoE block, given that of the block up to and including its router."""
+    residual, routed, gate, chunks = sizes.residual_bytes, sizes.routed_bytes, sizes.gate_bytes, sizes.expert_chunks
+    expert_parallel = sizes.ep > 1
+    saves_tokens, saves_gates = expert_activations_saved(ac_kind, expert_parallel)
+    matrix = sizes.local_experts * sizes.shape.dim * sizes.shape.ffn_dim * sizes.dtype_bytes
+    normed_input = 0 if ac_kind == "none" else residual  # without checkpointing, the router has saved it already
+    permutation = ((32 if expert_parallel else 24) + sizes.dtype_bytes) * sizes.routed_tokens  # indices and scores
+    saved_gates, temporary_gates = (2 * gate, 0.0) if saves_gates else (0, 2 * gate / chunks)
+    held = up_to_router.saved.activations + permutation + saved_gates
+    saved = held + (routed if saves_tokens else normed_input)
+    # The combine all-to-all sends the experts' outputs from one buffer and receives them in another.
+    outputs = 2 * routed if expert_parallel else routed
+    earlier_outputs = outputs - routed / chunks  # while the last chunk is computed
+    unpermuted = 0 if sizes.compiled else routed  # eager mode unpermutes the outputs before it sums them
+
+    base = held + normed_input + residual + routed
     forward = (
-        running + (results - routed / chunks) + unkept_gates + (1 if part.fused else 2) * gate / chunks,
-        running + results + gate / chunks,
-        running + routed + gathered + stream * (2 - part.fused),
+        base + earlier_outputs + temporary_gates + (1 if sizes.compiled else 2) * gate / chunks,
+        base + outputs + gate / chunks,
+        base + routed + unpermuted + (1 if sizes.compiled else 2) * residual,
     )
-    # The rows and their gradients, and those of the gates with the activation.
-    running = kept + stream + routed * (2 - keeps_rows) + 3 * gate
+    # The routed tokens and their gradients, and the gradients of the gate, the up projection and the activation.
+    base = saved + residual + (1 if saves_tokens else 2) * routed + 3 * gate
     backward = (
-        Moment(running + (results - routed / chunks) + unkept_gates + (1 if part.fused else 7) * gate / chunks),
-        # Autograd gets the weights' gradients only at the end, so until then none is added to a sum.
-        Moment(running + results + matrix),
-        Moment(running + results - routed - gate + 3 * matrix),
-        Moment(running + gathered + stream - gate + 3 * matrix),
-        *(one._replace(gradients=one.gradients + 3 * matrix) for one in before.backward),
+        LiveBytes(base + earlier_outputs + temporary_gates + (1 if sizes.compiled else 7) * gate / chunks),
+        # Autograd gets the weight gradients only at the end. Until then none is accumulated, so they count here.
+        LiveBytes(base + outputs + matrix),
+        LiveBytes(base + outputs - routed - gate + 3 * matrix),
+        LiveBytes(base + unpermuted + residual - gate + 3 * matrix),
+        *(point._replace(gradients=point.gradients + 3 * matrix) for point in up_to_router.backward),
     )
-    return Footprint(Moment(kept), (*before.forward, *map(Moment, forward)), backward)
+    return Footprint(LiveBytes(saved), (*up_to_router.forward, *map(LiveBytes, forward)), backward)
 
 
 @cache
-def block(part: Slice, recomputation: str, budget: float) -> Footprint:
-    stream, gathered, queries, keys = part.stream, part.gathered, part.queries, part.keys
-    weight = {name: math.prod(part.matmuls[name]) * part.width for name in ("wq", "wk", "wv", "wo")}
-    norm = _norm_keeps(part, part.fused, stream)
-    log_sums = 4 * part.tokens * part.shape.n_heads // part.tp
-    # Queries, keys, values and the result; context parallelism holds the result before and after its exchange.
-    attention = 2 * keys + queries * (3 if part.cp > 1 else 2) + log_sums
-    matmul_input = gathered
-    if part.fused and part.float8:  # the compiler keeps it in float8
-        matmul_input = gathered // 2 if part.tp > 1 else stream // 4
-    projecting = norm + matmul_input
-    head_norms = part.shape.qk_norm * _norm_keeps(part, part.fused, queries + part.projected_keys)
-    band = _band_keeps(part)
-    first_half = projecting + head_norms + attention + band
-    second = _routing(part) if part.shape.n_experts else _dense(part, matmul_input)
-    # The compiler transposes these float8 weights in the forward pass, unless their transposes are there already.
-    transposed = {"w1", "w2", "w3"} & part.float8 if part.fused and not part.keeps_transposes else set()
-    whole = first_half + norm + second.kept + sum(math.prod(part.matmuls[name]) for name in transposed)
+def block(sizes: MicroBatchSizes, ac_kind: str, memory_budget: float) -> Footprint:
+    """Returns the footprint of one block that uses the activation checkpointing `ac_kind`."""
+    residual, gathered, queries, keys = sizes.residual_bytes, sizes.gathered_bytes, sizes.query_bytes, sizes.key_bytes
+    is_moe = sizes.shape.n_experts > 0
 
-    kept, unused = _kept(part, recomputation, budget, attention, whole)
-    rotation = 0 if part.fused else 12 * queries // part.width  # three float32 temporaries
-    made = second.weights + weight["wo"]
-    # The compiler computes a result again only when it is needed. Beside a dense block's gates, that saves little.
-    waiting = first_half + norm
-    if part.fused and recomputation in ("op", "pointwise"):
-        waiting = _selected(part, recomputation, attention) if part.shape.n_experts else waiting - head_norms
-    backward: tuple[Moment, ...] = (
-        *(one._replace(activations=waiting + stream + one.activations) for one in second.backward),
-        Moment(first_half + stream + _norm_backward(part, part.fused, stream), gradients=second.weights),
-        Moment(first_half + stream + 2 * queries + 2 * keys + band, gradients=made),
-        Moment(projecting + head_norms + stream + queries + rotation, gradients=made),
-        Moment(projecting + stream + part.shape.qk_norm * _norm_backward(part, part.fused, queries), gradients=made),
-        Moment(projecting + 2 * stream + 2 * gathered, gradients=second.weights + sum(weight.values())),
+    # What the block saves without activation checkpointing, in forward order.
+    norm = _norm_saved(sizes, sizes.compiled, residual)
+    up_to_qkv = norm + _projection_input_saved(sizes)
+    qk_norms = qk_norm_backward = 0
+    if sizes.shape.qk_norm:
+        qk_norms = _norm_saved(sizes, sizes.compiled, queries + sizes.projected_key_bytes)
+        qk_norm_backward = _norm_backward(sizes, sizes.compiled, queries)
+    window = _window_saved(sizes)
+    attention = up_to_qkv + qk_norms + _attention_saved(sizes) + window
+    ffn = _router(sizes) if is_moe else _dense_feed_forward(sizes)
+    everything = attention + norm + ffn.saved
+    if sizes.compiled and not sizes.caches_transposes:  # the forward pass transposes these float8 weights
+        everything += sum(math.prod(sizes.projections[name]) for name in {"w1", "w2", "w3"} & sizes.float8)
+
+    saved, never_read = _saved_with_checkpointing(sizes, ac_kind, memory_budget, everything)
+    temporaries = ffn.temporaries if saved == everything else ffn.checkpointed_temporaries
+    forward = max(saved, residual) + residual + temporaries
+
+    # The compiler recomputes a tensor only when it is needed. In a dense block, that puts off only the QK norms.
+    before_ffn = attention + norm
+    if sizes.compiled and ac_kind in ("op", "pointwise"):
+        before_ffn = _selective_attention_saved(sizes, ac_kind) if is_moe else before_ffn - qk_norms
+    rope = 0 if sizes.compiled else 12 * queries // sizes.dtype_bytes  # three float32 temporaries
+    weight = {name: math.prod(sizes.projections[name]) * sizes.dtype_bytes for name in ("wq", "wk", "wv", "wo")}
+    ffn_and_wo = ffn.weight_gradients + weight["wo"]
+    # The backward pass of: the feed-forward network, its norm, attention, RoPE, the QK norms and the QKV projections.
+    backward: tuple[LiveBytes, ...] = (
+        *(point._replace(activations=before_ffn + residual + point.activations) for point in ffn.backward),
+        LiveBytes(
+            attention + residual + _norm_backward(sizes, sizes.compiled, residual), gradients=ffn.weight_gradients
+        ),
+        LiveBytes(attention + residual + 2 * queries + 2 * keys + window, gradients=ffn_and_wo),
+        LiveBytes(up_to_qkv + qk_norms + residual + queries + rope, gradients=ffn_and_wo),
+        LiveBytes(up_to_qkv + residual + qk_norm_backward, gradients=ffn_and_wo),
+        LiveBytes(up_to_qkv + 2 * residual + 2 * gathered, gradients=ffn.weight_gradients + sum(weight.values())),
     )
-    forward = max(kept, stream) + stream + second.forward[kept != whole]
-    backward = tuple(moment._replace(activations=moment.activations + unused) for moment in backward)
-    footprint = Footprint(Moment(kept), (Moment(forward),), backward)
-    return _with_experts(part, recomputation, footprint) if part.shape.n_experts else footprint
+    backward = tuple(point._replace(activations=point.activations + never_read) for point in backward)
+    footprint = Footprint(LiveBytes(saved), (LiveBytes(forward),), backward)
+    return _add_experts(sizes, ac_kind, footprint) if is_moe else footprint
 
 
-def _selected(part: Slice, recomputation: str, attention: int) -> int:
-    """What selective recomputation keeps of a block's input and first half."""
-    stream, gathered, every = part.stream, part.gathered, recomputation == "pointwise"
-    projections = part.queries + part.projected_keys * (2 if every or part.exchanges[0].joined_forward else 1)
-    scattered = stream if part.tp > 1 else 0
-    if part.cp > 1:  # the exchanged tensors are kept, so the compiler drops the projections that they came from
-        mixing = attention + (0 if part.fused else projections)
-    else:
-        mixing = attention - part.queries - 2 * part.keys + projections
-    projected = gathered if every and not (part.fused and part.tp > 1) else 0
-    return stream + mixing + projected + scattered
+def _selective_attention_saved(sizes: MicroBatchSizes, ac_kind: str) -> int:
+    """Returns the bytes that selective activation checkpointing saves of a block's input and its attention."""
+    saves_every_matmul = ac_kind == "pointwise"
+    saves_keys_and_values = saves_every_matmul or sizes.projection_plans[0].fused_forward
+    qkv_outputs = sizes.query_bytes + sizes.projected_key_bytes * (2 if saves_keys_and_values else 1)
+    saved = sizes.residual_bytes + _attention_saved(sizes)
+    if sizes.cp == 1:  # the kernel's inputs are recomputed from the projections' outputs
+        saved += qkv_outputs - sizes.query_bytes - 2 * sizes.key_bytes
+    elif not sizes.compiled:  # the all-to-all's outputs are saved, and only the compiler drops its inputs
+        saved += qkv_outputs
+    if saves_every_matmul and not (sizes.compiled and sizes.tp > 1):
+        saved += sizes.gathered_bytes  # the output of wo
+    if sizes.tp > 1:
+        saved += sizes.residual_bytes  # the output of its reduce-scatter
+    return saved
 
 
-def _kept(part: Slice, recomputation: str, budget: float, attention: int, whole: int) -> tuple[float, int]:
-    """The bytes that a block keeps, and those of them that lie beside what its backward pass computes again."""
-    stream, gathered = part.stream, part.gathered
-    if recomputation == "none":
-        return whole, 0
-    choices = (8 if part.fused else 12) * part.expert_rows  # the routing is never found again
-    if recomputation == "full":
-        return stream + choices, 0
-    if recomputation == "memory_budget":
-        return stream + budget * (whole - stream), 0
-    every, first_half = recomputation == "pointwise", _selected(part, recomputation, attention)
-    if part.shape.n_experts:
-        return first_half + 4 * part.tokens // part.tp * part.shape.n_experts + choices, 0
-    # Eager mode also keeps the block's last results, which the backward pass never asks for.
-    unused = 0 if part.fused else gathered + stream * (part.tp > 1)
-    return first_half + part.gate * (2 if every else 1) + unused, unused
+def _saved_with_checkpointing(
+    sizes: MicroBatchSizes, ac_kind: str, memory_budget: float, everything: int
+) -> tuple[float, int]:
+    """Returns the bytes that a block saves, and how many of them its backward pass holds but never reads.
+
+    `everything` is what the block saves without activation checkpointing.
+    """
+    residual = sizes.residual_bytes
+    if ac_kind == "none":
+        return everything, 0
+    routing = (8 if sizes.compiled else 12) * sizes.routed_tokens  # the router's choices are never recomputed
+    if ac_kind == "full":
+        return residual + routing, 0
+    if ac_kind == "memory_budget":
+        return residual + memory_budget * (everything - residual), 0
+    attention = _selective_attention_saved(sizes, ac_kind)
+    if sizes.shape.n_experts:
+        return attention + _router_scores(sizes) + routing, 0
+    never_read = 0
+    if not sizes.compiled:  # eager mode also saves the outputs of w2 and of its reduce-scatter
+        never_read = sizes.gathered_bytes + (residual if sizes.tp > 1 else 0)
+    gates = sizes.gate_bytes * (2 if ac_kind == "pointwise" else 1)
+    return attention + gates + never_read, never_read
 
 
 @cache
-def embedding(part: Slice, loss: LossSlice) -> Footprint:
-    weight = loss.vocabulary * part.shape.dim * part.width
-    all_tokens = part.gathered if loss.split else 0
-    backward = (Moment(part.stream + 2 * all_tokens), Moment(max(part.stream, all_tokens), gradients=weight))
-    return Footprint(Moment(0), (Moment(part.stream + 2 * all_tokens),), backward)
+def embedding(sizes: MicroBatchSizes, loss: LossSizes) -> Footprint:
+    """Returns the footprint of the embedding. A vocabulary-parallel one looks up the tokens of all its ranks."""
+    weight = loss.vocabulary * sizes.shape.dim * sizes.dtype_bytes
+    all_tokens = sizes.gathered_bytes if loss.vocab_parallel else 0
+    lookup = LiveBytes(sizes.residual_bytes + 2 * all_tokens)
+    weight_gradient = LiveBytes(max(sizes.residual_bytes, all_tokens), gradients=weight)
+    return Footprint(LiveBytes(0), (lookup,), (lookup, weight_gradient))
 
 
 @cache
-def head(part: Slice, loss: LossSlice) -> Footprint:
-    """With the last norm. The chunked loss's float32 gradient of the head counts as logits."""
-    norm, width = _norm_keeps(part, False, part.stream), part.width
-    hidden = loss.tokens * part.shape.dim * width
-    weights = loss.vocabulary * part.shape.dim
-    last = Moment(_norm_backward(part, False, part.stream), gradients=weights * width)
+def head(sizes: MicroBatchSizes, loss: LossSizes) -> Footprint:
+    """Returns the footprint of the final norm, the head and the loss.
+
+    The chunked loss's float32 gradient of the head is counted as logits.
+    """
+    dtype_bytes = sizes.dtype_bytes
+    norm = _norm_saved(sizes, False, sizes.residual_bytes)
+    hidden = loss.tokens * sizes.shape.dim * dtype_bytes
+    weights = loss.vocabulary * sizes.shape.dim
+    gradient = weights * dtype_bytes
+    norm_backward = LiveBytes(_norm_backward(sizes, False, sizes.residual_bytes), gradients=gradient)
     if loss.chunks == 0:
         logits = loss.tokens * loss.vocabulary
-        # Eager cross-entropy keeps a float32 log-softmax, and its backward pass makes two more of that size.
-        kept, forward, backward = (width, width, 2 * width) if loss.fused else (4, 8 + width % 4, 12)
+        # In bytes per logit. Eager cross-entropy saves a float32 log-softmax, and its backward pass makes two more.
+        if loss.compiled:
+            saved, forward, backward = dtype_bytes, dtype_bytes, 2 * dtype_bytes
+        else:
+            before_upcast = dtype_bytes if dtype_bytes < 4 else 0
+            saved, forward, backward = 4, 8 + before_upcast, 12
         return Footprint(
-            Moment(norm + hidden, kept * logits),
-            (Moment(norm + hidden, forward * logits),),
+            LiveBytes(norm + hidden, saved * logits),
+            (LiveBytes(norm + hidden, forward * logits),),
             (
-                Moment(norm + hidden, backward * logits),
-                Moment(norm + 2 * hidden, width * logits, weights * width),
-                last,
+                LiveBytes(norm + hidden, backward * logits),
+                LiveBytes(norm + 2 * hidden, dtype_bytes * logits, gradient),
+                norm_backward,
             ),
         )
-    logits = -(-loss.tokens // loss.chunks) * loss.vocabulary
-    temporaries = 0 if loss.fused else 13  # a mask and three float32 copies
-    if loss.waits:
-        kept = width * loss.tokens * loss.vocabulary
+    chunk_logits = ceil_div(loss.tokens, loss.chunks) * loss.vocabulary
+    temporaries = 0 if loss.compiled else 13  # bytes per logit: a mask and three float32 copies
+    if loss.saves_logit_gradients:
+        saved = dtype_bytes * loss.tokens * loss.vocabulary
         return Footprint(
-            Moment(norm + 2 * hidden, kept),
-            (Moment(norm + 2 * hidden, kept + temporaries * logits), Moment(norm + 3 * hidden, kept)),
-            (Moment(norm + 3 * hidden, kept, weights * width), last),
+            LiveBytes(norm + 2 * hidden, saved),
+            (LiveBytes(norm + 2 * hidden, saved + temporaries * chunk_logits), LiveBytes(norm + 3 * hidden, saved)),
+            (LiveBytes(norm + 3 * hidden, saved, gradient), norm_backward),
         )
-    earlier = 1 - 1 / loss.chunks
+    # The forward pass peaks in its last chunk, when the earlier chunks have left their gradients.
+    float32_gradient = 4 * weights
+    earlier_share = 1 - 1 / loss.chunks
+    earlier_gradient = float32_gradient if loss.chunks > 1 else 0
+    before_downcast = float32_gradient if dtype_bytes < 4 else 0
+    last_chunk = (dtype_bytes + temporaries) * chunk_logits
     return Footprint(
-        Moment(norm + hidden, 4 * weights),
+        LiveBytes(norm + hidden, float32_gradient),
         (
-            Moment(norm + hidden * (1 + earlier), (width + temporaries) * logits + (4 * weights if earlier else 0)),
-            Moment(norm + 2 * hidden, width * logits + 4 * weights),
-            Moment(norm + 3 * hidden, 4 * weights),
+            LiveBytes(norm + hidden * (1 + earlier_share), last_chunk + earlier_gradient),
+            LiveBytes(norm + 2 * hidden, dtype_bytes * chunk_logits + float32_gradient),
+            LiveBytes(norm + 3 * hidden, float32_gradient),
         ),
-        (Moment(norm + hidden, 4 * weights * (width < 4), weights * width), last),
+        (LiveBytes(norm + hidden, before_downcast, gradient), norm_backward),
     )

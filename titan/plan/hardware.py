@@ -1,4 +1,4 @@
-"""A `Cluster` from the device table, from a record of `titan machine`, and from figures given by hand."""
+"""Builds a `Cluster` from the device table, from records of `titan machine`, and from command-line options."""
 
 import logging
 import math
@@ -23,8 +23,8 @@ _NEEDED = {
 
 
 @dataclass(frozen=True)
-class ByHand:
-    """Each is the command's option of that name."""
+class ManualSpecs:
+    """Hardware figures from the command line. Each field is the option of the same name."""
 
     peak_tflops: float | None = None
     float8_tflops: float | None = None
@@ -40,23 +40,27 @@ def _letters(name: str) -> str:
 
 
 def named_device(name: str) -> Device | None:
-    """By the table's name in any spelling, or by the driver's."""
+    """Returns the table's entry for `name`, which is the table's name in any spelling or the driver's name."""
     return next((device for device in DEVICES if _letters(device.name) == _letters(name)), None) or find_device(name)
 
 
 def device_of(record: RunRecord) -> str:
+    """Returns the device that a record was measured on, by the table's name if it has one."""
+    if record.applied.get("device") == "cpu":
+        return "cpu"
     name = str(record.environment.get("device_name"))
-    return "cpu" if record.applied.get("device") == "cpu" else device.name if (device := find_device(name)) else name
+    device = find_device(name)
+    return device.name if device else name
 
 
-def describe_cluster(name: str, hand: ByHand, machines: list[RunRecord] | None = None) -> Cluster:
-    """What is given by hand wins over what was measured, and that over the table."""
+def describe_cluster(name: str, manual: ManualSpecs, machines: list[RunRecord] | None = None) -> Cluster:
+    """Returns the cluster of devices called `name`. Options override measurements, which override the table."""
     device, gpu = named_device(name), name.lower() != "cpu"
     figures: dict[str, Any] = {"name": name if gpu else "cpu", "dtype": None, "float8_speedup": None}
     figures |= _from_table(device) if device else {}
     notes = ["the device table"] if device else []
     if device and _letters(device.name) != _letters(name):  # a variant may have other memory or links than its family
-        if not (hand.memory_gib or machines):
+        if not (manual.memory_gib or machines):
             _check_memory_in_name(name, device)
         log.warning(
             f"{name!r} is taken as the table's {device.name}, with {device.memory_gib:g} GiB and links of "
@@ -67,22 +71,25 @@ def describe_cluster(name: str, hand: ByHand, machines: list[RunRecord] | None =
             figures |= _from_machine(record, figures)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise InputError(f"the record {record.id} of `titan machine` is damaged ({error!r}); repeat it") from None
-    notes += ["titan machine"] * bool(machines) + ["figures given by hand"] * (hand != ByHand())
-    figures |= _by_hand(hand, device)
+    if machines:
+        notes.append("titan machine")
+    if manual != ManualSpecs():
+        notes.append("figures given by hand")
+    figures |= _from_options(manual, device)
     if missing := [flag for flag, key in _NEEDED.items() if key not in figures]:
         known = ", ".join(device.name.lower().replace(" ", "-") for device in DEVICES)
         problem = (
             f"{name!r} is not a known device; use one of {known}; or" if gpu else "a CPU has no entry in the table;"
         )
         raise InputError(f"{problem} give {', '.join(missing)}, or --calibrate with a record of `titan machine --out`")
-    if hand.float8_tflops:
-        figures["float8_speedup"] = hand.float8_tflops * 1e12 / figures["peak_flops_per_s"]
+    if manual.float8_tflops:
+        figures["float8_speedup"] = manual.float8_tflops * 1e12 / figures["peak_flops_per_s"]
     constants = Constants(allocator=EXPANDABLE_ALLOCATOR) if gpu else Constants()
     return Cluster(gpu=gpu, constants=constants, notes=tuple(notes), **figures)
 
 
 def _check_memory_in_name(name: str, device: Device) -> None:
-    """The name of a GH200 gives its host's memory."""
+    """Refuses a name whose memory size contradicts the table. The name of a GH200 gives its host's memory."""
     stated = re.search(r"(?<![a-z\d])(\d+) ?g(i?b)?(?![a-z\d])", name.lower())
     if stated and not device.name.startswith("GH200") and not 0.85 < int(stated[1]) / device.memory_gib < 1.15:
         raise InputError(
@@ -92,7 +99,7 @@ def _check_memory_in_name(name: str, device: Device) -> None:
 
 
 def _precedence(machine: RunRecord) -> tuple[int, str]:
-    """Where two records give a figure, that of more ranks wins, and then the later."""
+    """Returns a sort key. If two records give one figure, the one with more ranks wins, and then the newer."""
     ranks = machine.environment.get("world_size")
     return ranks if isinstance(ranks, int) else 0, machine.started_at
 
@@ -111,27 +118,30 @@ def _from_table(device: Device) -> dict[str, Any]:
     }
 
 
-def _by_hand(hand: ByHand, device: Device | None) -> dict[str, Any]:
+def _from_options(manual: ManualSpecs, device: Device | None) -> dict[str, Any]:
     given: dict[str, Any] = {}
-    if hand.peak_tflops:
+    if manual.peak_tflops:
         share = device.matmul_share if device else _COMMON_MATMUL_SHARE
-        given |= {"peak_flops_per_s": hand.peak_tflops * 1e12, "matmul_flops_per_s": hand.peak_tflops * share * 1e12}
+        given |= {
+            "peak_flops_per_s": manual.peak_tflops * 1e12,
+            "matmul_flops_per_s": manual.peak_tflops * share * 1e12,
+        }
         given["dtype"] = None
-    if hand.memory_gib:
-        given["memory_bytes"] = hand.memory_gib * GIB
-    if hand.memory_gb_per_s:
-        given["memory_bytes_per_s"] = hand.memory_gb_per_s * 1e9
-    if hand.link_gb_per_s:
-        given["link"] = advertised_link(hand.link_gb_per_s, across_nodes=False)
-    if hand.network_gbit_per_s:
-        given["network"] = advertised_link(hand.network_gbit_per_s / 8, across_nodes=True)
-    if hand.gpus_per_node:
-        given["ranks_per_node"] = hand.gpus_per_node
+    if manual.memory_gib:
+        given["memory_bytes"] = manual.memory_gib * GIB
+    if manual.memory_gb_per_s:
+        given["memory_bytes_per_s"] = manual.memory_gb_per_s * 1e9
+    if manual.link_gb_per_s:
+        given["link"] = advertised_link(manual.link_gb_per_s, across_nodes=False)
+    if manual.network_gbit_per_s:
+        given["network"] = advertised_link(manual.network_gbit_per_s / 8, across_nodes=True)
+    if manual.gpus_per_node:
+        given["ranks_per_node"] = manual.gpus_per_node
     return given
 
 
 def _from_machine(record: RunRecord, before: dict[str, Any]) -> dict[str, Any]:
-    """Every rank waits for the slowest, so its rates count."""
+    """Returns the `Cluster` fields that a record measured. It takes the slowest rank, as all others wait for it."""
     ranks, nodes = record.summary["ranks"], record.environment["nodes"]
     local, cpu = positive(len(ranks) // nodes), device_of(record) == "cpu"
     matmul, memory = (min(positive(rank[f"{key}_per_s"]) for rank in ranks) for key in ("matmul_flops", "memory_bytes"))
@@ -161,9 +171,10 @@ def _from_machine(record: RunRecord, before: dict[str, Any]) -> dict[str, Any]:
 
 
 def _measured_link(rows: list[dict[str, Any]], steps: int) -> Link:
-    """Each latency is that of the smallest message, and each rate that of the largest."""
+    """Returns a link with the latency of the fastest message and the bandwidth of the largest."""
     latency, rate = {}, {}
-    for kind in (*RINGS, *{"all_to_all"} & {row["collective"] for row in rows}):  # older records have only the rings
+    has_all_to_all = any(row["collective"] == "all_to_all" for row in rows)
+    for kind in (*RINGS, "all_to_all") if has_all_to_all else RINGS:
         own = sorted((row for row in rows if row["collective"] == kind), key=lambda row: row["bytes"])
         latency[kind] = min(positive(row["seconds"]) for row in own) / steps / (2 if kind == "all_reduce" else 1)
         rate[kind] = positive(own[-1]["bus_bytes_per_s"])
@@ -171,7 +182,7 @@ def _measured_link(rows: list[dict[str, Any]], steps: int) -> Link:
 
 
 def positive(figure: Any) -> Any:
-    """A record's figure, checked."""
+    """Returns a figure from a record, or raises `ValueError` if it is not a positive finite number."""
     if not (isinstance(figure, int | float) and 0 < figure < math.inf):
         raise ValueError(f"{figure!r} is not a positive number")
     return figure

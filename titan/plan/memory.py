@@ -1,12 +1,16 @@
-"""A rank's peak memory: its lasting state, and the fullest moment of the step."""
+"""Predicts the peak memory of one rank.
+
+Weights and optimizer state live for the whole step. On top of them comes the highest of several peaks: those of the
+forward and backward passes, which `timeline.py` gives, and that of the optimizer step.
+"""
 
 from dataclasses import dataclass
 from operator import mul
 
+from titan.plan.fsdp_units import block_weights, expert_weights, stage_units, stored_expert_weights, stored_weights
 from titan.plan.job import BYTES, PlannedJob
-from titan.plan.ledger import Fullest, Ledger, Use
-from titan.plan.schedule import fullest_states
-from titan.plan.units import block_weights, expert_share, expert_weights, stage_units, stored_weights
+from titan.plan.schedule import peak_states
+from titan.plan.timeline import MemoryPeak, MemoryTimeline, MemoryUse
 from titan.spec.pipeline import Stage
 
 
@@ -14,105 +18,133 @@ from titan.spec.pipeline import Stage
 class PlannedMemory:
     rank: int
     tensors: int  # the most bytes that are alive at once
-    # What the allocator has to hold. FSDP makes reduced gradients and gather buffers on streams of their own, whose
-    # freed blocks serve nothing else, so these count in full at any moment.
+    # The bytes that the allocator has to hold, by purpose. FSDP makes reduced gradients and all-gather buffers on
+    # streams of their own. Nothing else can reuse those blocks, so they count in full at all times.
     parts: dict[str, int]
 
 
-def _plain_peaks(job: PlannedJob) -> list[Fullest]:
-    stage, rounds = job.stages[0], job.layout.accumulation
+@dataclass(frozen=True)
+class _StageMemory:
+    """One pipeline stage's memory for a single micro-batch. The keys are those of `ScheduleState`."""
+
+    peaks: dict[tuple[str, str], MemoryPeak]  # by the action, and the state of the gradients
+    idle: dict[str, MemoryPeak]  # by the state of the gradients
+    per_microbatch: MemoryUse  # what each further micro-batch in flight adds
+
+
+def _peaks_without_pipeline(job: PlannedJob) -> list[MemoryPeak]:
+    """Returns the peaks of the passes of a step's first micro-batch, of one in the middle, and of the last."""
+    stage, last = job.stages[0], job.layout.accumulation - 1
     units, peaks = stage_units(job, stage), []
-    # The step's first micro-batch, one in between, and the last.
-    kinds = {(number > 0, number == rounds - 1 or not job.keeps_gradients) for number in (0, rounds // 2, rounds - 1)}
-    for has_gradients, reduces in sorted(kinds):
-        ledger = Ledger(job, stage, units, has_gradients)
-        peaks += [ledger.forward(), ledger.backward(reduces)]
+    cases = {(index > 0, index == last or not job.keeps_gradients) for index in (0, (last + 1) // 2, last)}
+    for has_gradients, reduces in sorted(cases):
+        timeline = MemoryTimeline(job, stage, units, has_gradients)
+        peaks += [timeline.forward(), timeline.backward(reduces)]
     return peaks
 
 
-def _pipeline_peaks(job: PlannedJob, rank: int) -> list[Fullest]:
-    stages, stream = job.stages[rank :: job.layout.pp], job.slice.stream
-    actions: dict[tuple[str, int, str], Fullest] = {}
-    resting, stashes = {}, []
-    for own, stage in enumerate(stages):
-        units = stage_units(job, stage)
-        for phase in ("none", "summed"):
-            ledger = Ledger(job, stage, units, has_gradients=phase == "summed")
-            actions["forward", own, phase] = ledger.forward()
-            kept, resting[own, phase] = ledger.use, ledger.at_rest()
-            actions["backward", own, phase] = ledger.backward(reduces=False)
-        # Only the first forward pass gathers; the later ones are those of "summed" without its gradients.
-        actions["forward", own, "fresh"], resting[own, "fresh"] = actions["forward", own, "none"], resting[own, "none"]
-        later, sums = actions["forward", own, "summed"], resting[own, "summed"].use.gradients
-        actions["forward", own, "none"] = Fullest(later.tensors - sums, later.use._replace(gradients=0))
-        actions["reduce", own, "summed"] = ledger.reduce()
-        resting[own, "reduced"] = ledger.at_rest()
-        # A stage holds its output too, while its input lies in a buffer.
-        stashes.append(Use(0, kept.activations + stream * (stage.first - stage.last), kept.logits))
-    # Every micro-batch has its own buffer to receive into, in both directions.
-    directions = [(not stage.first) + (not stage.last) for stage in stages]
-    receiving = sum(directions) * job.microbatches
+def _stage_memory(job: PlannedJob, stage: Stage) -> _StageMemory:
+    units, peaks, idle = stage_units(job, stage), {}, {}
+    first = MemoryTimeline(job, stage, units, has_gradients=False)
+    peaks["forward", "fresh"] = first.forward()
+    idle["fresh"] = idle["none"] = first.idle()
+    peaks["backward", "none"] = first.backward(reduces=False)
 
+    later = MemoryTimeline(job, stage, units, has_gradients=True)
+    peaks["forward", "summed"] = forward = later.forward()
+    saved, idle["summed"] = later.use, later.idle()
+    peaks["backward", "summed"] = later.backward(reduces=False)
+    peaks["reduce", "summed"] = later.reduce()
+    idle["reduced"] = later.idle()
+    # Only the very first forward pass gathers the weights. The others are like "summed" without its gradients.
+    gradients = idle["summed"].use.gradients
+    peaks["forward", "none"] = MemoryPeak(forward.tensors - gradients, forward.use._replace(gradients=0))
+
+    # A stage also holds the output that it sends, while the input that it received is counted as a buffer.
+    output = 0 if stage.last else job.sizes.residual_bytes
+    received_input = 0 if stage.first else job.sizes.residual_bytes
+    return _StageMemory(peaks, idle, MemoryUse(0, saved.activations + (output - received_input), saved.logits))
+
+
+def _peaks_with_pipeline(job: PlannedJob, rank: int) -> list[MemoryPeak]:
+    """Returns the peak in each state of the schedule that may need the most memory on a pipeline rank."""
+    stages, residual = job.stages[rank :: job.layout.pp], job.sizes.residual_bytes
+    memories = [_stage_memory(job, stage) for stage in stages]
+    # Each micro-batch has its own buffer to receive into, from each neighbouring stage.
+    neighbours = [[stage.first, stage.last].count(False) for stage in stages]
+    receive_buffers = sum(neighbours) * job.microbatches
+
+    states = peak_states(job.schedule, job.layout.pp, rank, job.microbatches)
+    if job.keeps_gradients and job.layout.accumulation > 1:  # later rounds start with the gradients of earlier ones
+        passes = [state for state in states if state.action != "reduce"]
+        states = [*states, *(state._replace(gradients=("summed",) * len(stages)) for state in passes)]
     peaks = []
-    states = fullest_states(job.schedule, job.layout.pp, rank, job.microbatches)
-    if job.keeps_gradients and job.layout.accumulation > 1:  # later rounds start from the sums of earlier ones
-        later_rounds = [state for state in states if state.action != "reduce"]
-        states = [*states, *(state._replace(gradients=("summed",) * len(stages)) for state in later_rounds)]
-    for state in states:
-        action, active, gradients, in_flight, finished = state
-        running = action != "reduce"
-        # The interleaved schedule waits for its sends, and so lets go of them, only when the round ends.
-        sent = sum(map(mul, directions, finished)) if len(stages) > 1 else 0
-        in_buffer = running and not stages[active].first
-        held = Use(activations=-stream * in_buffer, buffers=(receiving + sent) * stream)
-        for own, count in enumerate(in_flight):
-            held = held.plus(stashes[own], count - (running and own == active))
-        others = [resting[own, phase] for own, phase in enumerate(gradients) if own != active]
-        tensors, use, gathering = actions[action, active, gradients[active]]
-        for other in others:
-            tensors, use = tensors + other.tensors, use.plus(other.use)
-        peaks.append(Fullest(tensors + sum(held), use.plus(held), gathering))
+    for action, active, gradients, in_flight, finished in states:
+        in_pass = action != "reduce"
+        # The interleaved schedule waits for its sends, and so frees them, only at the end of the round.
+        send_buffers = sum(map(mul, neighbours, finished)) if len(stages) > 1 else 0
+        counted_twice = residual if in_pass and not stages[active].first else 0  # the input, which is in a buffer
+        waiting = MemoryUse(activations=-counted_twice, buffers=(receive_buffers + send_buffers) * residual)
+        tensors, use, all_gather = memories[active].peaks[action, gradients[active]]
+        for index, memory in enumerate(memories):
+            is_running = in_pass and index == active  # then its peak includes one micro-batch
+            waiting = waiting.plus(memory.per_microbatch, in_flight[index] - 1 if is_running else in_flight[index])
+            if index != active:
+                idle = memory.idle[gradients[index]]
+                tensors, use = tensors + idle.tensors, use.plus(idle.use)
+        peaks.append(MemoryPeak(tensors + sum(waiting), use.plus(waiting), all_gather))
     return peaks
 
 
-def _optimizer(job: PlannedJob, stages: list[Stage], weights: float) -> tuple[float, float]:
-    """Its state, and the temporaries of its step."""
+def _optimizer_bytes(job: PlannedJob, stages: list[Stage], weights: float) -> tuple[float, float]:
+    """Returns the bytes of the optimizer's state and of its step's temporaries, for `weights` stored elements."""
     settings = job.config.optimizer
-    layers = sum(len(stage.layers) for stage in stages)
-    in_blocks = layers * block_weights(job.shape, job.layout.tp, job.shards) / job.shards + expert_share(job, stages)
-    in_muon = (settings.name == "Muon") * in_blocks
     matrix = job.shape.dim * max(job.shape.ffn_dim, job.shape.attention_dim)
-    stacked = expert_weights(job) * 2 / 3 / job.layout.expert_shards  # a block's gates and up projections
-    has_end = stages[0].first or stages[-1].last
-    largest = max(matrix / job.layout.tp, has_end * job.loss.vocabulary * job.shape.dim) / job.shards
-    largest = max(largest, stacked)
-    widens = job.widens_to_update
-    at_once = largest if widens or settings.implementation == "for-loop" else weights - in_muon
-    copies = 2 * widens + {"fused": 0, "foreach": 1, "for-loop": 2}[settings.implementation]
-    copied = (4 if widens else job.stored_width) * copies * at_once
-    whole_matrices = 4 * max(4 * matrix + 2 * job.shape.dim**2, 3.5 * stacked) if in_muon else 0
-    return (2 * weights - in_muon) * BYTES[settings.state_dtype], max(copied, whole_matrices)
+    gate_and_up = expert_weights(job) * 2 / 3 / job.layout.expert_shards  # of one block's experts
+    has_vocabulary = stages[0].first or stages[-1].last
+    vocabulary = job.loss.vocabulary * job.shape.dim if has_vocabulary else 0
+    largest_weight = max(max(matrix / job.layout.tp, vocabulary) / job.shards, gate_and_up)
+
+    muon_weights = muon_temporaries = 0.0
+    if settings.name == "Muon":  # it updates the blocks with one moment, and orthogonalizes unsharded matrices
+        layers = sum(len(stage.layers) for stage in stages)
+        dense = layers * block_weights(job.shape, job.layout.tp, job.shards) / job.shards
+        muon_weights = dense + stored_expert_weights(job, stages)
+        muon_temporaries = 4 * max(4 * matrix + 2 * job.shape.dim**2, 3.5 * gate_and_up)
+
+    copies = {"fused": 0, "foreach": 1, "for-loop": 2}[settings.implementation]
+    if job.optimizer_upcasts:
+        adam_temporaries = 4 * (copies + 2) * largest_weight
+    else:
+        at_once = largest_weight if settings.implementation == "for-loop" else weights - muon_weights
+        adam_temporaries = job.weight_bytes * copies * at_once
+    return (2 * weights - muon_weights) * BYTES[settings.state_dtype], max(adam_temporaries, muon_temporaries)
 
 
 def rank_memory(job: PlannedJob, pipeline_rank: int) -> PlannedMemory:
+    """Returns the peak memory of the first rank at position `pipeline_rank` of the pipeline."""
     layout, stages = job.layout, job.stages[pipeline_rank :: job.layout.pp]
-    weights = stored_weights(job, stages)
-    state, temporaries = _optimizer(job, stages, weights)
-    rope = 8 * layout.seq_len // layout.cp * job.shape.head_dim * len(stages)
-    inputs = rope + 16 * layout.local_batch_size * layout.seq_len
-    peaks = _plain_peaks(job) if layout.pp == 1 else _pipeline_peaks(job, pipeline_rank)
-    stored = job.stored_width * weights
-    reduced = job.fsdp * stored - job.plain_experts * job.stored_width * expert_share(job, stages)
-    peaks.append(Fullest(stored + temporaries, Use(gradients=stored - reduced, buffers=temporaries)))
-    fullest = max((peak.use for peak in peaks), key=sum)
+    elements = stored_weights(job, stages)
+    weights = job.weight_bytes * elements
+    optimizer_state, optimizer_temporaries = _optimizer_bytes(job, stages, elements)
+    rope_tables = 8 * layout.seq_len // layout.cp * job.shape.head_dim * len(stages)
+    inputs = rope_tables + 16 * layout.local_batch_size * layout.seq_len  # tokens and labels are int64
+    reduced_gradients = weights if job.fsdp else 0.0  # on FSDP's own stream
+    if job.experts_outside_fsdp:
+        reduced_gradients -= job.weight_bytes * stored_expert_weights(job, stages)
+
+    peaks = _peaks_without_pipeline(job) if layout.pp == 1 else _peaks_with_pipeline(job, pipeline_rank)
+    optimizer_step = MemoryUse(gradients=weights - reduced_gradients, buffers=optimizer_temporaries)
+    peaks.append(MemoryPeak(weights + optimizer_temporaries, optimizer_step))
+    highest = max((peak.use for peak in peaks), key=sum)
     parts = {
-        "weights": stored,
-        "gradients": fullest.gradients + reduced,
-        "optimizer": state,
-        "activations": fullest.activations + inputs,
-        "logits": fullest.logits,
-        "buffers": fullest.buffers + max(peak.gathering for peak in peaks),
+        "weights": weights,
+        "gradients": highest.gradients + reduced_gradients,
+        "optimizer": optimizer_state,
+        "activations": highest.activations + inputs,
+        "logits": highest.logits,
+        "buffers": highest.buffers + max(peak.all_gather for peak in peaks),
     }
-    tensors = stored + state + inputs + max(peak.tensors for peak in peaks)
+    tensors = weights + optimizer_state + inputs + max(peak.tensors for peak in peaks)
     rank = pipeline_rank * layout.world_size // layout.pp
     return PlannedMemory(rank, round(tensors), {name: round(size) for name, size in parts.items()})

@@ -1,9 +1,9 @@
-"""Settings worth trying on a job that the planner has no model of."""
+"""Suggests settings for `titan tune` to measure when the planner has no model of the job."""
 
 import math
 from collections.abc import Collection
 
-from titan.plan.choices import CHUNKS, EP, LOCAL_BATCH, MODE, REPLICATE, RESHARD, SHARD, SKIP, SUMS, Settings
+from titan.plan.choices import CHUNKS, EP, KEEP_GRADIENTS, LOCAL_BATCH, MODE, REPLICATE, RESHARD, SHARD, SKIP, Settings
 from titan.spec.config import JobConfig
 from titan.spec.families import FLAVORS
 from titan.spec.layout import Layout
@@ -11,24 +11,28 @@ from titan.spec.shapes import divisors
 
 
 def nearby_settings(config: JobConfig, layout: Layout, fixed: Collection[str], n_experts: int = 0) -> list[Settings]:
-    """Those that spend memory on speed, the boldest first; then those that save memory. Not all need be legal."""
-    sizes, own = divisors(layout.global_batch_size // layout.dp), layout.local_batch_size
-    larger, smaller = min((n for n in sizes if n > own), default=own), max((n for n in sizes if n < own), default=own)
-    plain: Settings = {MODE: "none"}
-    whole: Settings = {LOCAL_BATCH: sizes[-1]}
-    kept: Settings = {RESHARD: "never", SUMS: True}
-    copied: Settings = {REPLICATE: layout.dp, SHARD: -1, RESHARD: "default"}
+    """Returns settings that trade memory for speed, the boldest first, then some that save memory.
+
+    The trainer may refuse some of them.
+    """
+    sizes, current = divisors(layout.global_batch_size // layout.dp), layout.local_batch_size
+    larger = min((size for size in sizes if size > current), default=current)
+    smaller = max((size for size in sizes if size < current), default=current)
+    no_checkpointing: Settings = {MODE: "none"}
+    largest_batch: Settings = {LOCAL_BATCH: sizes[-1]}
+    no_reshard: Settings = {RESHARD: "never", KEEP_GRADIENTS: True}
+    replicated: Settings = {REPLICATE: layout.dp, SHARD: -1, RESHARD: "default"}
     chunks: list[Settings] = [{CHUNKS: 1}, {CHUNKS: 32}] if config.model.name in FLAVORS else [{}, {}]
     degrees = divisors(math.gcd(n_experts, layout.expert_shards * layout.ep)) if n_experts else []
     every: list[Settings] = [
-        plain | whole | kept | chunks[0],
-        plain | whole | copied,
-        plain | whole,
-        plain | {LOCAL_BATCH: larger},
-        plain,
-        whole,
+        no_checkpointing | largest_batch | no_reshard | chunks[0],
+        no_checkpointing | largest_batch | replicated,
+        no_checkpointing | largest_batch,
+        no_checkpointing | {LOCAL_BATCH: larger},
+        no_checkpointing,
+        largest_batch,
         {LOCAL_BATCH: larger},
-        kept,
+        no_reshard,
         *({EP: degree} for degree in reversed(degrees)),
         {LOCAL_BATCH: smaller},
         {MODE: "full"},

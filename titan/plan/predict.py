@@ -1,4 +1,4 @@
-"""One job on one cluster: its memory and speed, in the terms of a run's record."""
+"""Joins the memory and time models into one prediction, with the figures that a run's record has."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -6,17 +6,19 @@ from functools import cached_property
 from titan.plan.cluster import Cluster
 from titan.plan.job import BYTES, PlannedJob
 from titan.plan.memory import PlannedMemory, rank_memory
+from titan.plan.module_times import Seconds
 from titan.plan.speed import step_seconds
-from titan.plan.work import Seconds
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.hardware import utilization
 
-# Python and PyTorch themselves, which a CPU rank's resident size includes.
+# The memory of Python and PyTorch themselves, which is part of a CPU rank's resident size.
 PROCESS_BYTES = 350 * 2**20
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A job's predicted speed and memory on a cluster. Each is computed when it is first read."""
+
     job: PlannedJob
     cluster: Cluster
     _by_rank: dict[int, PlannedMemory] = field(default_factory=dict, init=False, repr=False)
@@ -27,7 +29,7 @@ class Prediction:
 
     @cached_property
     def memory(self) -> PlannedMemory:
-        """Of the fullest rank."""
+        """The memory of the rank that needs the most."""
         return max(map(self._rank_memory, self.job.pipeline_ranks), key=self._peak_bytes)
 
     def _rank_memory(self, pipeline_rank: int) -> PlannedMemory:
@@ -54,7 +56,7 @@ class Prediction:
 
     @property
     def peak_memory_bytes(self) -> int:
-        """Reserved on a GPU and resident on a CPU, as in a record."""
+        """The peak as a record gives it: reserved memory on a GPU, and resident memory on a CPU."""
         return self._peak_bytes(self.memory)
 
     @property
@@ -68,16 +70,18 @@ class Prediction:
 
 
 def predict(job: PlannedJob, cluster: Cluster) -> Prediction:
-    """Refuses a job for which the cluster lacks a figure."""
+    """Returns the job's prediction. Raises `InputError` if the cluster lacks a rate that the job needs."""
     ranks = job.layout.world_size
-    if cluster.dtype is not None and BYTES[cluster.dtype] != job.slice.width:
+    if cluster.dtype is not None and BYTES[cluster.dtype] != job.sizes.dtype_bytes:
         raise InputError(
-            f"the matmul rate of {cluster.name} is for {cluster.dtype}; set training.mixed_precision_param="
-            f'"{cluster.dtype}", or give the other type\'s rate in --peak-tflops'
+            f"the matmul rate of {cluster.name} is for {cluster.dtype}",
+            remedy=f"set training.mixed_precision_param="
+            f'"{cluster.dtype}", or give the other type\'s rate in --peak-tflops',
         )
-    if job.slice.float8 and job.slice.fast_float8 and not cluster.float8_speedup:
+    if job.sizes.float8 and job.sizes.native_float8 and not cluster.float8_speedup:
         raise InputError(
-            f"{cluster.name} has no known float8 rate; remove float8 from model.converters, or give --float8-tflops"
+            f"{cluster.name} has no known float8 rate",
+            remedy="remove float8 from model.converters, or give --float8-tflops",
         )
     for link, needed, flag, where in (
         (cluster.link, min(ranks, cluster.ranks_per_node) > 1, "--link-gb-per-s", "within a node"),
@@ -85,14 +89,15 @@ def predict(job: PlannedJob, cluster: Cluster) -> Prediction:
     ):
         if needed and link is None:
             raise InputError(
-                f"{ranks} ranks of {cluster.name} need the speed of the links {where}; give {flag}, or --calibrate "
-                "with a record of `titan machine` that used them"
+                f"{ranks} ranks of {cluster.name} need the speed of the links {where}",
+                remedy=f"give {flag}, or --calibrate with a record of `titan machine` that used them",
             )
     if job.config.parallelism.enable_async_tensor_parallel and (
         cluster.ranks_per_node % job.layout.tp or not cluster.gpu
     ):
         raise ConfigError(
             f"parallelism.enable_async_tensor_parallel needs each group of {job.layout.tp} ranks on the GPUs of one "
-            "node; turn it off or change the degree"
+            "node",
+            remedy="turn it off or change the degree",
         )
     return Prediction(job, cluster)

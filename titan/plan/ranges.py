@@ -1,4 +1,4 @@
-"""How far a measurement may lie from a prediction. docs/planner-accuracy.md has the errors behind these figures."""
+"""Gives each prediction a range, from the planner's errors on measured runs. The manual lists those errors."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ Range = tuple[float, float]
 
 
 class Evidence(NamedTuple):
-    """The least and the most of predicted over measured speed, rounded outward, and where those come from."""
+    """The lowest and highest ratio of predicted to measured speed, rounded outward, and their source."""
 
     least: float
     most: float
@@ -29,22 +29,25 @@ _UNCHECKED = Evidence(
 )
 _CHECKED_GPUS, _MOST_CHECKED_RANKS = ("A100", "H100", "H200"), 64
 _MEMORY = {True: (0.96, 1.12), False: (0.87, 1.04)}  # on a GPU, and on a CPU
-_CALIBRATED = 1.15  # either way, for cases that the calibration has not seen
+_CALIBRATED = 1.15  # the factor in either direction, for jobs that the calibration has not seen
 _ENOUGH_CASES = 3
 POOR_FIT = 1.25
 
 
 def misfit(cluster: Cluster) -> float:
-    """The largest factor, either way, between a case that calibrated it and that case's prediction."""
+    """Returns the largest factor, in either direction, between a calibration case and its prediction."""
     return max((max(ratio, 1 / ratio) for ratio in cluster.fit), default=1.0)
 
 
-def speed_evidence(one: Prediction) -> Evidence:
-    """A calibration narrows the range only for jobs like its own: dense runs say little of experts."""
-    cluster, published = one.cluster, _published_evidence(one)
+def speed_evidence(prediction: Prediction) -> Evidence:
+    """Returns the expected error of a predicted speed.
+
+    A calibration narrows it only for similar jobs: dense runs say little about a MoE model.
+    """
+    cluster, published = prediction.cluster, _published_evidence(prediction)
     if not cluster.fit:
         return published
-    is_alike = (one.job.shape.n_experts > 0) in cluster.fit_has_experts
+    is_alike = (prediction.job.shape.n_experts > 0) in cluster.fit_has_experts
     if is_alike and len(cluster.fit) >= _ENOUGH_CASES:
         most, basis = _CALIBRATED, "spans the planner's errors after a calibration"
     else:
@@ -54,28 +57,31 @@ def speed_evidence(one: Prediction) -> Evidence:
     return Evidence(1 / most, most, basis)
 
 
-def _published_evidence(one: Prediction) -> Evidence:
-    shape, layout = one.job.shape, one.job.layout
-    if not one.cluster.gpu:
+def _published_evidence(prediction: Prediction) -> Evidence:
+    """Returns the expected error without a calibration."""
+    shape, layout = prediction.job.shape, prediction.job.layout
+    if not prediction.cluster.gpu:
         return _UNCHECKED if shape.n_experts else _CPU
-    if one.cluster.name not in _CHECKED_GPUS:
+    if prediction.cluster.name not in _CHECKED_GPUS:
         return _UNCHECKED
     is_plain = not (shape.n_experts or shape.sliding_window)
     return _DATA_PARALLEL if is_plain and layout.dp == layout.world_size <= _MOST_CHECKED_RANKS else _OTHER_JOBS
 
 
-def speed_range(one: Prediction) -> Range:
-    """Of tokens a second a device."""
-    least, most, _ = speed_evidence(one)
-    return one.tokens_per_s_per_device / most, one.tokens_per_s_per_device / least
+def speed_range(prediction: Prediction) -> Range:
+    """Returns the lowest and highest expected tokens per second per device."""
+    least, most, _ = speed_evidence(prediction)
+    return prediction.tokens_per_s_per_device / most, prediction.tokens_per_s_per_device / least
 
 
-def memory_range(one: Prediction) -> Range:
-    least, most = _MEMORY[one.cluster.gpu]
-    return one.peak_memory_bytes / most, one.peak_memory_bytes / least
+def memory_range(prediction: Prediction) -> Range:
+    """Returns the lowest and highest expected peak memory, in bytes."""
+    least, most = _MEMORY[prediction.cluster.gpu]
+    return prediction.peak_memory_bytes / most, prediction.peak_memory_bytes / least
 
 
 def fit_warnings(cluster: Cluster) -> list[str]:
+    """Returns a warning if the calibration predicts its own cases badly."""
     if (factor := misfit(cluster)) <= POOR_FIT:
         return []
     return [

@@ -1,4 +1,4 @@
-"""The records that `titan plan --calibrate` reads, and the cluster that they describe."""
+"""Reads the records that `titan plan --calibrate` names, and builds the cluster that they describe."""
 
 import logging
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from titan.plan.calibrate import calibrate, observe
 from titan.plan.cluster import Cluster
-from titan.plan.hardware import ByHand, describe_cluster, device_of, named_device
+from titan.plan.hardware import ManualSpecs, describe_cluster, device_of, named_device
 from titan.results.read import THROUGHPUT, load_results
 from titan.spec.errors import InputError
 from titan.spec.record import RunRecord, read_record
@@ -18,7 +18,7 @@ _LARGEST_RECORD_BYTES = 2**25  # larger files are the profiler's traces
 
 
 def read_measurements(source: Path) -> list[RunRecord]:
-    """The machine records and the trainer's launches in a file or under a folder. What is left out is named."""
+    """Returns the machine records and titan's training runs in a file or folder. Warns of what it leaves out."""
     below = (path for path in source.rglob("*.json") if not _is_hidden(path.relative_to(source)))
     found = {path: _machine_record(path) for path in ([source] if source.is_file() else sorted(below))}
     machines = [record for record in found.values() if record]
@@ -34,8 +34,9 @@ def read_measurements(source: Path) -> list[RunRecord]:
     runs = []
     for launch in results.launches:
         record = launch.record
-        if record.kind == "train" and record.applied.get("trainer") == "titan":
-            runs += [record] * (THROUGHPUT in launch.metrics)
+        if record.kind == "train" and record.applied["trainer"] == "titan":
+            if THROUGHPUT in launch.metrics:
+                runs.append(record)
         elif record.kind != "machine":
             log.warning(f"{launch.path} is not a run of titan's trainer, so it calibrates nothing")
     if not machines and not runs:
@@ -51,7 +52,7 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _machine_record(path: Path) -> RunRecord | None:
-    """It may have any name. What else cannot be read, `load_results` names."""
+    """Returns the record of `titan machine` in `path`, or None. `load_results` reports other unreadable files."""
     try:
         if not path.is_file() or path.stat().st_size > _LARGEST_RECORD_BYTES:
             return None
@@ -70,8 +71,8 @@ def _machine_record(path: Path) -> RunRecord | None:
     return record if record.kind == "machine" else None
 
 
-def calibrated_cluster(name: str | None, hand: ByHand, sources: Sequence[Path]) -> Cluster:
-    """Without a `name`, the device is that of the records."""
+def calibrated_cluster(name: str | None, manual: ManualSpecs, sources: Sequence[Path]) -> Cluster:
+    """Returns the cluster, calibrated by the records in `sources`. `name` defaults to the records' device."""
     records = [record for source in sources for record in read_measurements(source)]
     measured = sorted({device_of(record) for record in records})
     if not name and not measured:
@@ -83,12 +84,13 @@ def calibrated_cluster(name: str | None, hand: ByHand, sources: Sequence[Path]) 
             f"a record to calibrate with is from {others[0]}, and the plan is for {asked}; "
             "give records of one device, and leave out --device"
         )
-    cluster = describe_cluster(name, hand, [record for record in records if record.kind == "machine"])
+    cluster = describe_cluster(name, manual, [record for record in records if record.kind == "machine"])
     if not (observations := observe([record for record in records if record.kind == "train"])):
         return cluster
     cluster = calibrate(cluster, observations)
     fit = tuple(one.prediction(cluster).step_time_s / one.step_time_s for one in observations)
     worst = max(abs(ratio - 1) for ratio in fit)
-    note = f"{len(observations)} measured case{'s' * (len(observations) > 1)}, fitted to within {worst:.1%}"
+    cases = "case" if len(observations) == 1 else "cases"
+    note = f"{len(observations)} measured {cases}, fitted to within {worst:.1%}"
     has_experts = tuple(one.job.shape.n_experts > 0 for one in observations)
     return replace(cluster, notes=(*cluster.notes, note), fit=fit, fit_has_experts=has_experts)

@@ -1,4 +1,8 @@
-"""How many micro-batches a pipeline rank holds as it goes through its schedule."""
+"""Counts the micro-batches that a pipeline rank holds as it goes through its schedule.
+
+It replays the order of passes in `torch.distributed.pipelining`: warmup forward passes, then forward and backward
+passes in turns. `memory.py` turns the states into bytes.
+"""
 
 from collections import defaultdict
 from functools import cache
@@ -7,19 +11,20 @@ from typing import NamedTuple
 from titan.spec.pipeline import STAGES_PER_RANK
 
 
-class State(NamedTuple):
-    """A rank in the middle of a pass. The tuples have an entry for each of its stages."""
+class ScheduleState(NamedTuple):
+    """A pipeline rank during one action. The tuples have one entry for each of its stages."""
 
     action: str  # "forward", "backward" or "reduce"
     stage: int
-    gradients: tuple[str, ...]  # "fresh" before the first forward pass, then "none", "summed" and "reduced"
-    in_flight: tuple[int, ...]  # this micro-batch included
-    finished: tuple[int, ...]
+    # "fresh" before the first forward pass, "none" before the first backward pass, then "summed" and "reduced"
+    gradients: tuple[str, ...]
+    in_flight: tuple[int, ...]  # micro-batches between their forward and backward pass, including this one
+    finished: tuple[int, ...]  # micro-batches past their backward pass
 
 
 @cache
-def fullest_states(schedule: str, degree: int, rank: int, microbatches: int) -> list[State]:
-    """Follows the order of `torch.distributed.pipelining`, and keeps the states in which memory may peak."""
+def peak_states(schedule: str, degree: int, rank: int, microbatches: int) -> list[ScheduleState]:
+    """Returns the states of one round of the schedule in which the memory of `rank` may peak."""
     stages = STAGES_PER_RANK[schedule]
     passes = stages * microbatches
     group = microbatches // max(1, microbatches // degree)  # an interleaved rank changes stage after this many
@@ -35,7 +40,8 @@ def fullest_states(schedule: str, degree: int, rank: int, microbatches: int) -> 
             stage = started // group % stages
             in_flight[stage] += 1
             note("forward", stage)
-            gradients[stage] = gradients[stage].replace("fresh", "none")
+            if gradients[stage] == "fresh":
+                gradients[stage] = "none"
             started += 1
         stage = stages - 1 - number // group % stages
         note("backward", stage)
@@ -43,9 +49,9 @@ def fullest_states(schedule: str, degree: int, rank: int, microbatches: int) -> 
         if finished[stage] == microbatches:
             note("reduce", stage)
             gradients[stage] = "reduced"
-    # Memory is linear in the counts, so of the states that differ only in those, the extremes are enough.
+    # Memory is linear in the counts. Among states that differ only in those, the ones with the highest are enough.
     extremes = {
-        State(*kind, *max(counts.items(), key=lambda pair: (sum(pair[0]), pair[0][own])))
+        ScheduleState(*kind, *max(counts.items(), key=lambda pair: (sum(pair[0]), pair[0][own])))
         for kind, counts in seen.items()
         for own in range(stages)
     }

@@ -1,4 +1,8 @@
-"""The fastest layouts that fit, at the config's global batch."""
+"""Searches for the fastest layouts that fit in memory, at the config's global batch size.
+
+It is a branch-and-bound search over the settings of `choices.py`. Each way to split the model and the batch gets a
+lower bound on its step time. They are examined in that order, until the bound is slower than the candidates found.
+"""
 
 import math
 from collections.abc import Collection, Iterator
@@ -18,9 +22,9 @@ from titan.spec.load import changed, setting_of
 from titan.spec.shapes import DecoderShape
 
 MOST_RANKS = 2**17
-# Of a layout's variants that are this near its best speed, the smallest wins: the rest buy noise with memory.
+# Among the variants of a layout within this factor of its best time, the one with the least memory wins.
 TIE = 1.01
-# Further chunks only add work; and the least memory lies at one end or the other.
+# More loss chunks only add work. The least memory is needed with either the most chunks or none.
 _FASTEST_CHUNKS, _SMALLEST_CHUNKS = ALL_CHUNKS[:2], (ALL_CHUNKS[-1], 0)
 
 
@@ -31,7 +35,7 @@ class Candidate:
 
 
 def kind_of(settings: Settings) -> tuple[Any, ...]:
-    """Candidates of one kind differ too little to be worth listing both."""
+    """Returns a key that is equal for candidates that differ too little to list both."""
     return settings[REPLICATE] > 1, *map(settings.get, (TP, CP, PP, EP, SCHEDULE, MODE, OPTION))
 
 
@@ -48,38 +52,44 @@ class Search:
         return Choices(self.config, self.shape, self.ranks, self.cluster.ranks_per_node, self.fixed)
 
     def best(self, count: int) -> list[Candidate]:
-        """The fastest that fit, one of each kind. Whatever cannot beat the last of them is left unexamined."""
+        """Returns the `count` fastest candidates that fit, at most one of each kind."""
         found: dict[tuple[Any, ...], Candidate] = {}
-        slowest, recomputations = math.inf, self.choices.recomputations()
-        cuts = [(cut, shardings) for cut in self.choices.cuts() if (shardings := self._possible_shardings(cut))]
-        bounds = [self._least_seconds(cut | shardings[0] | recomputations[0]) for cut, shardings in cuts]
-        for bound, (cut, shardings) in sorted(zip(bounds, cuts, strict=True), key=lambda pair: pair[0]):
+        slowest, checkpointing_modes = math.inf, self.choices.checkpointing_modes()
+        splits = [
+            (split, shardings) for split in self.choices.splits() if (shardings := self._possible_shardings(split))
+        ]
+        bounds = [self._least_seconds(split | shardings[0] | checkpointing_modes[0]) for split, shardings in splits]
+        for bound, (split, shardings) in sorted(zip(bounds, splits, strict=True), key=lambda pair: pair[0]):
             if bound >= slowest:
                 break
-            for recomputation in recomputations:
-                options = [cut | sharding | recomputation for sharding in shardings]
+            for mode in checkpointing_modes:
+                options = [split | sharding | mode for sharding in shardings]
                 if self._least_seconds(options[0]) >= slowest or not self._can_fit(options[0]):
                     continue
                 for choice in self._fastest_fitting(options, slowest):
                     kind = kind_of(choice.settings)
                     found[kind] = min(found.get(kind, choice), choice, key=_time)
                     slowest = sorted(map(_time, found.values()))[count - 1] if len(found) >= count else math.inf
-        return sorted(map(self._smallest_twin, sorted(found.values(), key=_time)[:count]), key=_time)
+        return sorted(map(self._smallest_variant, sorted(found.values(), key=_time)[:count]), key=_time)
 
     def smallest(self) -> Candidate | None:
-        """The one that takes the least memory, whether or not it fits. None if no layout is legal."""
-        return min(self._lean(only_possible=False), key=_bytes, default=None)
+        """Returns the candidate with the least memory, even if it does not fit. Returns None if no layout is legal."""
+        return min(self._low_memory_candidates(only_possible=False), key=_bytes, default=None)
 
     def least_ranks(self) -> int | None:
-        """The smallest job that fits: a part of one node, or whole nodes."""
+        """Returns the fewest ranks on which the job fits, as a part of one node or as whole nodes, or None."""
         node = self.cluster.ranks_per_node
 
         def fits(ranks: int) -> bool:
-            return any(one.prediction.fits for one in replace(self, ranks=ranks)._lean(only_possible=True))
+            return any(
+                one.prediction.fits for one in replace(self, ranks=ranks)._low_memory_candidates(only_possible=True)
+            )
 
-        most = 1 if node > 1 and not self.cluster.link else MOST_RANKS if self.cluster.network else node
+        most = MOST_RANKS if self.cluster.network else node
+        if node > 1 and not self.cluster.link:
+            most = 1
         sizes = [size for size in (*range(1, node), *range(node, most + 1, node)) if size <= most]
-        # Doubling shows whether any size is enough. Memory does not fall steadily, so then all below it are tried.
+        # Doubling shows whether any size fits. Memory does not fall steadily, so all sizes are then tried in order.
         degrees = [setting_of(self.config, key) for key in (TP, CP, PP, REPLICATE, SHARD) if key in self.fixed]
         unit = math.prod(max(degree, 1) for degree in degrees)
         unit = math.lcm(unit, setting_of(self.config, EP) if EP in self.fixed else 1)
@@ -87,25 +97,26 @@ class Search:
         return next(filter(fits, sizes)) if any(map(fits, sorted(probes & {*sizes}))) else None
 
     def variants(self, settings: Settings, chunks: Collection[int]) -> Iterator[Candidate]:
-        """Those that the trainer would accept."""
-        for details in self.choices.details(settings, chunks):
+        """Yields `settings` with each FSDP policy and number of loss chunks that the trainer would accept."""
+        for policies in self.choices.policies(settings, chunks):
             with suppress(ConfigError):
-                job = describe_job(changed(self.config, settings | details), self.shape, self.ranks, self.cluster.gpu)
-                yield Candidate(settings | details, predict(job, self.cluster))
+                job = describe_job(changed(self.config, settings | policies), self.shape, self.ranks, self.cluster.gpu)
+                yield Candidate(settings | policies, predict(job, self.cluster))
 
-    def _possible_shardings(self, cut: Settings) -> list[Settings]:
-        """Those under which the weights, their gradients and the optimizer's smallest state alone leave room."""
+    def _possible_shardings(self, split: Settings) -> list[Settings]:
+        """Returns the shardings under which at least the weights, gradients and optimizer state fit."""
         optimizer = self.config.optimizer
         moments = (1 if optimizer.name == "Muon" else 2) * BYTES[optimizer.state_dtype]
         lasting = (2 * BYTES[self.config.training.dtype] + moments) * self.shape.parameters
         most_replicas = self.cluster.usable_bytes(self.ranks) * self.ranks / lasting
-        return [sharding for sharding in self.choices.shardings(cut) if sharding[REPLICATE] < most_replicas]
+        return [sharding for sharding in self.choices.shardings(split) if sharding[REPLICATE] < most_replicas]
 
-    def _lean(self, only_possible: bool) -> Iterator[Candidate]:
-        for cut in self.choices.cuts():
-            for sharding in (self._possible_shardings(cut) if only_possible else self.choices.shardings(cut))[:1]:
-                for recomputation in self.choices.leanest_recomputations():
-                    yield from self.variants(cut | sharding | recomputation, _SMALLEST_CHUNKS)
+    def _low_memory_candidates(self, only_possible: bool) -> Iterator[Candidate]:
+        """Yields the candidates that may need the least memory. `only_possible` skips those that cannot fit."""
+        for split in self.choices.splits():
+            for sharding in (self._possible_shardings(split) if only_possible else self.choices.shardings(split))[:1]:
+                for mode in self.choices.smallest_checkpointing_modes():
+                    yield from self.variants(split | sharding | mode, _SMALLEST_CHUNKS)
 
     def _least_seconds(self, settings: Settings) -> float:
         jobs = (one.prediction.job for one in self.variants(settings, _FASTEST_CHUNKS))
@@ -115,7 +126,10 @@ class Search:
         return any(one.prediction.fits for one in self.variants(settings, _SMALLEST_CHUNKS))
 
     def _fastest_fitting(self, shardings: list[Settings], limit: float) -> list[Candidate]:
-        """Of each kind, if it takes less than `limit`. Memory costs more to predict than time, so it comes last."""
+        """Returns the fastest candidate of each kind that fits and takes less than `limit` seconds.
+
+        Memory is slower to predict than time, so it is checked last.
+        """
         timed = [(min(map(_time, self.variants(one, _FASTEST_CHUNKS)), default=math.inf), one) for one in shardings]
         too_many_replicas = math.inf
         best: dict[tuple[Any, ...], Candidate] = {}
@@ -132,9 +146,10 @@ class Search:
                 best[kind] = choice
         return list(best.values())
 
-    def _smallest_twin(self, candidate: Candidate) -> Candidate:
-        twins = (one for one in self.variants(candidate.settings, ALL_CHUNKS) if _time(one) <= TIE * _time(candidate))
-        return min(twins, key=_bytes)
+    def _smallest_variant(self, candidate: Candidate) -> Candidate:
+        """Returns the variant of `candidate` with the least memory, among those that are about as fast."""
+        as_fast = (one for one in self.variants(candidate.settings, ALL_CHUNKS) if _time(one) <= TIE * _time(candidate))
+        return min(as_fast, key=_bytes)
 
 
 def _time(candidate: Candidate) -> float:

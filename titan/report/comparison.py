@@ -1,4 +1,4 @@
-"""A comparison as tables and as JSON."""
+"""Renders a comparison as tables and as JSON."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
 
 
 def verdict_blocks(verdict: Verdict, gate: bool) -> list[Block]:
-    """What the exit code says, and why. `gate` is whether `--fail-on` was given."""
+    """Returns the verdict and its reasons. `gate` says that `--fail-on` was given."""
     ending = {"pass": "passes", "fail": "fails", "undecided": "is undecided"}[verdict.word]
     heading = Heading(f"The gate {ending}" if gate else f"Verdict: {verdict.word}")
     if reasons := [*verdict.failures, *verdict.undecided]:
@@ -65,7 +65,7 @@ def verdict_blocks(verdict: Verdict, gate: bool) -> list[Block]:
 
 
 def _advice(comparison: Comparison, more: int) -> str:
-    launches = f"{more:,} more launch{'es' * (more > 1)} a side"
+    launches = f"{more:,} more {'launch' if more == 1 else 'launches'} per side"
     if any(one.more_repeats and not one.interval for one in comparison.metrics.values()):
         return f"One launch does not show the noise, so it takes at least {launches}."
     return f"About {launches} would decide every metric, four times in five. A wider --margin takes fewer."

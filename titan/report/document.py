@@ -1,4 +1,4 @@
-"""The blocks that results are shown in, and their forms as terminal text, Markdown and HTML.
+"""Defines the blocks of a report, and renders them as terminal text, Markdown and HTML.
 
 Blocks hold plain text. It is escaped here and nowhere else, so a user's words can never become markup.
 """
@@ -17,11 +17,11 @@ from titan.spec.files import write_atomically
 
 
 class Code(str):
-    """Shown in a code span, where a site such as GitHub also leaves @names and #numbers unlinked."""
+    """Text that is shown as a code span. There, a site such as GitHub does not link @names and #numbers."""
 
 
 class Tinted(str):
-    """A table's cell, which in HTML lies on a colour."""
+    """A table cell that has a background colour in HTML."""
 
     colour: str
 
@@ -45,7 +45,7 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Items:
-    """Messages that quote paths and errors."""
+    """A bulleted list of messages. Markdown shows them as code, because they quote paths and errors."""
 
     texts: Sequence[str]
 
@@ -84,7 +84,7 @@ def interval_text(interval: tuple[float, float] | None, form: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """Line breaks would end a table row, and control characters would steer a terminal."""
+    """Replaces line breaks and control characters with spaces, as they would break a table or a terminal."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 
@@ -104,7 +104,7 @@ def to_text(blocks: Sequence[Block]) -> str:
 
 
 def to_markdown(blocks: Sequence[Block], link: Callable[[Plot], str] | None = None) -> str:
-    """`link` gives the path of a plot's image. Without it plots are left out."""
+    """Renders Markdown. `link` returns the path of a plot's image; without it, plots are left out."""
     parts = []
     for block in blocks:
         match block:
@@ -133,7 +133,7 @@ def _markdown(text: str) -> str:
 
 
 def to_html(blocks: Sequence[Block], title: str) -> str:
-    """One file that needs nothing else: no script, and the plots inside it."""
+    """Renders one self-contained HTML page, with the plots embedded and no script."""
     parts = []
     for block in blocks:
         match block:
@@ -170,7 +170,7 @@ def _html(text: str) -> str:
 
 
 def write_document(blocks: Sequence[Block], title: str, path: Path) -> None:
-    """HTML or Markdown by the suffix. Markdown's images go into a folder beside it."""
+    """Writes HTML or Markdown, depending on the suffix. Markdown's images go into a folder beside the file."""
 
     def save(plot: Plot) -> str:
         relative = f"{path.stem}-plots/{plot.name}.svg"

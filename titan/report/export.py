@@ -1,8 +1,9 @@
-"""A report's numbers for other programs: CSV, and TorchBench's result file."""
+"""Exports a report's numbers for other programs: as JSON, as CSV, and in TorchBench's result format."""
 
 import csv
 import io
 import json
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -10,6 +11,7 @@ from titan.report.runs import Report, repeat_command
 from titan.results.compare import metric_name
 from titan.results.read import EXPORT_NAME, SAMPLE_RATE, STEP_TIME, THROUGHPUT
 from titan.results.stats import typical
+from titan.spec.errors import InputError
 
 _DERIVED = ("mfu", "mfu_causal", "mfu_float8", "mfu_causal_float8", "train_latency_p95_s", "eval_latency_p95_s")
 _DERIVED_BY_KIND = {
@@ -21,7 +23,7 @@ _COLUMNS = ("case", "metric", "launches", "median", "low", "high", *_FACTS, "com
 
 
 def _rows(report: Report) -> list[list[Any]]:
-    """One for each case and metric, at full precision."""
+    """Returns one row for each case and metric, at full precision."""
     rows = []
     for group in report.groups:
         known: dict[str, Any] = {key: group.facts.get(f"environment.{key}") for key in _FACTS}
@@ -48,12 +50,18 @@ def to_csv(report: Report) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quotes text that starts like a formula, so that a spreadsheet does not run it."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
+def refuse_to_replace_record(path: Path) -> None:
+    """Raises `InputError` if `path` is a run record, which has the same suffix as a TorchBench export."""
+    if path.exists() and '"format_version"' in path.read_text(errors="replace"):
+        raise InputError(f"--out {path} is a run record, which the export would replace; choose another name")
+
+
 def to_torchbench(report: Report) -> str:
-    """Lower is better in this format, so throughput is given as its inverse."""
+    """Returns a TorchBench result file. Lower is better in that format, so throughput is given as its inverse."""
     metrics = {}
     for group in report.groups:
         for metric, values in group.samples.items():

@@ -1,4 +1,4 @@
-"""A history as tables, plots and JSON."""
+"""Renders a history as tables, plots and JSON."""
 
 from typing import Any
 
@@ -23,12 +23,19 @@ def as_json(trends: dict[str, Trend], results: Results) -> dict[str, Any]:
             "flapping": trend.findings.flap_ratio is not None,
             "flap_ratio": trend.findings.flap_ratio,
             "changes": [_change_json(trend, change) for change in trend.findings.changes],
-            "newest": (new := trend.newest) and _change_json(trend, new) | {"points": len(trend.values) - new.index},
+            "newest": _newest_json(trend),
             "outliers": [trend.indices[index] for index in trend.findings.outliers],
         }
         for name, trend in trends.items()
     }
     return {"metrics": metrics, "problems": [problem.message for problem in results.problems], "skipped": results.skips}
+
+
+def _newest_json(trend: Trend) -> dict[str, Any] | None:
+    change = trend.newest
+    if change is None:
+        return None
+    return _change_json(trend, change) | {"points": len(trend.values) - change.index}
 
 
 def _change_json(trend: Trend, change: Change) -> dict[str, Any]:
@@ -41,10 +48,15 @@ def _change_json(trend: Trend, change: Change) -> dict[str, Any]:
 
 
 def as_blocks(trends: dict[str, Trend], results: Results, axis: str | None = None) -> list[Block]:
-    """The plots' `axis` is "date", "commit" or "point"; by default the date, for results that have one."""
+    """Returns the summary and its plots. `axis` is "date", "commit" or "point"; the default is the date, if known."""
     changed = [name for name, trend in trends.items() if trend.findings.changes]
-    flapping = {name: ratio for name, trend in trends.items() if (ratio := trend.findings.flap_ratio)}
-    unsettled = {name: change for name, trend in trends.items() if (change := trend.newest)}
+    flapping: dict[str, float] = {}
+    unsettled: dict[str, Change] = {}
+    for name, trend in trends.items():
+        if trend.findings.flap_ratio:
+            flapping[name] = trend.findings.flap_ratio
+        if trend.newest:
+            unsettled[name] = trend.newest
     counts = f"Metrics: {len(trends)}. With a lasting change: {len(changed)}. Flapping: {len(flapping)}."
     blocks: list[Block] = [Paragraph(counts)]
     if changed:
@@ -113,7 +125,7 @@ def _commit(launch: Launch) -> str:
 
 
 def _commit_ticks(trend: Trend) -> list[tuple[float, str]]:
-    """As many as stay legible, and first those at which something changed."""
+    """Returns as many commit labels for the x axis as stay legible, preferring those where a change began."""
     commits = [_commit(launch) for launch in trend.launches]
     if not any(commits):
         raise InputError(f"--plot-by commit: {trend.launches[0].path} names no commit; plot by date or point")

@@ -1,8 +1,10 @@
-"""A plan as tables, as JSON and as a sweep."""
+"""Renders a plan as tables, as JSON, and as a sweep for `titan bench`."""
 
+import os
 import shlex
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from titan.plan.choices import ASYNC, SHARD, Settings
@@ -16,7 +18,7 @@ from titan.spec.hardware import GIB
 from titan.spec.load import setting_of
 from titan.spec.overrides import override_words
 from titan.spec.shapes import divisors
-from titan.spec.toml import as_toml
+from titan.spec.toml import as_toml, find_toml, presets_folder
 
 _SWEEP_STEPS = 20
 _NOT_ON_FAKE_TENSORS = ("checkpoint.enable", "model.document_masking", ASYNC)  # none changes the predicted memory
@@ -35,29 +37,32 @@ _COSTS = {
 
 @dataclass(frozen=True)
 class Plan:
+    """The result of `titan plan`, with the options that its output depends on."""
+
     config: JobConfig
-    given: Settings  # the command's own overrides
-    candidates: list[Candidate]  # best first; if none fits, the smallest
+    given: Settings  # the overrides on the command line
+    candidates: list[Candidate]  # best first; if none fits, the one with the least memory
     searched: bool
     least_ranks: int | None = None
     tokens: float | None = None
-    price: float | None = None  # of a GPU for an hour
+    price: float | None = None  # of one GPU hour
     source: str = "debug_model"  # the config's file or preset, as the user named it
 
     def overrides(self, candidate: Candidate) -> Settings:
         return self.given | candidate.settings
 
     def words(self, candidate: Candidate) -> str:
-        """The overrides, less those that the config already has."""
-        settings = self.given | {
-            key: value
-            for key, value in candidate.settings.items()
-            if setting_of(self.config, key) not in (value, *([-1] if key == SHARD else []))
-        }
+        """Returns the overrides as command-line words, without those that the config already has."""
+        settings = dict(self.given)
+        for key, value in candidate.settings.items():
+            current = setting_of(self.config, key)
+            takes_remaining_ranks = key == SHARD and current == -1
+            if current != value and not takes_remaining_ranks:
+                settings[key] = value
         return shlex.join(override_words(settings))
 
     def launch_line(self, candidate: Candidate) -> str:
-        """On several nodes, each runs it with its own two variables."""
+        """Returns the `titan train` command. On several nodes, it reads $NODE_RANK and $NODE_0."""
         cluster, ranks = candidate.prediction.cluster, candidate.prediction.job.layout.world_size
         nproc = max(count for count in divisors(ranks) if count <= cluster.ranks_per_node)
         words = [shlex.join(["titan", "train", f"--config={self.source}", f"--nproc={nproc}"])]
@@ -68,10 +73,12 @@ class Plan:
         return " ".join([*words, self.words(candidate)]).rstrip()
 
     def budget_ranges(self, prediction: Prediction) -> dict[str, Range]:
+        """Returns the range of each figure of `budget`, from the range of the speed."""
         slow, fast = (prediction.tokens_per_s_per_device / rate for rate in speed_range(prediction))
         return {key: (value * fast, value * slow) for key, value in self.budget(prediction).items()}
 
     def budget(self, prediction: Prediction) -> dict[str, float]:
+        """Returns the days, GPU hours and cost of training on `tokens` tokens, as far as they were asked for."""
         if self.tokens is None:
             return {}
         hours = self.tokens / prediction.tokens_per_s_per_device / 3600
@@ -95,40 +102,49 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "constants": asdict(cluster.constants),
         "warnings": fit_warnings(cluster),
         "least_gpus": plan.least_ranks,
-        "candidates": [
-            {
-                "overrides": plan.overrides(candidate),
-                "layout": asdict((one := candidate.prediction).job.layout),
-                "fits": one.fits,
-                "peak_memory_bytes": one.peak_memory_bytes,
-                "peak_memory_rank": one.memory.rank,
-                "memory_bytes": one.memory_parts,
-                "tensor_memory_bytes": one.memory.tensors,
-                "tokens_per_s_per_device": one.tokens_per_s_per_device,
-                "mfu": one.mfu(),
-                "mfu_causal": one.mfu(causal=True),
-                "step_time_s": one.step_time_s,
-                "seconds": one.seconds._asdict(),
-                "limit": _ranked_costs(one)[0][0],
-                **plan.budget(one),
-                "ranges": {
-                    "tokens_per_s_per_device": speed_range(one),
-                    "peak_memory_bytes": memory_range(one),
-                    **plan.budget_ranges(one),
-                },
-                "range_basis": f"The speed's range {speed_evidence(one).basis}.",
-                "command": plan.launch_line(candidate),
-            }
-            for candidate in plan.candidates
-        ],
+        "candidates": [_candidate_json(plan, candidate) for candidate in plan.candidates],
+    }
+
+
+def _candidate_json(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+    prediction = candidate.prediction
+    return {
+        "overrides": plan.overrides(candidate),
+        "layout": asdict(prediction.job.layout),
+        "fits": prediction.fits,
+        "peak_memory_bytes": prediction.peak_memory_bytes,
+        "peak_memory_rank": prediction.memory.rank,
+        "memory_bytes": prediction.memory_parts,
+        "tensor_memory_bytes": prediction.memory.tensors,
+        "tokens_per_s_per_device": prediction.tokens_per_s_per_device,
+        "mfu": prediction.mfu(),
+        "mfu_causal": prediction.mfu(causal=True),
+        "step_time_s": prediction.step_time_s,
+        "seconds": prediction.seconds._asdict(),
+        "limit": _ranked_costs(prediction)[0][0],
+        **plan.budget(prediction),
+        "ranges": {
+            "tokens_per_s_per_device": speed_range(prediction),
+            "peak_memory_bytes": memory_range(prediction),
+            **plan.budget_ranges(prediction),
+        },
+        "range_basis": f"The speed's range {speed_evidence(prediction).basis}.",
+        "command": plan.launch_line(candidate),
     }
 
 
 def _assumptions(plan: Plan) -> list[str]:
-    whole = "attention is counted over whole sequences; with model.document_masking it is faster"
-    routes = plan.candidates[0].prediction.job.shape.n_experts > 0
-    packed = "every position is counted as a trained token of one long text; conversations take less work"
-    return [whole] * plan.config.model.document_masking + [packed] * plan.config.is_chat + [_BALANCED] * routes
+    """Returns the simplifications of the planner that matter for this job."""
+    assumptions = []
+    if plan.config.model.document_masking:
+        assumptions.append("attention is counted over whole sequences; with model.document_masking it is faster")
+    if plan.config.is_chat:
+        assumptions.append(
+            "every position is counted as a trained token of one long text; conversations take less work"
+        )
+    if plan.candidates[0].prediction.job.shape.n_experts:
+        assumptions.append(_BALANCED)
+    return assumptions
 
 
 def _ranked_costs(prediction: Prediction) -> list[tuple[str, float]]:
@@ -140,7 +156,7 @@ def layout_text(prediction: Prediction) -> str:
     return job.layout.describe() + (" interleaved" if job.schedule.startswith("Interleaved") else "")
 
 
-def recomputation_text(prediction: Prediction) -> str:
+def checkpointing_text(prediction: Prediction) -> str:
     return prediction.job.config.activation_checkpoint.describe()
 
 
@@ -149,8 +165,8 @@ def _speed_row(plan: Plan, one: Prediction) -> dict[str, str]:
     costs = [f"{_COSTS.get(name, name)} {seconds / one.step_time_s:.0%}" for name, seconds in _ranked_costs(one)[:2]]
     row = {
         "Layout": layout_text(one),
-        "Micro-batches": f"{job.microbatches * job.layout.accumulation} of {job.slice.rows}",
-        "Recompute": recomputation_text(one),
+        "Micro-batches": f"{job.microbatches * job.layout.accumulation} of {job.sizes.sequences}",
+        "Activation checkpointing": checkpointing_text(one),
         "Tokens/s/device": _with_range(one.tokens_per_s_per_device, speed_range(one), ",.0f"),
         "MFU": f"{one.mfu():.1%}",
         "Limited by": ", ".join(costs),
@@ -180,12 +196,14 @@ def as_blocks(plan: Plan) -> list[Block]:
     predictions = [candidate.prediction for candidate in plan.candidates]
     first = predictions[0]
     cluster, layout, shape = first.cluster, first.job.layout, first.job.shape
-    size = f"{shape.parameters:,} parameters" + f" ({shape.active_parameters:,} active)" * (shape.n_experts > 0)
+    size = f"{shape.parameters:,} parameters"
+    if shape.n_experts:
+        size += f" ({shape.active_parameters:,} active)"
     usable = f"{cluster.usable_bytes(layout.world_size) / GIB:,.1f} GiB, {cluster.usable_share:.0%} of a rank's memory"
     blocks: list[Block] = [
         Paragraph(
             f"Predicted for {size} on {layout.world_size:,} x {cluster.name} "
-            f"({cluster.ranks_per_node} a node), at {layout.global_batch_size:,} x {layout.seq_len:,} tokens a step"
+            f"({cluster.ranks_per_node} per node), at {layout.global_batch_size:,} x {layout.seq_len:,} tokens per step"
             + (f" and {plan.tokens:,.0f} in all" if plan.tokens else "")
             + f". From: {'; '.join(cluster.notes)}."
         ),
@@ -201,13 +219,16 @@ def as_blocks(plan: Plan) -> list[Block]:
     if not first.fits:
         return [*blocks, Paragraph(_no_fit(plan, usable))]
     ending = f"{'These fit' if len(predictions) > 1 else 'It fits'} in {usable}."
-    ending += f" {_range_bases(predictions)} Memory's range is that of dense models. `titan tune` measures instead."
-    where = ", on each node, with its number and the first node's host" * (layout.world_size > cluster.ranks_per_node)
+    ending += f" {_range_bases(predictions)} The memory range holds for dense models. `titan tune` measures instead."
+    where = ""
+    if layout.world_size > cluster.ranks_per_node:
+        where = ", run this on each node, with NODE_RANK set to its index and NODE_0 to the first node's host"
     launch = [Paragraph(f"To launch the first{where}:"), Paragraph(plan.launch_line(plan.candidates[0]))]
     return [*blocks, Paragraph(ending), *launch, Paragraph(_dry_run(first))]
 
 
 def _range_bases(predictions: list[Prediction]) -> str:
+    """Returns sentences that say where each candidate's speed range comes from."""
     numbers = defaultdict(list)
     for number, one in enumerate(predictions, 1):
         numbers[speed_evidence(one).basis].append(str(number))
@@ -217,13 +238,18 @@ def _range_bases(predictions: list[Prediction]) -> str:
 
 
 def _dry_run(one: Prediction) -> str:
+    """Returns a sentence with the options that check the predicted memory on fake tensors."""
     config, rank = one.job.config, one.memory.rank
     words = [f"--nproc={one.job.layout.world_size}", "--comm.mode=fake_tensors"]
-    words += [f"--comm.simulated_rank={rank}"] * (rank != config.comm.simulated_rank)
-    words += ["--job.device=cpu"] * (not one.cluster.gpu)
+    if rank != config.comm.simulated_rank:
+        words.append(f"--comm.simulated_rank={rank}")
+    if not one.cluster.gpu:
+        words.append("--job.device=cpu")
     words += [f"--{key}=false" for key in _NOT_ON_FAKE_TENSORS if setting_of(config, key)]
-    words += ["--training.dataset_format=text"] * config.is_chat
-    return f"To check the first's {one.memory.tensors / GIB:,.2f} GiB of tensors, train it with {' '.join(words)}"
+    if config.is_chat:
+        words.append("--training.dataset_format=text")
+    tensors = f"{one.memory.tensors / GIB:,.2f} GiB of tensors"
+    return f"To check the first layout's {tensors}, train it with {' '.join(words)}"
 
 
 def _no_fit(plan: Plan, usable: str) -> str:
@@ -238,13 +264,22 @@ def _no_fit(plan: Plan, usable: str) -> str:
     return f"Nothing fits in {usable}; the smallest layout is shown. {remedy}"
 
 
-def _is_of_saving(key: str) -> bool:
-    """Whether it says where or how a job saves, which a sweep without checkpoints has no use for."""
+def _is_save_setting(key: str) -> bool:
+    """Whether `key` says where or how a job saves. A sweep saves no checkpoints, so it leaves such keys out."""
     return key == "job.dump_folder" or (key.startswith("checkpoint.") and not key.startswith("checkpoint.initial_"))
 
 
-def as_sweep(plan: Plan, config: str) -> str:
-    """`config` is the job's file as the sweep will find it."""
+def _config_as_seen_from(sweep: Path, config: str) -> str:
+    """Returns how the file `sweep` must name the config: a preset by its name, and a file by a relative path."""
+    path = find_toml(config, presets_folder()).resolve()
+    hidden = sweep.name in (path.name, path.stem) or (sweep.parent / path.name).exists()
+    is_preset = path.parent == presets_folder().resolve() and not hidden
+    return path.stem if is_preset else os.path.relpath(path, sweep.resolve().parent)
+
+
+def as_sweep(plan: Plan, path: Path) -> str:
+    """Returns the candidates that fit as the TOML of a sweep, which is to be saved at `path`."""
+    config = _config_as_seen_from(path, plan.source)
     fitting = [candidate for candidate in plan.candidates if candidate.prediction.fits]
     cluster, ranks = fitting[0].prediction.cluster, fitting[0].prediction.job.layout.world_size
     nproc = min(ranks, cluster.ranks_per_node)
@@ -253,7 +288,7 @@ def as_sweep(plan: Plan, config: str) -> str:
     top = {"description": f"The planner's choices for {ranks} x {cluster.name}", "config": config, "nproc": nproc}
     top |= {"nodes": ranks // nproc, "launcher": "slurm"} if ranks > nproc else {}
     steps = min(plan.config.training.steps, _SWEEP_STEPS + (plan.config.metrics.warmup_steps or 0))
-    shared = {key: value for key, value in plan.given.items() if not _is_of_saving(key)}
+    shared = {key: value for key, value in plan.given.items() if not _is_save_setting(key)}
     shared |= {"job.device": "cuda" if cluster.gpu else "cpu", "training.steps": steps, "checkpoint.enable": False}
     tables = [as_toml(top | {"repeats": 3, "overrides": shared})]
     for number, candidate in enumerate(fitting, 1):
@@ -261,6 +296,6 @@ def as_sweep(plan: Plan, config: str) -> str:
         comment = (
             f"# Predicted: {one.tokens_per_s_per_device:,.0f} tokens/s/device, {one.peak_memory_bytes / GIB:.1f} GiB\n"
         )
-        name = f"{number}: {layout_text(one)}, recompute {recomputation_text(one)}"
+        name = f"{number}: {layout_text(one)}, AC {checkpointing_text(one)}"
         tables.append(f"{comment}[[cases]]\n" + as_toml({"name": name} | candidate.settings))
     return "\n".join(tables)

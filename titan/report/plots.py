@@ -1,4 +1,4 @@
-"""Plots as plain data, and their drawing as SVG."""
+"""Describes plots as plain data, and draws them as SVG."""
 
 import hashlib
 import io
@@ -34,7 +34,7 @@ class Plot:
 
     @property
     def digest(self) -> str:
-        """Of what is plotted, so it is the same under every version of matplotlib. The image carries it."""
+        """A hash of the plotted data, which is stored in the image. It does not depend on matplotlib's version."""
         shown = {key: value for key, value in asdict(self).items() if value or key not in ("x_ticks", "dated")}
         rounded = json.loads(json.dumps(shown), parse_float=lambda text: f"{float(text):.6g}")
         return hashlib.sha256(json.dumps(rounded).encode()).hexdigest()[:16]
@@ -76,6 +76,7 @@ def draw_svg(plot: Plot) -> str:
 
 
 def _fit(text: str, width: int) -> str:
+    """Wraps `text` into at most two lines of `width` characters."""
     printable = "".join(char if char.isprintable() else " " for char in text)
     return textwrap.fill(printable, width, max_lines=2, placeholder=" ...")
 

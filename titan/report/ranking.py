@@ -1,4 +1,4 @@
-"""The winner of a sweep, in words and as JSON."""
+"""Renders the winner of a sweep, in words and as JSON."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def as_json(rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
 
 
 def as_blocks(rankings: Sequence[Ranking], cases: int) -> list[Block]:
-    """`cases` counts all that have a result, ranked or not."""
+    """Returns a sentence for each ranking. `cases` is the number of cases with a result, ranked or not."""
     if cases < 2:
         return []
     texts = [_sentence(one) for one in rankings]
@@ -42,8 +42,9 @@ def _sentence(ranking: Ranking) -> str:
             f'({interval_text(ranking.lead.interval, ".3f")}) times the speed of the next, "{second}".'
         )
     names = ", ".join(f'"{name}"' for name in ranking.close[:_MOST_NAMED])
-    rest = f" and {more} more" if (more := len(ranking.close) - _MOST_NAMED) > 0 else ""
+    unnamed = len(ranking.close) - _MOST_NAMED
+    rest = f" and {unnamed} more" if unnamed > 0 else ""
     return (
-        f'No winner: "{first}" has the best median, but is not told apart from {names}{rest}. '
+        f'No winner: "{first}" has the best median, but is not significantly faster than {names}{rest}. '
         "A higher --repeats adds launches."
     )

@@ -1,4 +1,4 @@
-"""The plots of a report on training runs."""
+"""Builds the plots of a report on training runs."""
 
 from collections import defaultdict
 
@@ -20,7 +20,7 @@ _SIZE = (
 
 def throughput(groups: list[Group]) -> list[Block]:
     bars = _bars(groups, THROUGHPUT, 1)
-    return [Plot("throughput", "Throughput", "Tokens a second for each device", "", bars)] if len(bars) > 1 else []
+    return [Plot("throughput", "Throughput", "Tokens per second per device", "", bars)] if len(bars) > 1 else []
 
 
 def memory(groups: list[Group]) -> list[Block]:
@@ -34,6 +34,7 @@ def _bars(groups: list[Group], metric: str, scale: float) -> list[Series]:
 
 
 def scaling(groups: list[Group]) -> list[Block]:
+    """Plots throughput against the number of devices, for cases that differ only in their data-parallel size."""
     curves: dict[tuple[object, ...], dict[int, Group]] = defaultdict(dict)
     for group in groups:
         ranks = group.record.environment.get("world_size")
@@ -53,12 +54,13 @@ def scaling(groups: list[Group]) -> list[Block]:
             label = " / ".join(curve[size].label for size in sizes)
             series.append(Series(label, sizes, [p.value for p in points], "joined", [p.interval for p in points]))
     title = "Scaling (flat is perfect)"
-    return [Plot("scaling", title, "Devices", "Tokens a second for each device", series)] if series else []
+    return [Plot("scaling", title, "Devices", "Tokens per second per device", series)] if series else []
 
 
 def loss(groups: list[Group]) -> list[Block]:
-    """The first launch of each case, and how far each curve lies from the first."""
-    curves = {group.label: curve for group in groups if (curve := _loss_curve(group))}
+    """Plots the loss of each case's first launch, and lists how far each curve is from the first case's."""
+    all_curves = {group.label: _loss_curve(group) for group in groups}
+    curves = {label: curve for label, curve in all_curves.items() if curve}
     if not curves:
         return []
     reference = next(iter(curves.values()))

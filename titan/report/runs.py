@@ -1,4 +1,4 @@
-"""Groups of launches in, the tables and plots of a report out. Each function here is one section."""
+"""Builds the tables and plots of `titan report` from groups of launches. Each public function is one section."""
 
 import re
 import shlex
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from titan.report import machine, qualification, run_plots
+from titan.report import run_plots
 from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
 from titan.results import stats
 from titan.results.compare import selected
-from titan.results.groups import Group, differences, group_launches, took_turns, why_incomparable
+from titan.results.groups import Group, differences, find_mismatch, group_launches, took_turns
 from titan.results.read import (
     MEMORY,
     SAMPLE_RATE,
@@ -35,6 +35,7 @@ class Report:
     baselines: Sequence[str] = ()  # labels, or patterns for them
     skips: Sequence[str] = ()
     machines: Sequence[tuple[Path, RunRecord]] = ()  # oldest first
+    machine_section: Sequence[Block] = ()  # those records, as `titan.qualify.report` renders them
 
     def of_kind(self, kind: str) -> list[Group]:
         return [group for group in self.groups if group.record.kind == kind]
@@ -43,9 +44,21 @@ class Report:
     def training(self) -> list[Group]:
         return self.of_kind("train")
 
+    def require_results(self) -> None:
+        """Raises `InputError` if there is nothing to show."""
+        if not self.groups and not self.machines:
+            raise InputError(f"there is no usable result: {'; '.join([*self.problems, *self.skips][:5])}")
+
+    def only_qualification(self, sources: list[Path]) -> RunRecord | None:
+        """Returns the record of a qualification if `sources` names only that one, by its file or its folder."""
+        for path, record in self.machines:
+            if record.kind == "qualification" and sources in ([path], [path.parent]):
+                return record
+        return None
+
 
 def load_report(sources: Sequence[Path], baselines: Sequence[str] = ()) -> Report:
-    """Launches from different sources, or under different versions of PyTorch, never share a row."""
+    """Loads the results. Launches from different sources, or with different PyTorch versions, never share a row."""
     loaded = {source: load_results(source) for source in sources}
     found = {source: group_launches(results.launches, ["environment.torch"]) for source, results in loaded.items()}
     uses = Counter(group.label for groups in found.values() for group in groups)
@@ -67,6 +80,7 @@ def load_report(sources: Sequence[Path], baselines: Sequence[str] = ()) -> Repor
 
 
 def results_table(report: Report) -> list[Block]:
+    """Returns the main table for each kind of benchmark."""
     blocks: list[Block] = []
     if groups := report.training:
         columns: dict[str, Sequence[str]] = {
@@ -83,17 +97,17 @@ def results_table(report: Report) -> list[Block]:
             "Routing": [group.facts.get("applied.routing", "-").replace("_", " ") for group in groups],
         }
         note = (
-            "Measured: the median over launches, with its 95% interval. WPS is tokens a second for each device. "
-            "MFU counts 6N + 12LdS FLOPs a token, and causal MFU 6N + 6LdS. Memory is the worst rank's peak."
+            "Measured: the median over launches, with its 95% interval. WPS is tokens per second per device. "
+            "MFU counts 6N + 12LdS FLOPs per token, and causal MFU 6N + 6LdS. Memory is the highest peak of any rank."
         )
         if disturbed := sum(bool(one.record.summary.get("peak_disturbed")) for g in groups for one in g.launches):
             note += f" {disturbed} of the launches give no MFU, as other work disturbed their measured ceiling."
         if set(columns["Routing"]) != {"-"}:
-            note += " With experts, N counts only those that a token goes to."
+            note += " For a MoE model, N counts only the active parameters."
         blocks += [_table(columns), Paragraph(note)]
-        sources = {group.label: group.record.summary.get("flops_source", "formula") for group in groups}
+        sources = {group.label: group.record.summary["flops_source"] for group in groups}
         if own := [f"{label} ({source})" for label, source in sources.items() if source != "formula"]:
-            blocks.append(Paragraph(f"Not the formula but the module itself gives the FLOPs of {'; '.join(own)}."))
+            blocks.append(Paragraph(f"These FLOPs come from the model itself, not from the formula: {'; '.join(own)}."))
     blocks += _optimizer_table(report.of_kind("optimizer")) + _embedding_table(report.of_kind("embeddings"))
     rows = [
         [Code(group.label), Code(metric), str(len(values)), _estimate(values, ".4g")]
@@ -116,9 +130,9 @@ def _optimizer_table(groups: list[Group]) -> list[Block]:
         "Memory GiB": [_median(group, MEMORY, ".2f", 1 / GIB) for group in groups],
     }
     note = Paragraph(
-        "Measured: each column's median over launches, the step's with its 95% interval. State, bandwidth and memory "
-        "are one rank's. GB/s counts one read and one write of weights and state, and one read of gradients. The "
-        "ceiling is the rate of a large in-place addition."
+        "Measured: each column is the median over launches, and the step time has its 95% interval. State, bandwidth "
+        "and memory are per rank. GB/s counts one read and one write of weights and state, and one read of gradients. "
+        "The ceiling is the rate of a large in-place addition."
     )
     return [_table(columns), note] if groups else []
 
@@ -132,13 +146,14 @@ def _embedding_table(groups: list[Group]) -> list[Block]:
         "Memory GiB": [_cell(group, MEMORY, ".2f", 1 / GIB) for group in groups],
     }
     note = Paragraph(
-        "Measured: the median over launches, with its 95% interval. Samples are those of all ranks, over the slowest "
-        "rank's time. Memory is the worst rank's peak."
+        "Measured: the median over launches, with its 95% interval. Samples/s divides the samples of all ranks by the "
+        "slowest rank's time. Memory is the highest peak of any rank."
     )
     return [_table(columns), note] if groups else []
 
 
 def latency_table(report: Report) -> list[Block]:
+    """Returns the batch latencies of the runs that timed their batches."""
     groups = [group for group in report.training if group.values("train_latency_batches")]
     if not groups:
         return []
@@ -147,13 +162,12 @@ def latency_table(report: Report) -> list[Block]:
         for which in ("median", "p95"):
             columns[f"{work} {which}"] = [_cell(g, f"{kind}_latency_{which}_s", ",.1f", 1e3) for g in groups]
     columns["Validation perplexity"] = [_cell(group, "validation_perplexity", ",.1f") for group in groups]
-    note = (
-        "Milliseconds a batch. Each launch has a median and a 95th percentile; these are their medians over launches."
-    )
+    note = "Milliseconds per batch. Each launch has a median and a 95th percentile; the table has their medians."
     return [_table(columns), Paragraph(note)]
 
 
 def ratios_table(report: Report) -> list[Block]:
+    """Returns each case's speed and memory relative to the baselines that it can be compared with."""
     bases = [group for group in report.groups if report.baselines and selected(report.baselines, group.label)]
     others = [group for group in report.groups if not any(group is base for base in bases)]
     pairs = [(base, group) for group in others for base in _fitting(bases, group)]
@@ -168,8 +182,9 @@ def ratios_table(report: Report) -> list[Block]:
         verdict: str = stats.verdict(change, higher_is_better(metric))
         rows.append([Code(group.label), Code(base.label), what, *shown, verdict, _settings(group), _settings(base)])
     for group in others:
-        if bases and not _fitting(bases, group):
-            verdict = f"incomparable ({why_incomparable(bases[0], group).partition(':')[0]})"
+        mismatch = find_mismatch(bases[0], group) if bases else None
+        if mismatch and not _fitting(bases, group):
+            verdict = f"incomparable (different {mismatch.kind})"
             rows.append([Code(group.label), Code(bases[0].label), "-", "-", "-", verdict, "-", "-"])
     if not rows:
         return []
@@ -180,29 +195,31 @@ def ratios_table(report: Report) -> list[Block]:
 
 
 def _settings(group: Group) -> str:
-    """What decides speed and memory, in the terms that titan's and other trainers' records share."""
+    """Describes the settings that decide speed and memory, from the fields that every trainer's record has."""
     applied = group.record.applied
     if "recomputation" not in applied:
         return "-"
-    chunks, compiled = applied.get("loss_chunks"), applied.get("compiled")
+    ac_mode, chunks, compiled = applied["recomputation"], applied.get("loss_chunks"), applied.get("compiled")
     parts = [
-        "no recomputation" if applied["recomputation"] == "none" else f"{applied['recomputation']} recomputation",
+        f"{'no' if ac_mode == 'none' else ac_mode} activation checkpointing",
         f"loss in {chunks} chunks" if chunks else "plain loss",
         f"reshard {applied.get('reshard_after_forward')}",
-        f"compiled {', '.join(compiled)}" if compiled else "not compiled",
-        *([f"{applied['cpu_allocator']} allocator"] if "cpu_allocator" in applied else []),
+        f"compiled {', '.join(compiled)}" if compiled and isinstance(compiled, list) else "not compiled",
     ]
+    if "cpu_allocator" in applied:
+        parts.append(f"{applied['cpu_allocator']} allocator")
     return "; ".join(parts)
 
 
 def _fitting(bases: list[Group], group: Group) -> list[Group]:
-    """The baselines that did the same work on the same hardware; of those, the ones in the same layout if any."""
-    fair = [base for base in bases if not why_incomparable(base, group)]
+    """Returns the baselines with the same work and hardware. It prefers those that also have the same layout."""
+    fair = [base for base in bases if not find_mismatch(base, group)]
     alike = [base for base in fair if not any(key.startswith("applied.layout.") for key in differences(base, group))]
     return alike or fair
 
 
 def breakdown_table(report: Report) -> list[Block]:
+    """Returns the time of each part of a step, for the runs that profiled one."""
     profiled = []
     for group in report.training:
         seconds = defaultdict(list)
@@ -225,19 +242,8 @@ def breakdown_table(report: Report) -> list[Block]:
     return [Table(["Case", *(name.capitalize().replace("_", "-") for name in names), "Matmul floor"], rows), note]
 
 
-def machine_tables(report: Report) -> list[Block]:
-    """Every qualification's verdict, and the newest record of each kind in full."""
-    qualified = [(path, record) for path, record in report.machines if record.kind == "qualification"]
-    blocks: list[Block] = [qualification.overview(qualified)] if len(qualified) > 1 else []
-    for path, record in {record.kind: (path, record) for path, record in report.machines}.values():
-        is_whole = record.kind == "qualification"
-        blocks.append(Heading(f"{path}, of {record.started_at[:10]}", 3))
-        blocks += qualification.summary_blocks(record) if is_whole else machine.as_blocks(record, maps=True)
-    return blocks
-
-
 def environment_table(report: Report) -> list[Block]:
-    """What all cases share is given once."""
+    """Returns the hardware and versions: one table for what all cases share, and one for the rest."""
     titles = {
         "applied.trainer": "Trainer",
         "environment.device_name": "Device",
@@ -245,9 +251,9 @@ def environment_table(report: Report) -> list[Block]:
         "environment.nodes": "Nodes",
         "environment.cpu": "Processor",
         "environment.host_cpu": "Host processor",
-        "environment.threads": "Threads a rank",
-        "applied.dtype": "Compute type",
-        "applied.weights_dtype": "Weights' type",
+        "environment.threads": "Threads per rank",
+        "applied.dtype": "Compute dtype",
+        "applied.weights_dtype": "Weight dtype",
         "applied.attention_backend": "Attention",
         "applied.data": "Data",
         "applied.layout.seq_len": "Sequence length",
@@ -266,7 +272,9 @@ def environment_table(report: Report) -> list[Block]:
     columns["Commit"] = [re.sub(r"(\w{12})\w{28,}", r"\1", commits) for commits in columns["Commit"]]
     columns["Parameters"] = [number(max(g.values("parameters"), default=None), ",.0f") for g in report.groups]
     if any("applied.routing" in group.facts for group in report.groups):
-        columns["Active"] = [number(max(g.values("active_parameters"), default=None), ",.0f") for g in report.groups]
+        columns["Active parameters"] = [
+            number(max(g.values("active_parameters"), default=None), ",.0f") for g in report.groups
+        ]
     shared = [[title, cells[0]] for title, cells in columns.items() if len(set(cells)) == 1 and cells[0] != "-"]
     varying = {title: cells for title, cells in columns.items() if len(set(cells)) > 1}
     blocks: list[Block] = [Table(["All cases", "Value"], shared)] if shared else []
@@ -281,7 +289,7 @@ def commands_table(report: Report) -> list[Block]:
 
 
 def repeat_command(group: Group) -> str:
-    """Without its dump folder, so that a repeat does not land among the results it is meant to check."""
+    """Returns the command of a group without its dump folder, so that a repeat does not mix with these results."""
     kept, words = [], iter(group.record.command)
     for word in words:
         if word == "--job.dump_folder":
@@ -300,9 +308,9 @@ SECTIONS: dict[str, tuple[str, Callable[[Report], list[Block]]]] = {
     "throughput": ("Throughput", lambda report: run_plots.throughput(report.training)),
     "memory": ("Memory", lambda report: run_plots.memory(report.training)),
     "scaling": ("Scaling", lambda report: run_plots.scaling(report.training)),
-    "breakdown": ("Where a step's time goes", breakdown_table),
+    "breakdown": ("Step time breakdown", breakdown_table),
     "loss": ("Loss", lambda report: run_plots.loss(report.training)),
-    "machine": ("The machine", machine_tables),
+    "machine": ("The machine", lambda report: list(report.machine_section)),
     "environment": ("Hardware and versions", environment_table),
     "commands": ("Commands that repeat each row", commands_table),
 }
@@ -318,7 +326,7 @@ def as_blocks(report: Report, sections: Sequence[str] = tuple(SECTIONS), heading
 
 
 def _table(columns: dict[str, Sequence[str]]) -> Table:
-    """Columns with nothing in them are left out."""
+    """Returns a table of `columns`, without those that are empty."""
     filled = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
     return Table(list(filled), list(zip(*filled.values(), strict=True)))
 
@@ -329,6 +337,7 @@ def _estimate(values: Sequence[float], form: str) -> str:
 
 
 def _cell(group: Group, key: str, form: str, scale: float = 1) -> str:
+    """Formats the median of a summary field, with its confidence interval."""
     values = group.values(key)
     return _estimate([value * scale for value in values], form) if values else "-"
 

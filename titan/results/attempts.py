@@ -1,64 +1,59 @@
-"""Unusable results in a series: when each was attempted, and whether a later launch has made up for it."""
+"""Dates the unusable results of a series, and finds those that no later launch has replaced."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 from titan.results.compare import metric_name, selected
-from titan.results.folders import result_files
 from titan.results.manifest import MANIFEST_NAME, read_manifest
-from titan.results.read import Launch, Problem, Results
+from titan.results.read import Launch, Problem, Results, sweep_of
 from titan.spec.errors import InputError
 from titan.spec.record import read_record
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """An unusable result, with the time and the sweep in which it was attempted."""
+
     problem: Problem
     time: datetime
     sweep: str | None = None
 
     def is_repeated_by(self, launch: Launch) -> bool:
-        """Another repeat of its own sweep is the same build on the same night, and so does not count."""
+        """Whether `launch` replaces this attempt. A repeat in the same sweep ran the same build, so it does not."""
         problem = self.problem
         alike = problem.case in ("", launch.case) and (not problem.metric or problem.metric in launch.metrics)
-        own_sweep = self.sweep is not None and getattr(launch.record, "sweep", None) == self.sweep
+        own_sweep = self.sweep is not None and launch.sweep == self.sweep
         return alike and launch.time > self.time and not own_sweep
 
 
-def failed_attempts(source: Path, results: Results) -> list[Attempt]:
-    """`results` are those of `source`. A problem's message names its file, or for a missing launch the sweep's."""
-    if not results.problems:
-        return []
-    files = list(result_files(source))
-    names = {str(path): path for path in files}
-    names |= {f"{path.parent}: ": path for path in files if path.name == MANIFEST_NAME}
+def failed_attempts(results: Results) -> list[Attempt]:
+    """Returns when each unusable result was attempted."""
     usable = {launch.path: launch for launch in results.launches}
     attempts = []
     for problem in results.problems:
-        path = next((path for name, path in names.items() if name in problem.message), source)
-        if launch := usable.get(path):  # only one of its metrics is unusable
-            attempts.append(Attempt(problem, launch.time, getattr(launch.record, "sweep", None)))
+        if launch := usable.get(problem.path):  # only one of its metrics is unusable
+            attempts.append(Attempt(problem, launch.time, launch.sweep))
         else:
-            attempts.append(_attempt(problem, path))
+            attempts.append(_attempt(problem))
     return attempts
 
 
-def _attempt(problem: Problem, path: Path) -> Attempt:
+def _attempt(problem: Problem) -> Attempt:
+    path = problem.path
     with suppress(InputError, ValueError):
         if path.name == MANIFEST_NAME:
             sweep = read_manifest(path).id
             return Attempt(problem, datetime.strptime(sweep[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC), sweep)
         record = read_record(path)
         began = datetime.fromisoformat(record.started_at)
-        return Attempt(problem, began if began.tzinfo else began.replace(tzinfo=UTC), getattr(record, "sweep", None))
+        return Attempt(problem, began if began.tzinfo else began.replace(tzinfo=UTC), sweep_of(record))
     # A damaged file has no time of its own.
     return Attempt(problem, datetime.fromtimestamp(path.lstat().st_mtime, UTC))
 
 
 def still_failing(attempts: list[Attempt], results: Results, patterns: list[str]) -> list[str]:
-    """The messages of those that no usable launch has followed, among the cases and metrics that `patterns` select."""
+    """Returns the message of each attempt that no usable launch has replaced, if `patterns` select it."""
     metrics = {metric for launch in results.launches for metric in launch.metrics}
 
     def is_selected(problem: Problem) -> bool:

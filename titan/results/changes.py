@@ -1,4 +1,8 @@
-"""Lasting changes in one series, told apart from outliers and from flapping between two levels."""
+"""Finds the lasting changes in one series, and tells them apart from outliers and from flapping between two levels.
+
+It works on logarithms. It first removes any flapping, then fits constant levels with capped errors, and finally drops
+the levels that are too brief or too close to their neighbour.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +13,15 @@ import numpy as np
 from titan.results.stats import Samples
 
 MIN_CHANGE = 0.025
-LASTING = 5  # points at a new level before it counts
-_CAP = 3.0  # no point weighs more in a fit than one this many deviations away
+LASTING = 5  # the points at a new level that make a change lasting
+_CAP = 3.0  # in a fit, a point's error counts up to this many standard deviations
 _LEAST_NOISE = 0.003
 
 
 @dataclass(frozen=True)
 class Change:
+    """A step in a series. `index` is the first point at the new level, and `ratio` is the new level / the old."""
+
     index: int
     ratio: float
 
@@ -26,40 +32,44 @@ class Findings:
     outliers: list[int]
     flap_ratio: float | None
     levels: list[float]  # the fitted value of each point
-    oldest_off: int = 0  # the points at the start that lie off their level, all on one side
-    newest_off: int = 0  # likewise at the end
+    oldest_off: int = 0  # the number of points at the start that are off their level, all on one side
+    newest_off: int = 0  # the same at the end
 
 
 def find_changes(values: Samples, min_change: float = MIN_CHANGE) -> Findings:
+    """Analyzes a series of positive values. A change below the fraction `min_change` is ignored."""
     logs = np.log(values)
     if len(logs) < 2 * LASTING:
         return Findings([], [], None, [float(np.median(values))] * len(logs))
     lift = _flapping(logs)
-    folded = logs - lift
-    starts = _lasting(folded, _segment(folded, _noise(folded)), min_change)
-    # Differences understate noise that wanders, so fit again with the noise that the first fit left.
-    noise = max(_noise(folded), _deviation(folded - _levels(folded, starts)))
-    starts = _lasting(folded, _segment(folded, noise), min_change)
-    levels = _levels(folded, starts)
+    flattened = logs - lift
+    starts = _lasting(flattened, _segment(flattened, _noise(flattened)), min_change)
+    # Differences between neighbours understate slow noise, so fit again with the residuals of the first fit.
+    noise = max(_noise(flattened), _deviation(flattened - _levels(flattened, starts)))
+    starts = _lasting(flattened, _segment(flattened, noise), min_change)
+    levels = _levels(flattened, starts)
     return Findings(
         changes=[Change(start, math.exp(levels[start] - levels[start - 1])) for start in starts],
-        outliers=np.flatnonzero(np.abs(folded - levels) > max(4 * noise, math.log1p(min_change))).tolist(),
+        outliers=np.flatnonzero(np.abs(flattened - levels) > max(4 * noise, math.log1p(min_change))).tolist(),
         flap_ratio=math.exp(lift.max()) if lift.any() else None,
         levels=np.exp(levels + lift).tolist(),
-        oldest_off=_last_points_off((folded - levels)[::-1], _noise(folded), min_change),
-        newest_off=_last_points_off(folded - levels, _noise(folded), min_change),
+        oldest_off=_last_points_off((flattened - levels)[::-1], _noise(flattened), min_change),
+        newest_off=_last_points_off(flattened - levels, _noise(flattened), min_change),
     )
 
 
 def _last_points_off(errors: np.ndarray, least_noise: float, min_change: float) -> int:
-    """The noise is taken from the points before them, or in a short series a large drop would hide itself."""
+    """Returns how many points at the end are off their level, all on one side.
+
+    The noise is estimated without them. Otherwise a large drop in a short series would raise its own threshold.
+    """
     noise = max(least_noise, _deviation(errors[: 1 - LASTING]))
     is_off = errors * np.sign(errors[-1]) > max(4 * noise, math.log1p(min_change))
     return int(np.cumprod(is_off[::-1]).sum())
 
 
 def _deviation(errors: np.ndarray) -> float:
-    """The standard deviation of the errors, leaving out those far from zero."""
+    """Returns the standard deviation of the errors, leaving out those far from zero."""
     sizes = np.abs(errors)
     deviation = 1.5 * float(np.quantile(sizes, 0.6))
     for _ in range(3):
@@ -68,13 +78,14 @@ def _deviation(errors: np.ndarray) -> float:
 
 
 def _noise(logs: np.ndarray) -> float:
+    """Returns the standard deviation of one point, estimated from the differences between neighbours."""
     return _deviation(np.diff(logs) / math.sqrt(2))
 
 
 def _flapping(logs: np.ndarray) -> np.ndarray:
-    """For each point, how far flapping lifts it: the gap between the two levels, or zero."""
+    """Returns how far flapping lifts each point: the gap between the two levels, or zero."""
     steps, none = np.diff(logs), np.zeros_like(logs)
-    # Strict alternation leaves no quiet step between neighbours, but it does between next neighbours.
+    # If the series alternates strictly, only points that are two apart show the noise.
     quiet = min(np.quantile(np.abs(steps), 0.25), np.quantile(np.abs(logs[2:] - logs[:-2]), 0.25))
     jumps = np.sort(np.abs(steps)[np.abs(steps) > max(6 * quiet, 0.05)])
     if len(jumps) < 3:
@@ -83,15 +94,15 @@ def _flapping(logs: np.ndarray) -> np.ndarray:
     gap = float(jumps[np.searchsorted(np.cumsum(jumps**2), np.sum(jumps**2) / 2)])
     upper = _upper_level(steps, gap)
     switches = np.flatnonzero(np.diff(upper))
-    left = steps - gap * np.diff(upper)
-    noise = _deviation(left)
-    explained = np.abs(left) < 3.3 * noise
+    residuals = steps - gap * np.diff(upper)
+    noise = _deviation(residuals)
+    explained = np.abs(residuals) < 3.3 * noise
     alike = switches[explained[switches]]
     # An outlier also makes two equal jumps, so one-point visits count only when there are many of them.
     sustained = len(alike) - 2 * np.sum(np.diff(alike) == 1)
     # One other jump may be a lasting change. More suggest that the equal ones are outliers that happen to match.
-    doubt = max(int(np.sum(~explained)) - 1, 0)
-    repeated = (len(alike) - doubt >= 3 and sustained >= 2) or len(alike) - doubt >= 8
+    other_jumps = max(int(np.sum(~explained)) - 1, 0)
+    repeated = (len(alike) - other_jumps >= 3 and sustained >= 2) or len(alike) - other_jumps >= 8
     both_levels_used = min(upper.sum(), len(upper) - upper.sum()) >= LASTING
     if not (repeated and both_levels_used and gap > 6 * noise and np.median(np.diff(switches)) <= 4 * LASTING):
         return none
@@ -102,7 +113,7 @@ def _flapping(logs: np.ndarray) -> np.ndarray:
 
 
 def _upper_level(steps: np.ndarray, gap: float) -> np.ndarray:
-    """1 for the points on the upper level, chosen so that taking `gap` off them leaves the smoothest series."""
+    """Returns 1 for each point on the upper level, chosen so that subtracting `gap` gives the smoothest series."""
     low = high = 0.0
     came_from = []
     for step in steps.tolist():
@@ -117,15 +128,15 @@ def _upper_level(steps: np.ndarray, gap: float) -> np.ndarray:
 
 
 def _segment(logs: np.ndarray, noise: float) -> list[int]:
-    """Where new levels start in the best piecewise-constant fit, with capped errors and a price for each level."""
+    """Returns where new levels start in the best piecewise-constant fit. Each level has a penalty."""
     scaled = logs / noise
     candidates = np.unique(np.round(scaled * 4)) / 4
-    price = 4 * math.log(max(len(logs), 40))
+    penalty = 4 * math.log(max(len(logs), 40))
     # For each candidate level: the cheapest fit that ends on it, and where that fit's last level began.
     cost, began = np.zeros(len(candidates)), np.zeros(len(candidates), dtype=int)
     last_start = [0]
     for index, value in enumerate(scaled):
-        fresh = cost.min() + price
+        fresh = cost.min() + penalty
         began[cost > fresh] = index
         cost = np.minimum(cost, fresh) + np.minimum((value - candidates) ** 2, _CAP**2)
         last_start.append(int(began[cost.argmin()]))
@@ -136,7 +147,7 @@ def _segment(logs: np.ndarray, noise: float) -> list[int]:
 
 
 def _lasting(logs: np.ndarray, starts: list[int], min_change: float) -> list[int]:
-    """Drops the levels that are too brief, or too near the one before."""
+    """Returns `starts` without the levels that are too brief, or too close to the one before."""
     kept: list[int] = []
     level = None
     for start, end in pairwise([0, *starts, len(logs)]):
@@ -155,4 +166,5 @@ def _lasting(logs: np.ndarray, starts: list[int], min_change: float) -> list[int
 
 
 def _levels(logs: np.ndarray, starts: list[int]) -> np.ndarray:
+    """Returns for each point the median of its level."""
     return np.concatenate([np.full(len(part), np.median(part)) for part in np.split(logs, starts)])

@@ -1,4 +1,8 @@
-"""Two sets of results in, a verdict for each metric out."""
+"""Compares two sets of results, A and B, and gives a verdict for each metric.
+
+The groups of A and B are paired by their labels. Speed and memory are judged by a confidence interval of B / A, and all
+those intervals share one alpha. The loss is judged against a tolerance.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,19 +10,23 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from titan.results import stats
-from titan.results.groups import Group, differences, group_launches, why_incomparable
+from titan.results.groups import Group, differences, find_mismatch, group_launches, why_incomparable
 from titan.results.loss import LOSS, CannotJudge, loss_gap, same_model
 from titan.results.read import Problem, Results, higher_is_better
 from titan.results.verdict import Verdict
 from titan.spec.errors import InputError
 
-UNDECIDED = 3
 # A gate does not pass an inconclusive metric if B's best launch is this many times worse than A's worst.
 SUSPECT_FACTOR = 1.25
+
+Pair = tuple[Group | None, Group | None]  # one case in A and in B
+_Measure = tuple[str, str]  # the label of a pair, and one of its metrics
 
 
 @dataclass(frozen=True)
 class Rules:
+    """The options of a comparison."""
+
     margin: float = stats.MARGIN
     alpha: float = stats.ALPHA
     metrics: Sequence[str] = ()  # names or patterns; empty selects all
@@ -28,6 +36,8 @@ class Rules:
 
 @dataclass(frozen=True)
 class Judgement:
+    """The result for one metric. `ratio` is B / A."""
+
     verdict: stats.Verdict
     launches: tuple[int, int]
     ratio: float | None = None
@@ -42,25 +52,25 @@ class Comparison:
     differences: dict[str, tuple[str, str]]
     problems: list[str]
     skips: list[str]
-    unjudged: dict[str, str] = field(default_factory=dict)  # why, for each loss that is not among the metrics
-    missing: list[str] = field(default_factory=list)  # what B was to measure and did not
-    more_repeats: int | None = None  # launches a side that would decide every inconclusive metric
+    unjudged: dict[str, str] = field(default_factory=dict)  # each loss that could not be judged, with the reason
+    missing: list[str] = field(default_factory=list)  # what B should have measured and did not
+    more_repeats: int | None = None  # further launches per side that would decide every inconclusive metric
     suspects: list[str] = field(default_factory=list)  # inconclusive metrics whose estimate is far worse
-    lost_cases: list[str] = field(default_factory=list)  # that A attempted, and neither side has a result of
+    lost_cases: list[str] = field(default_factory=list)  # cases that A attempted, and of which neither has a result
 
     @property
     def regressions(self) -> list[str]:
-        """A changed loss curve counts, also where it lies lower: the job no longer computes the same."""
+        """The metrics that are worse. A lower loss curve counts too, as the job computes something else."""
         words = {"worse": "is worse", "changed": "has changed"}
         return [f"{name} {words[one.verdict]}" for name, one in self.metrics.items() if one.verdict in words]
 
     @property
     def gate_failures(self) -> list[str]:
-        """Why `--fail-on worse` fails. A build that crashed has shown no regression, and must not pass for that."""
+        """The reasons why `--fail-on worse` fails. They include missing results, so that a crash cannot pass."""
         return [*self.regressions, *self.missing]
 
     def verdict(self, gate: bool = False) -> Verdict:
-        """A `gate` (`--fail-on worse`) also passes a metric that was compared and stayed within its noise."""
+        """Returns the overall verdict. A `gate` (`--fail-on worse`) passes metrics that stayed within their noise."""
         undecided = [] if self.metrics else ["no metric was compared"]
         for name, one in self.metrics.items():
             if name in self.suspects:
@@ -80,6 +90,7 @@ class Comparison:
 
 
 def selected(patterns: Sequence[str], *names: str) -> bool:
+    """Whether any of `patterns` matches any of `names`. Without patterns, everything is selected."""
     # TorchBench's names hold brackets, which a pattern would read as a set of characters.
     return not patterns or any(fnmatchcase(name, p.replace("[", "[[]")) for name in names for p in patterns)
 
@@ -89,7 +100,7 @@ def metric_name(label: str, metric: str) -> str:
 
 
 def check_selection(patterns: Sequence[str], known: Sequence[tuple[str, str]]) -> None:
-    """`known` holds pairs of a group's label and a metric."""
+    """Raises `InputError` for a pattern that matches nothing. `known` holds pairs of a label and a metric."""
     for pattern in patterns:
         if known and not any(selected([pattern], metric, metric_name(label, metric)) for label, metric in known):
             names = list(dict.fromkeys(metric for _, metric in known))
@@ -97,70 +108,108 @@ def check_selection(patterns: Sequence[str], known: Sequence[tuple[str, str]]) -
 
 
 def compare(a: Results, b: Results, rules: Rules) -> Comparison:
-    sides = (
-        [Group("", side.launches)] if rules.in_turns and side.launches else group_launches(side.launches)
-        for side in (a, b)
+    """Judges every metric that `rules` select, with `a` as the baseline."""
+    patterns = rules.metrics
+    pairs = _pair_groups(a, b, rules.in_turns)
+    problems = [p for p in a.problems + b.problems if not p.metric or _problem_is_selected(p, patterns)]
+    all_metrics = [(label, metric) for label, pair in pairs.items() for metric in _metrics(pair, problems)]
+    all_losses = [(label, LOSS) for label, pair in pairs.items() if _is_training(pair)]
+    check_selection(patterns, [*all_metrics, *all_losses])
+    metrics, losses = _select(patterns, all_metrics), _select(patterns, all_losses)
+
+    # The Bonferroni correction. The loss is judged against a tolerance and not by a test, so it takes no share.
+    corrected = replace(rules, alpha=rules.alpha / max(len(metrics), 1))
+    judged = _judge_metrics(pairs, metrics, problems, corrected)
+    # A pattern that matches no other metric asks for the loss.
+    loss_patterns = [pattern for pattern in patterns if not _select([pattern], all_metrics)]
+    judged_losses, unjudged = _judge_losses(pairs, losses, loss_patterns, rules.any_model)
+    return Comparison(
+        metrics={metric_name(*measure): one for measure, one in judged.items()} | judged_losses,
+        differences=_differences(pairs),
+        problems=[problem.message for problem in problems],
+        skips=list(dict.fromkeys(a.skips + b.skips)),
+        unjudged=unjudged,
+        missing=_missing(pairs, [*metrics, *losses], b, patterns),
+        more_repeats=_repeats_to_decide(pairs, judged, corrected),
+        suspects=[
+            metric_name(label, metric)
+            for (label, metric), one in judged.items()
+            if _is_suspect(one, pairs[label], metric, rules.margin)
+        ],
+        lost_cases=_lost_cases(pairs, a, patterns),
     )
-    pairs = _pair(*sides) if not (a.skips or b.skips) else _pair_by_name(*sides)
-    problems = [p for p in a.problems + b.problems if not p.metric or _problem_is_selected(p, rules.metrics)]
-    family = [(label, metric) for label, pair in pairs.items() for metric in _metrics(pair, problems)]
-    training = [label for label, pair in pairs.items() if {one.record.kind for one in pair if one} == {"train"}]
-    check_selection(rules.metrics, [*family, *((label, LOSS) for label in training)])
-    # A pattern that matches nothing else asks for the loss, and then it is no pass if the loss cannot be judged.
-    for_loss = [p for p in rules.metrics if not any(selected([p], m, metric_name(label, m)) for label, m in family)]
-    family = [(label, m) for label, m in family if selected(rules.metrics, m, metric_name(label, m))]
-    each = replace(rules, alpha=rules.alpha / max(len(family), 1))
-    obstacles = {label: _obstacle(x, y, rules.any_model) if x and y else "" for label, (x, y) in pairs.items()}
-    spoilt = {(problem.case, problem.metric) for problem in problems}
-    judgements = {}
-    for label, metric in family:
-        cases = ["", *(group.case for group in pairs[label] if group)]
-        whole = not any((case, name) in spoilt for case in cases for name in ("", metric))
-        judgement = _judge(pairs[label], metric, obstacles[label], whole, each)
-        judgements[metric_name(label, metric)] = judgement
-    undecided = [(pairs[label], m) for label, m in family if judgements[metric_name(label, m)].more_repeats]
-    samples = [(x.samples[metric], y.samples[metric]) for (x, y), metric in undecided if x and y]
-    more = stats.more_repeats_for_all(samples, each.alpha, each.margin) if samples else None
-    # The loss is judged against a tolerance and not by a test, so it takes no share of alpha.
-    unjudged, curves = {}, [label for label in training if selected(rules.metrics, LOSS, metric_name(label, LOSS))]
-    for label in curves:
-        judgement, name = _judge_loss(pairs[label], rules.any_model), metric_name(label, LOSS)
-        if judgement.verdict != "incomparable" or (for_loss and selected(for_loss, LOSS, name)):
-            judgements[name] = judgement
-        elif _has_loss_to_judge(pairs[label], rules.any_model):
-            unjudged[name] = judgement.reason
-    missing = _missing(pairs, [*family, *((label, LOSS) for label in curves)], b, rules.metrics)
-    skips, messages = list(dict.fromkeys(a.skips + b.skips)), [problem.message for problem in problems]
-    suspects = [
-        metric_name(label, metric)
-        for label, metric in family
-        if _is_suspect(judgements[metric_name(label, metric)], pairs[label], metric, rules.margin)
-    ]
-    lost = _lost_cases(pairs, a, rules.metrics)
-    return Comparison(judgements, _differences(pairs), messages, skips, unjudged, missing, more, suspects, lost)
 
 
-Pair = tuple[Group | None, Group | None]
-
-
-def _pair(a: list[Group], b: list[Group]) -> dict[str, Pair]:
-    if len(a) <= 1 and len(b) <= 1:
-        return {"": (a[0] if a else None, b[0] if b else None)}
-    return _pair_by_name(a, b)
-
-
-def _pair_by_name(a: list[Group], b: list[Group]) -> dict[str, Pair]:
-    left, right = ({group.label: group for group in side} for side in (a, b))
+def _pair_groups(a: Results, b: Results, in_turns: bool) -> dict[str, Pair]:
+    """Pairs the groups of both sides by their labels. If each side has one group, these two are paired in any case."""
+    groups_a, groups_b = (
+        [Group("", side.launches)] if in_turns and side.launches else group_launches(side.launches) for side in (a, b)
+    )
+    if len(groups_a) <= 1 and len(groups_b) <= 1 and not (a.skips or b.skips):
+        return {"": (groups_a[0] if groups_a else None, groups_b[0] if groups_b else None)}
+    left, right = ({group.label: group for group in side} for side in (groups_a, groups_b))
     return {label: (left.get(label), right.get(label)) for label in left | right}
 
 
-def _obstacle(a: Group, b: Group, any_model: bool) -> str:
+def _is_training(pair: Pair) -> bool:
+    return {group.record.kind for group in pair if group} == {"train"}
+
+
+def _select(patterns: Sequence[str], measures: list[_Measure]) -> list[_Measure]:
+    return [(label, metric) for label, metric in measures if selected(patterns, metric, metric_name(label, metric))]
+
+
+def _judge_metrics(
+    pairs: dict[str, Pair], measures: list[_Measure], problems: list[Problem], rules: Rules
+) -> dict[_Measure, Judgement]:
+    obstacles = {label: _obstacle(pair, rules.any_model) for label, pair in pairs.items()}
+    unusable = {(problem.case, problem.metric) for problem in problems}  # "" stands for any case or metric
+    judged = {}
+    for label, metric in measures:
+        cases = ["", *(group.case for group in pairs[label] if group)]
+        complete = not any((case, name) in unusable for case in cases for name in ("", metric))
+        judged[label, metric] = _judge(pairs[label], metric, obstacles[label], complete, rules)
+    return judged
+
+
+def _judge_losses(
+    pairs: dict[str, Pair], losses: list[_Measure], loss_patterns: list[str], any_model: bool
+) -> tuple[dict[str, Judgement], dict[str, str]]:
+    """Returns the judgement of each loss, and the reason for each that cannot be judged.
+
+    A loss that `loss_patterns` ask for always gets a judgement, even if that is "incomparable".
+    """
+    judged, unjudged = {}, {}
+    for label, _ in losses:
+        judgement, name = _judge_loss(pairs[label], any_model), metric_name(label, LOSS)
+        if judgement.verdict != "incomparable" or (loss_patterns and selected(loss_patterns, LOSS, name)):
+            judged[name] = judgement
+        elif _has_loss_to_judge(pairs[label], any_model):
+            unjudged[name] = judgement.reason
+    return judged, unjudged
+
+
+def _repeats_to_decide(pairs: dict[str, Pair], judged: dict[_Measure, Judgement], rules: Rules) -> int | None:
+    """Returns the further launches per side that would decide all inconclusive metrics, or None if there are none."""
+    samples = []
+    for (label, metric), judgement in judged.items():
+        a, b = pairs[label]
+        if judgement.more_repeats and a and b:
+            samples.append((a.samples[metric], b.samples[metric]))
+    return stats.more_repeats_for_all(samples, rules.alpha, rules.margin) if samples else None
+
+
+def _obstacle(pair: Pair, any_model: bool) -> str:
+    """Returns why the two groups cannot be compared, or "" if they can or one is missing."""
+    a, b = pair
+    if a is None or b is None or not find_mismatch(a, b, any_model):
+        return ""
     reason = why_incomparable(a, b, any_model)
-    return f"{reason}; --any-model compares them" if reason and not why_incomparable(a, b, True) else reason
+    return reason if find_mismatch(a, b, any_model=True) else f"{reason}; --any-model compares them"
 
 
 def _differences(pairs: dict[str, Pair]) -> dict[str, tuple[str, str]]:
-    """One that all cases share is given once, without a case's name."""
+    """Returns the facts that differ between A and B. One that all cases share is given once, without a label."""
     by_case = {label: differences(x, y) for label, (x, y) in pairs.items() if x and y}
     uses = Counter(item for found in by_case.values() for item in found.items())
     return {
@@ -175,14 +224,14 @@ def _problem_is_selected(problem: Problem, patterns: Sequence[str]) -> bool:
 
 
 def _metrics(pair: Pair, problems: list[Problem]) -> list[str]:
-    """Also those that no launch has a usable value for."""
+    """Returns the metrics of a pair, including those for which no launch has a usable value."""
     groups = [group for group in pair if group]
     named = [p.metric for p in problems if p.metric and any(p.case == group.case for group in groups)]
     return list(dict.fromkeys([*(metric for group in groups for metric in group.samples), *named]))
 
 
 def _missing(pairs: dict[str, Pair], judged: list[tuple[str, str]], b: Results, patterns: Sequence[str]) -> list[str]:
-    """B's unusable launches, or else what only A has. Cases that `patterns` leave out do not count."""
+    """Returns B's unusable launches, or else the results that only A has. Unselected cases do not count."""
     labels = {label for label, _ in judged}
     cases = {label: {group.case for group in pair if group} for label, pair in pairs.items()}
     left_out = set().union(*cases.values()) - set().union({""}, *(cases[label] for label in labels))
@@ -191,7 +240,7 @@ def _missing(pairs: dict[str, Pair], judged: list[tuple[str, str]], b: Results, 
         for problem in b.problems
         if problem.case not in left_out and (not problem.metric or _problem_is_selected(problem, patterns))
     ]
-    lost = [f"B has no result{label and f' for {label}'}" for label in pairs if label in labels and not pairs[label][1]]
+    lost = [_no_result(label) for label in pairs if label in labels and not pairs[label][1]]
     if lost and b.launches and "" in pairs and not pairs[""][1]:
         lost = ["B holds runs of several configs, and A of one; give B only the runs that repeat A"]
     for label, metric in judged:
@@ -201,7 +250,12 @@ def _missing(pairs: dict[str, Pair], judged: list[tuple[str, str]], b: Results, 
     return unusable or lost
 
 
+def _no_result(label: str) -> str:
+    return f"B has no result for {label}" if label else "B has no result"
+
+
 def _lost_cases(pairs: dict[str, Pair], a: Results, patterns: Sequence[str]) -> list[str]:
+    """Returns the selected cases that failed in A, and of which neither side has a usable launch."""
     groups = [group for pair in pairs.values() for group in pair if group]
     metrics = {metric for group in groups for metric in group.samples}
     lost = {problem.case for problem in a.problems} - {"", *(group.case for group in groups)}
@@ -241,21 +295,23 @@ def _judge_loss(pair: Pair, any_model: bool) -> Judgement:
     return Judgement(verdict, (len(x), len(y)), ratio, reason=gap.describe())
 
 
-def _judge(pair: Pair, metric: str, obstacle: str, whole: bool, rules: Rules) -> Judgement:
+def _judge(pair: Pair, metric: str, obstacle: str, complete: bool, rules: Rules) -> Judgement:
+    """Judges one metric. Unless the samples are `complete`, the verdict can be "worse" but not a pass."""
     x, y = (group.samples.get(metric, []) if group else [] for group in pair)
     launches = (len(x), len(y))
-    if not x or not y:
-        obstacle = f"no usable value in {'B' if x else 'A' if y else 'A or B'}"
+    empty_sides = [side for side, samples in (("A", x), ("B", y)) if not samples]
+    if empty_sides:
+        obstacle = f"no usable value in {' or '.join(empty_sides)}"
     if obstacle:
         return Judgement("incomparable", launches, reason=obstacle)
-    whole = whole and launches == tuple(len(group.launches) for group in pair if group)
-    change = (stats.ratio_in_turns if rules.in_turns and whole else stats.ratio)(x, y, rules.alpha)
+    complete = complete and launches == tuple(len(group.launches) for group in pair if group)
+    change = (stats.ratio_in_turns if rules.in_turns and complete else stats.ratio)(x, y, rules.alpha)
     verdict = stats.verdict(change, higher_is_better(metric), rules.margin)
     if verdict == "inconclusive":
         more = stats.more_repeats(x, y, rules.alpha, rules.margin)
         reason = f"needs {'about' if change.interval else 'at least'} {more:,} more a side"
         return Judgement(verdict, launches, change.value, change.interval, more, reason)
-    if verdict != "worse" and not whole:
+    if verdict != "worse" and not complete:
         reason = "some launches are unusable or lack it; repeat or remove them"
         return Judgement("inconclusive", launches, change.value, change.interval, reason=reason)
     return Judgement(verdict, launches, change.value, change.interval)

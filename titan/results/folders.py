@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from titan.results.acceptance.baseline import QUALIFICATION_NAME
+from titan.results.cluster_records import QUALIFICATION_NAME
 from titan.results.manifest import MANIFEST_NAME
 from titan.spec.errors import InputError
 
 
 def result_files(source: Path) -> Iterator[Path]:
-    """JSON files in name order, a folder's own before those below it. Hidden folders hold what was set aside.
+    """Yields the JSON files in name order, a folder's own before those below it. Hidden folders are skipped.
 
     Linked folders come last, and no folder is read twice. A link to a folder above it, such as `..`, is not followed,
     since it would mix in the results of other runs.
@@ -29,7 +29,7 @@ def result_files(source: Path) -> Iterator[Path]:
             # What a run keeps beside its records (traces, checkpoints) can be large and holds no results.
             is_dump_folder = "runs" in below and any((folder / "runs").glob("*/run.json"))
             skipped = {"profile_traces", "checkpoint", "tb"} if is_dump_folder else set()
-            if QUALIFICATION_NAME in files:  # it sums up its launches, among which the earlier qualifications lie
+            if QUALIFICATION_NAME in files:  # it summarizes its launches, so only earlier qualifications are read there
                 skipped.add("launches")
                 yield from sorted(folder.glob(f"launches/*/{QUALIFICATION_NAME}"))
             below[:] = sorted(one for one in below if not one.startswith(".") and one not in skipped)

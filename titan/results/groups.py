@@ -1,19 +1,21 @@
-"""Which launches are repeats of one another, and what sets two groups apart."""
+"""Groups the launches that repeat each other, and finds what differs between two groups.
+
+A record's facts are its config, its `applied` settings and its environment, as text under dotted keys.
+"""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from titan.results.read import Launch, is_number
-from titan.spec.layout import Layout
-from titan.spec.load import DEFAULTS, flatten
+from titan.spec.load import flatten
 from titan.spec.record import RunRecord
-from titan.spec.shapes import DecoderShape, RopeScaling
 
+# Two runs are comparable only if they agree in all facts that start with one of the prefixes in HARDWARE and WORK.
 HARDWARE = ("environment.device_name", "environment.cpu", "environment.world_size", "applied.device")
 _SHAPE = "applied.shape."
 WORK = (
@@ -30,19 +32,12 @@ WORK = (
     "optimizer.name",
 )
 _INCIDENTAL = ("job.dump_folder", "job.description", "job.print_config")
-# What a record from before a field existed ran with: by a fact that shows the kind of table, the table's defaults.
-_TABLE_DEFAULTS = {
-    f"{prefix}{sign}": {f"{prefix}{f.name}": f.default for f in fields(kind) if f.default is not MISSING}
-    for prefix, sign, kind in (
-        (_SHAPE, "n_kv_heads", DecoderShape),
-        (f"{_SHAPE}rope_scaling.", "factor", RopeScaling),
-        ("applied.layout.", "dp_shard", Layout),
-    )
-}
 
 
 @dataclass
 class Group:
+    """Launches that repeat each other."""
+
     label: str
     launches: list[Launch]
 
@@ -56,6 +51,7 @@ class Group:
 
     @cached_property
     def samples(self) -> dict[str, list[float]]:
+        """The values of each metric, one from each launch that has it."""
         samples = defaultdict(list)
         for launch in self.launches:
             for name, value in launch.metrics.items():
@@ -63,13 +59,13 @@ class Group:
         return dict(samples)
 
     def values(self, key: str) -> list[float]:
-        """The positive numbers that the launches' summaries hold under `key`."""
+        """Returns the positive numbers that the launches' summaries hold under `key`."""
         found = [launch.record.summary.get(key, 0) for launch in self.launches]
         return [value for value in found if is_number(value) and value > 0]
 
     @cached_property
     def facts(self) -> dict[str, str]:
-        """Config, what was applied and environment. Where the launches disagree, every value is given."""
+        """The facts of the launches. Where the launches disagree, all their values are listed."""
         values: dict[str, set[str]] = defaultdict(set)
         for launch in self.launches:
             for key, value in facts_of(launch.record).items():
@@ -82,53 +78,44 @@ def as_text(value: Any) -> str:
 
 
 def facts_of(record: RunRecord) -> dict[str, str]:
-    # A record from before a key existed ran with its default. Another trainer does not share titan's defaults.
-    ours = record.kind == "train" and record.applied.get("trainer", "titan") == "titan"
-    config = (DEFAULTS if ours else {}) | flatten(record.config)
-    facts = config | flatten({"kind": record.kind, "applied": record.applied, "environment": record.environment})
-    if record.kind == "train":
-        facts = {"applied.weights_dtype": "float32", "debug.moe_force_load_balance": False} | facts
-        facts = {"training.dataset_format": "text"} | facts
-    if "checkpoint.enable" in facts:  # earlier releases wrote false for unset, and neither saves in the timed steps
-        facts["checkpoint.enable"] = bool(facts["checkpoint.enable"])
-    for sign, defaults in _TABLE_DEFAULTS.items():
-        facts = defaults | facts if sign in facts else facts
-    width, heads = facts.get(f"{_SHAPE}dim"), facts.get(f"{_SHAPE}n_heads")
-    if facts.get(f"{_SHAPE}head_dim") == 0 and isinstance(width, int) and isinstance(heads, int) and heads:
-        facts[f"{_SHAPE}head_dim"] = width // heads
+    """Returns the facts of a record that `migrate_record` has brought up to date."""
+    facts = flatten(record.config)
+    facts |= flatten({"kind": record.kind, "applied": record.applied, "environment": record.environment})
     if record.applied.get("device") == "cuda":
-        # A GPU run on another host processor is the same hardware for our purpose, so only list it.
+        # GPU runs on different host processors are comparable, so the processor goes under a key outside HARDWARE.
         facts["environment.host_cpu"] = facts.pop("environment.cpu", None)
     return {key: as_text(value) for key, value in facts.items() if key not in _INCIDENTAL and value not in (None, {})}
 
 
 def group_launches(launches: Iterable[Launch], also_by: Sequence[str] = (), trust_names: bool = False) -> list[Group]:
-    """Repeats share their case, hardware, work and config; seeds and software versions may differ.
+    """Groups the launches that share their case, hardware, work and config. Seeds and versions may differ.
 
-    With `trust_names`, a named case stays one group when its config changes.
+    Facts that start with a prefix in `also_by` separate groups too. With `trust_names`, a named case stays one group
+    when its config changes.
     """
-    telling = (*HARDWARE, *WORK, "applied.trainer", *also_by)
+    identifying = (*HARDWARE, *WORK, "applied.trainer", *also_by)
     members: dict[tuple[str, frozenset[tuple[str, str]]], list[Launch]] = defaultdict(list)
     for launch in launches:
         by_config = not (trust_names and launch.case)
         identity = frozenset(
             (key, value)
             for key, value in facts_of(launch.record).items()
-            if key.startswith(telling) or (by_config and not key.startswith(("applied.", "environment.", "debug.seed")))
+            if key.startswith(identifying)
+            or (by_config and not key.startswith(("applied.", "environment.", "debug.seed")))
         )
         members[launch.case, identity].append(launch)
-    namesakes = defaultdict(list)
+    identities_by_case = defaultdict(list)
     for case, identity in members:
-        namesakes[case].append(dict(identity))
-    labels = {case: iter(_labels(case, identities)) for case, identities in namesakes.items()}
+        identities_by_case[case].append(dict(identity))
+    labels = {case: iter(_labels(case, identities)) for case, identities in identities_by_case.items()}
     return [Group(next(labels[case]), launches) for (case, _), launches in members.items()]
 
 
 def _labels(case: str, identities: list[dict[str, str]]) -> list[str]:
-    """The case's name, followed by as few settings as tell its groups apart."""
+    """Returns a label for each group of one case: the case's name, and the fewest settings that tell them apart."""
     keys = {key for identity in identities for key in identity}
     labels = [(case,) if case else ()] * len(identities)
-    # What the user set says more than what followed from it.
+    # Prefer the settings that the user chose to the facts that follow from them.
     for key in sorted(keys, key=lambda key: (key.startswith(("applied.", "environment.")), key)):
         longer = [(*label, f"{key}={one.get(key, 'unset')}") for label, one in zip(labels, identities, strict=True)]
         if len(set(longer)) > len(set(labels)):
@@ -137,22 +124,40 @@ def _labels(case: str, identities: list[dict[str, str]]) -> list[str]:
 
 
 def differences(a: Group, b: Group) -> dict[str, tuple[str, str]]:
+    """Returns each fact that differs, with its value in `a` and in `b`."""
     pairs = {key: (a.facts.get(key, "unset"), b.facts.get(key, "unset")) for key in sorted(a.facts | b.facts)}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def took_turns(a: Group, b: Group) -> bool:
-    """Whether they ran in rounds of one launch each, so that the n-th launches met the machine in the same state."""
+    """Whether the groups ran interleaved, so that their n-th launches found the machine in the same state."""
     if len(a.launches) != len(b.launches) or len(a.launches) < 2:
         return False
     rounds = [(x.time, y.time) for x, y in zip(a.launches, b.launches, strict=True)]
     return all(max(earlier) < min(later) for earlier, later in pairwise(rounds))
 
 
-def why_incomparable(a: Group, b: Group, any_model: bool = False) -> str:
-    """Empty when both did the same work on the same hardware."""
+class GroupMismatch(NamedTuple):
+    """The reason why two groups cannot be compared."""
+
+    kind: str  # "hardware" or "work"
+    facts: dict[str, tuple[str, str]]
+
+
+def find_mismatch(a: Group, b: Group, any_model: bool = False) -> GroupMismatch | None:
+    """Returns None if both groups did the same work on the same hardware. `any_model` ignores the model's shape."""
     different = {key: pair for key, pair in differences(a, b).items() if not (any_model and key.startswith(_SHAPE))}
-    for what, keys in (("hardware", HARDWARE), ("work", WORK)):
-        if found := [f"{key} is {x} against {y}" for key, (x, y) in different.items() if key.startswith(keys)]:
-            return f"different {what}: {'; '.join(found)}"
-    return ""
+    for kind, prefixes in (("hardware", HARDWARE), ("work", WORK)):
+        facts = {key: pair for key, pair in different.items() if key.startswith(prefixes)}
+        if facts:
+            return GroupMismatch(kind, facts)
+    return None
+
+
+def why_incomparable(a: Group, b: Group, any_model: bool = False) -> str:
+    """Returns what `find_mismatch` finds as a message, or "" if the groups are comparable."""
+    mismatch = find_mismatch(a, b, any_model)
+    if mismatch is None:
+        return ""
+    listed = "; ".join(f"{key} is {x} against {y}" for key, (x, y) in mismatch.facts.items())
+    return f"different {mismatch.kind}: {listed}"

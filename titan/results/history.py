@@ -1,4 +1,7 @@
-"""A series of results in, the lasting changes and the flapping of each metric out."""
+"""Turns a series of results into a trend for each metric, with its lasting changes and its flapping.
+
+A point is one launch, or all repeats of a case in one sweep.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -17,9 +20,11 @@ from titan.results.read import Launch, Results, higher_is_better
 
 @dataclass(frozen=True)
 class Trend:
+    """One metric of one case over time."""
+
     metric: str
-    points: list[list[Launch]]  # all of its case, also those without a usable value
-    indices: list[int]  # of the points that have one
+    points: list[list[Launch]]  # all points of its case, including those without a usable value
+    indices: list[int]  # of the points that have a value
     values: list[float]
     findings: Findings
     has_ended: bool = False  # newer results lack it
@@ -28,23 +33,23 @@ class Trend:
         return (change.ratio > 1) != higher_is_better(self.metric)
 
     def around(self, change: Change) -> tuple[Launch, Launch]:
-        """The last launch at the old level and the first at the new."""
+        """Returns the last launch at the old level and the first at the new."""
         return self.points[self.indices[change.index - 1]][0], self.points[self.indices[change.index]][0]
 
     @property
     def launches(self) -> list[Launch]:
-        """One for each value."""
+        """The first launch of each point that has a value."""
         return [self.points[index][0] for index in self.indices]
 
     @property
     def newest(self) -> Change | None:
-        """The newest points that lie off the level on one side, too few yet to tell a change from outliers."""
+        """The change in the newest points, if they are off the level but too few to form a new one."""
         start = len(self.values) - self.findings.newest_off
         return Change(start, median(self._ratios[start:])) if self.findings.newest_off else None
 
     @property
     def oldest(self) -> Change | None:
-        """From the first points to the level after them, if they lie off it and are too few to be a level."""
+        """The change from the oldest points to the first level, if they are off it but too few to form their own."""
         end = self.findings.oldest_off
         return Change(end, 1 / median(self._ratios[:end])) if 0 < end < len(self.values) else None
 
@@ -53,7 +58,7 @@ class Trend:
         return [value / level for value, level in zip(self.values, self.findings.levels, strict=True)]
 
     def regression(self, min_change: float) -> Change | None:
-        """From the best lasting level to the present one, unless later changes have made up for it."""
+        """Returns the decline from the best lasting level to the present one, or None if there is none."""
         standing, ratio = [], 1.0
         for change in reversed(self.findings.changes):
             ratio *= change.ratio
@@ -63,6 +68,7 @@ class Trend:
 
 
 def find_trends(results: Results, patterns: Sequence[str], min_change: float) -> dict[str, Trend]:
+    """Returns the trend of each metric that `patterns` select, by the metric's full name."""
     # An edit to a preset can be the very change to find, so it must not start a new series.
     groups = group_launches(results.launches, trust_names=True)
     labels = [group.label for group in groups] if len(groups) > 1 else [""] * len(groups)
@@ -95,11 +101,11 @@ def _values(point: list[Launch], metric: str) -> list[float]:
 
 
 def _point_of(launch: Launch) -> str:
-    return str(getattr(launch.record, "sweep", None) or launch.path)
+    return str(launch.sweep or launch.path)
 
 
 def _start_times(launches: Sequence[Launch]) -> dict[str, datetime]:
-    """When each point began. All cases of one sweep share its time."""
+    """Returns when each point began. All cases of one sweep share its time."""
     times: dict[str, datetime] = {}
     for launch in launches:
         times.setdefault(_point_of(launch), launch.time)
@@ -107,7 +113,7 @@ def _start_times(launches: Sequence[Launch]) -> dict[str, datetime]:
 
 
 def _has_ended(own_times: list[datetime], all_times: list[datetime]) -> bool:
-    """Whether more results have come since a case's last point than its own rhythm explains.
+    """Whether more results have come since a case's last point than its usual interval explains.
 
     A weekly case among nightly ones has not ended, and one that runs at irregular times gets more slack.
     """
@@ -117,7 +123,7 @@ def _has_ended(own_times: list[datetime], all_times: list[datetime]) -> bool:
 
 
 def _points(group: Group) -> list[list[Launch]]:
-    """The repeats of one sweep share that hour's luck, so together they are one point."""
+    """Returns the points of a group. The repeats of one sweep share the machine's state, so they are one point."""
     points = defaultdict(list)
     for launch in group.launches:
         points[_point_of(launch)].append(launch)

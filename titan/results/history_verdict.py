@@ -1,19 +1,57 @@
-"""Whether the trends of a history are good, proven worse, or cannot be judged."""
+"""Judges a history: whether its trends are good, proven worse, or undecided."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
 from statistics import median
 
+from titan.results.attempts import failed_attempts, still_failing
 from titan.results.changes import LASTING, Change
-from titan.results.history import Trend
+from titan.results.history import Trend, find_trends
 from titan.results.loss import LOSS, why_losses_differ
+from titan.results.read import Results, load_results
 from titan.results.stats import OUTLIER_FACTOR
 from titan.results.verdict import Verdict
+from titan.spec.errors import InputError
 
 _MANY_DROPS = 3
-_DROP_FACTOR = 2  # beyond what a machine that flaps between two levels shows
+_DROP_FACTOR = 2  # larger than the gap of a machine that flaps between two levels
+
+
+@dataclass(frozen=True)
+class JudgedHistory:
+    results: Results
+    trends: dict[str, Trend]
+    failures: list[str]  # lasting regressions, and failed launches that no later one has replaced
+    undecided: list[str]
+
+    def verdict(self, gate: bool) -> Verdict:
+        """Only a `gate` (`--fail-on worse`) fails. Otherwise a change is a suspicion until a comparison confirms it."""
+        return Verdict(self.failures, self.undecided) if gate else Verdict([], [*self.failures, *self.undecided])
+
+
+def judge_history(folder: Path, patterns: list[str], min_change: float, since: datetime | None) -> JudgedHistory:
+    """Loads the results under `folder` that began at `since` or later, and judges the metrics of `patterns`."""
+    results = load_results(folder)
+    attempts = failed_attempts(results)
+    if since:
+        attempts = [attempt for attempt in attempts if attempt.time >= since]
+        results.launches = [launch for launch in results.launches if launch.time >= since]
+        results.problems = [attempt.problem for attempt in attempts]
+        if not results.launches and not attempts:
+            raise InputError(f"{folder} has no result since {since:%Y-%m-%d %H:%M}; give an earlier --since")
+    trends = find_trends(results, patterns, min_change)
+    if not trends:
+        causes = [problem.message for problem in results.problems] + results.skips
+        raise InputError(f"{folder} has no usable result: {causes[0]}")
+    judged = judge_trends(trends, min_change)
+    failures = [*judged.failures, *still_failing(attempts, results, patterns)]
+    return JudgedHistory(results, trends, failures, list(judged.undecided))
 
 
 def judge_trends(trends: Mapping[str, Trend], min_change: float) -> Verdict:
+    """Fails each trend with a lasting regression, and lists those that cannot be judged."""
     failures, undecided = [], []
     for name, trend in trends.items():
         if change := trend.regression(min_change) or _lasting_decline(trend):
@@ -33,20 +71,26 @@ def describe_size(change: Change) -> str:
 
 
 def _lasting_decline(trend: Trend) -> Change | None:
-    """The newest points, if enough of them are worse. A metric that keeps falling settles on no new level."""
+    """Returns the change in the newest points if enough of them are worse.
+
+    A metric that keeps falling forms no new level, so `Trend.regression` does not find it.
+    """
     change = trend.newest
     is_lasting = LASTING <= trend.findings.newest_off < len(trend.values)
     return change if change and is_lasting and trend.is_worse(change) else None
 
 
 def _why_undecided(trend: Trend) -> str:
+    """Returns why a trend without a regression still does not pass, or "" if it passes."""
     if trend.has_ended:
         return f"has no value after {trend.launches[-1].path}; run it again, or move --since past that to retire it"
     if len(trend.values) < 2 * LASTING:
         return f"has {len(trend.values)} of the {2 * LASTING} points that a verdict needs; add results"
-    if (change := trend.newest) and _is_suspect(trend, change, points := trend.findings.newest_off):
+    points = trend.findings.newest_off
+    if (change := trend.newest) and _is_suspect(trend, change, points):
+        unit = "point" if points == 1 else "points"
         return (
-            f"is {describe_size(change)} in its newest {points} point{'s' * (points > 1)}, and a change is proven by "
+            f"is {describe_size(change)} in its newest {points} {unit}, and a change is proven by "
             f"{LASTING}; add results, or confirm it with `titan compare --run`"
         )
     if (drops := _recent_drops(trend)) >= _MANY_DROPS:
@@ -63,7 +107,7 @@ def _why_undecided(trend: Trend) -> str:
 
 
 def _recent_drops(trend: Trend) -> int:
-    """How many of the newest points are far worse than those before them. One good point does not clear them."""
+    """Returns how many of the newest points are far worse than the earlier ones, or 0 once they have recovered."""
     first = max(len(trend.values) - 2 * LASTING, LASTING)
     changes = [Change(n, trend.values[n] / median(trend.values[:first])) for n in range(first, len(trend.values))]
     dropped = [trend.is_worse(one) and max(one.ratio, 1 / one.ratio) >= _DROP_FACTOR for one in changes]
@@ -71,5 +115,5 @@ def _recent_drops(trend: Trend) -> int:
 
 
 def _is_suspect(trend: Trend, change: Change, points: int) -> bool:
-    """One slow point is common on a healthy machine. Two in a row, or a very slow one, are not."""
+    """Whether a few worse points need an explanation. One slightly slow point is common on a healthy machine."""
     return trend.is_worse(change) and (points > 1 or max(change.ratio, 1 / change.ratio) > OUTLIER_FACTOR)

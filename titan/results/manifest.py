@@ -1,4 +1,4 @@
-"""`sweep.json`: what a sweep set out to run, so that it can continue and so that a missing launch shows."""
+"""Reads `sweep.json`, which lists what a sweep planned to run. It lets a sweep resume, and reveals missing launches."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 class _Part(BaseModel):
     @model_serializer(mode="wrap")
     def _without_empty_fingerprints(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A file of an earlier release is then written as it was read."""
+        """Leaves out two optional fields, so that a file without them is written as it was read."""
         return {key: value for key, value in serialize(self).items() if value or key not in ("inputs", "software")}
 
 
@@ -29,7 +29,7 @@ class SweepManifest(_Part):
     format_version: int = FORMAT_VERSION
     id: str = Field(default_factory=new_run_id)
     cases: dict[str, PlannedCase]
-    software: dict[str, str] = {}  # that the launches ran; earlier releases did not record it
+    software: dict[str, str] = {}  # fingerprints of the software that the launches ran; empty if unknown
 
 
 def read_manifest(path: Path) -> SweepManifest:

@@ -1,4 +1,4 @@
-"""Which of several cases is the fastest, and which of the others it is not told apart from."""
+"""Ranks the cases of a sweep by speed, and tests whether the fastest is significantly faster than each other one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from titan.results.read import TORCHBENCH, higher_is_better, speed_metric
 class Ranking:
     metric: str
     cases: list[str]  # by their medians, the fastest first
-    close: list[str]  # those that the first is not shown to beat
-    lead: stats.Estimate  # the first's speed over the second's
+    close: list[str]  # the cases that the first is not significantly faster than
+    lead: stats.Estimate  # the speed of the first divided by that of the second
 
     @property
     def winner(self) -> str | None:
@@ -21,7 +21,7 @@ class Ranking:
 
 
 def rank_cases(groups: Sequence[Group]) -> list[Ranking]:
-    """A ranking for each set of two or more cases that did the same work on the same hardware."""
+    """Returns a ranking for each set of two or more cases that did the same work on the same hardware."""
     sets: list[list[Group]] = []
     for group in groups:
         if group.record.kind != TORCHBENCH and speed_metric(group.record.kind) in group.samples:

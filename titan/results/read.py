@@ -1,4 +1,4 @@
-"""Reads run records and TorchBench files. Whatever cannot count as a measurement becomes a named `Problem`."""
+"""Reads run records and TorchBench files. A file that cannot count as a measurement is reported as a `Problem`."""
 
 import json
 import logging
@@ -8,14 +8,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, cast
 
-from titan.results.acceptance import machine
+from titan.results.cluster_records import CLUSTER_KINDS, cluster_metrics, find_damage, is_cluster_rate
 from titan.results.folders import result_files
 from titan.results.manifest import MANIFEST_NAME, read_manifest
+from titan.results.migration import migrate_record
 from titan.spec.errors import InputError
 from titan.spec.files import read_json
 from titan.spec.record import REMEDY, VALIDATION, RunRecord, parse_record
+from titan.spec.record_fields import Summary
 
 THROUGHPUT = "tokens_per_s_per_device"
 SAMPLE_RATE = "samples_per_s"
@@ -32,7 +34,7 @@ _RESULT_NAME = re.compile(r"(run(-.+)?|metrics-.+|qualification)\.json")
 
 @dataclass(frozen=True)
 class Launch:
-    """One sample of each metric. A TorchBench file is held as a record of that kind."""
+    """One run, with one sample of each metric. A TorchBench file is held as a record of the kind "torchbench"."""
 
     path: Path
     record: RunRecord
@@ -43,12 +45,19 @@ class Launch:
         return case_of(self.record)
 
     @property
+    def sweep(self) -> str | None:
+        return sweep_of(self.record)
+
+    @property
     def time(self) -> datetime:
         return _parse_time(self.record.started_at)
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A result that is missing or cannot be used."""
+
+    path: Path  # the file that cannot be used; for a missing launch, the sweep's manifest
     message: str
     case: str = ""  # empty: it may concern any case
     metric: str = ""  # empty: it concerns every metric
@@ -56,6 +65,8 @@ class Problem:
 
 @dataclass
 class Results:
+    """Everything that was found in a file or folder."""
+
     launches: list[Launch] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     skips: list[str] = field(default_factory=list)  # launches with nothing to run: neither results nor problems
@@ -63,18 +74,26 @@ class Results:
 
 
 def case_of(record: RunRecord) -> str:
+    """Returns the name of the sweep case that the run belongs to, or "" for a run outside a sweep."""
     return str(getattr(record, "case", None) or "")
 
 
+def sweep_of(record: RunRecord) -> str | None:
+    """Returns the id of the sweep that the run belongs to, or None."""
+    return getattr(record, "sweep", None)
+
+
 def speed_metric(kind: str) -> str:
+    """Returns the name of the metric that gives the speed of a record of this kind."""
     return {"train": THROUGHPUT, "embeddings": SAMPLE_RATE}.get(kind, STEP_TIME)
 
 
 def higher_is_better(metric: str) -> bool:
-    return metric in (THROUGHPUT, SAMPLE_RATE) or machine.is_rate(metric)
+    return metric in (THROUGHPUT, SAMPLE_RATE) or is_cluster_rate(metric)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether `value` is a finite number. A boolean is not."""
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
@@ -83,7 +102,7 @@ def last_line(error: str | None) -> str:
 
 
 def load_results(source: Path) -> Results:
-    """Every result in a file or under a folder, oldest first."""
+    """Returns every result in a file or under a folder, oldest first."""
     if not source.exists():
         raise InputError(f"{source} does not exist; give a result file, or a folder of them")
     results = Results()
@@ -98,9 +117,9 @@ def load_results(source: Path) -> Results:
         try:
             record = _read(path, expected=path == source or bool(_RESULT_NAME.fullmatch(path.name)))
         except InputError as error:
-            results.problems.append(Problem(str(error)))
+            results.problems.append(Problem(path, str(error)))
             continue
-        if record is None or record.kind == VALIDATION:  # which times nothing
+        if record is None or record.kind == VALIDATION:  # a validation run times nothing
             continue
         if record.kind == TORCHBENCH and record.config.get("name") == EXPORT_NAME:
             exports.append((path, record))
@@ -110,11 +129,11 @@ def load_results(source: Path) -> Results:
         first = found.setdefault((*path.parts[-2:], record.id, record.started_at, json.dumps(record.summary)), path)
         if first != path:
             log.warning(f"{path} is a copy of {first}, so it counts once")
-        elif record.kind in machine.KINDS and not record.simulated:
+        elif record.kind in CLUSTER_KINDS and not record.simulated:
             results.machines.append((path, record))
         else:
             add_record(results, path, record)
-    # Beside the runs that it calibrates, a machine's record is their background and no case of its own.
+    # Beside other runs, a machine's record only describes their hardware, and is not a case of its own.
     has_runs = bool(results.launches or results.problems or results.skips or exports or manifests)
     for path, record in results.machines:
         if record.kind == "qualification" or not has_runs:
@@ -133,17 +152,19 @@ def load_results(source: Path) -> Results:
 
 
 def add_record(results: Results, path: Path, record: RunRecord) -> None:
-    case = case_of(record)
+    """Adds `record` to `results`: as a launch if it is a measurement, and otherwise as a skip or a problem."""
+    record, case = migrate_record(record), case_of(record)
     if record.status == "skipped":
-        if (skip := f"{case or path} was skipped: {record.error}") not in results.skips:
+        skip = f"{case or path} was skipped: {record.error}"
+        if skip not in results.skips:
             results.skips.append(skip)
         return
     if record.status != "ok":
         cause = f" ({last_line(record.error)})" if record.error else ""
-        results.problems.append(Problem(f"{path} has status {record.status}{cause}, so it is not a result", case))
+        results.problems.append(Problem(path, f"{path} has status {record.status}{cause}, so it is not a result", case))
         return
     if record.simulated:
-        results.problems.append(Problem(why_simulated(path, record), case))
+        results.problems.append(Problem(path, why_simulated(path, record), case))
         return
     if record.kind == "train" and record.summary.get("steps") == 0:
         results.skips.append(f"{path} took no step: its job had already finished")
@@ -156,19 +177,8 @@ def add_record(results: Results, path: Path, record: RunRecord) -> None:
             metrics[name] = float(value)
         else:
             state = "missing or NaN" if value is None else f"{value!r}, not a positive number"
-            results.problems.append(Problem(f"{path}: {name} is {state}", case, name))
-    results.launches.append(Launch(path, _without_false_mfu(record), metrics))
-
-
-def _without_false_mfu(record: RunRecord) -> RunRecord:
-    """Earlier releases gave an MFU even where the measured ceiling was disturbed, or the run had beaten it."""
-    summary = record.summary
-    beats_ceiling = is_number(summary.get("mfu_causal")) and summary["mfu_causal"] > 1
-    is_measured = summary.get("peak_source") == "measured" and not record.applied.get("float8_layers")
-    if not (summary.get("peak_disturbed") or (is_measured and beats_ceiling)):
-        return record
-    unknown = {"mfu": None, "mfu_causal": None, "peak_flops": None, "peak_disturbed": True}
-    return record.model_copy(update={"summary": summary | unknown})
+            results.problems.append(Problem(path, f"{path}: {name} is {state}", case, name))
+    results.launches.append(Launch(path, record, metrics))
 
 
 def why_simulated(path: Path, record: RunRecord) -> str:
@@ -176,26 +186,30 @@ def why_simulated(path: Path, record: RunRecord) -> str:
 
 
 def _add_machine(results: Results, path: Path, record: RunRecord) -> None:
+    """Adds a record of `titan machine` or `titan qualify`, with the rates that it measured as its metrics."""
     if record.status != "ok":
         add_record(results, path, record)
         return
-    metrics = machine.metrics_of(record)
+    metrics = cluster_metrics(record)
     if record.summary.get("verdict") == "fail":
         failed = [
             str(check.get("name")) for check in record.summary.get("checks", ()) if check.get("verdict") == "fail"
         ]
-        results.problems.append(Problem(f"{path} failed {', '.join(failed)}; its figures still count"))
+        results.problems.append(Problem(path, f"{path} failed {', '.join(failed)}; its figures still count"))
     elif not metrics:
         results.skips.append(f"{path} measured no rate")
     if metrics:
-        # What it was judged against is no part of what was measured.
+        # The thresholds that it was judged against must not make two records incomparable.
         applied = {key: record.applied[key] for key in ("device", "dtype", "work") if key in record.applied}
         shown = record.model_copy(update={"summary": record.summary | metrics, "applied": applied})
-        results.launches.append(Launch(path, shown, metrics))
+        results.launches.append(Launch(path, migrate_record(shown), metrics))
 
 
 def _read(path: Path, expected: bool) -> RunRecord | None:
-    """None for JSON that is something else. A file that does not parse may have been a result, so it is an error."""
+    """Returns the record in `path`, or None for other JSON. `expected` says that the file must be a result.
+
+    A file that does not parse may have been a result, so it raises `InputError`.
+    """
     data = read_json(path, REMEDY)
     keys = data.keys() if isinstance(data, dict) else set()
     if "format_version" not in keys and "metrics" in keys and (expected or "environ" in keys):
@@ -207,7 +221,7 @@ def _read(path: Path, expected: bool) -> RunRecord | None:
         _parse_time(record.started_at)
     except ValueError:
         raise InputError(f"{path} is damaged: started_at={record.started_at!r} is not an ISO 8601 time") from None
-    if record.kind in machine.KINDS and (damage := machine.damage_in(record)):
+    if record.kind in CLUSTER_KINDS and (damage := find_damage(record)):
         raise InputError(f"{path} is damaged: {damage}; {REMEDY}")
     return record
 
@@ -229,7 +243,7 @@ def _from_torchbench(data: dict[str, Any], path: Path) -> RunRecord:
         started_at=time.isoformat(),
         config={"name": str(data.get("name", ""))},
         environment={names.get(key) or key: value for key, value in environ.items()},
-        summary=metrics,
+        summary=cast(Summary, metrics),  # its keys are the names of the file's metrics
     )
 
 
@@ -239,12 +253,13 @@ def _parse_time(text: str) -> datetime:
 
 
 def _missing_launches(path: Path, counts: Counter[tuple[Path, str]]) -> list[Problem]:
+    """Returns a problem for each case that has fewer launches than the sweep's manifest at `path` planned."""
     try:
         planned = read_manifest(path).cases
     except InputError as error:
-        return [Problem(str(error))]
+        return [Problem(path, str(error))]
     return [
-        Problem(f"{path.parent}: {name} has {have} of its {plan.repeats} launches; run the sweep again", name)
+        Problem(path, f"{path.parent}: {name} has {have} of its {plan.repeats} launches; run the sweep again", name)
         for name, plan in planned.items()
         if (have := counts[path.parent, name]) < plan.repeats
     ]

@@ -1,4 +1,7 @@
-"""Intervals and verdicts from one sample a launch. Timing noise multiplies, so the work is done on logarithms."""
+"""Computes confidence intervals and verdicts from one sample per launch.
+
+Timing noise multiplies a value, so all work is done on logarithms.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +15,12 @@ from scipy.special import bdtr, ndtr, ndtri, stdtrit
 ALPHA = 0.05
 MARGIN = 0.03
 FIRST_LOOK = 3
-OUTLIER_FACTOR = 1.75  # a result that is more times worse than this is not put down to one slow launch
-SETTLED = 0.8  # the chance that the advised launches decide
+OUTLIER_FACTOR = 1.75  # a result that is worse by more than this factor is not explained by one slow launch
+SETTLED = 0.8  # the statistical power: the chance that the advised launches decide a comparison
 
 _ENOUGH_FOR_OWN_SPREAD, _ENOUGH_FOR_SPREAD = 5, 200
-_SHAMOS_EFFICIENCY = 0.7  # beside the standard deviation, in small samples
-_EXTRA = np.unique(np.geomspace(1, 1e6, 150).round().astype(int))
+_SHAMOS_EFFICIENCY = 0.7  # relative to the standard deviation, in small samples
+_EXTRA = np.unique(np.geomspace(1, 1e6, 150).round().astype(int))  # the numbers of further launches to consider
 
 Verdict = Literal["better", "worse", "changed", "same", "inconclusive", "incomparable"]
 Samples = Sequence[float] | np.ndarray
@@ -30,7 +33,7 @@ class Estimate:
 
 
 def typical(samples: Samples, alpha: float = ALPHA) -> Estimate:
-    """The median. Its interval comes from order statistics, or from Student's t when there are too few for that."""
+    """Returns the median. Its interval comes from order statistics, or from Student's t for too few samples."""
     ordered, n = np.sort(samples), len(samples)
     median = float(np.median(ordered))
     if n < 2:
@@ -38,12 +41,12 @@ def typical(samples: Samples, alpha: float = ALPHA) -> Estimate:
     if depth := int(np.sum(bdtr(np.arange(n // 2), n, 0.5) <= alpha / 2)):
         return Estimate(median, (float(ordered[depth - 1]), float(ordered[-depth])))
     logs = np.log(ordered)
-    reach = stdtrit(n - 1, 1 - alpha / 2) * logs.std(ddof=1) / math.sqrt(n)
-    return Estimate(median, (_exp(logs.mean() - reach), _exp(logs.mean() + reach)))
+    half_width = stdtrit(n - 1, 1 - alpha / 2) * logs.std(ddof=1) / math.sqrt(n)
+    return Estimate(median, (_exp(logs.mean() - half_width), _exp(logs.mean() + half_width)))
 
 
 def ratio(a: Samples, b: Samples, alpha: float = ALPHA) -> Estimate:
-    """b / a by Hodges and Lehmann, which outliers barely move; by Welch when ranks cannot reach `alpha`."""
+    """Returns b / a by the Hodges-Lehmann estimator, which resists outliers, or by Welch's t for too few samples."""
     x, y = np.log(a), np.log(b)
     pairs = len(x) * len(y)
     if min(len(x), len(y)) < 2:
@@ -55,16 +58,17 @@ def ratio(a: Samples, b: Samples, alpha: float = ALPHA) -> Estimate:
 
 
 def ratio_in_turns(a: Samples, b: Samples, alpha: float = ALPHA) -> Estimate:
-    """For at least two rounds, where a[i] and b[i] ran back to back.
+    """Returns b / a for at least two rounds, where a[i] and b[i] ran back to back.
 
-    Ratios within rounds cancel a drifting machine, and `ratio` is sharper on a steady one. Each gets half of
-    `alpha`, which allows taking whichever interval is narrower.
+    Paired ratios cancel a drifting machine, while `ratio` is more precise on a steady one. Each gets half of `alpha`,
+    so that the narrower interval may be taken.
     """
     estimates = ratio(a, b, alpha / 2), _paired(np.divide(b, a), alpha / 2)
     return min(estimates, key=lambda one: math.log(one.interval[1]) - math.log(one.interval[0]) if one.interval else 0)
 
 
 def verdict(change: Estimate, higher_is_better: bool, margin: float = MARGIN) -> Verdict:
+    """Returns "same" if the interval lies within `margin` of 1, and "inconclusive" if it otherwise includes 1."""
     if change.interval is None:
         return "inconclusive"
     low, high = change.interval
@@ -76,19 +80,19 @@ def verdict(change: Estimate, higher_is_better: bool, margin: float = MARGIN) ->
 
 
 def more_repeats(a: Samples, b: Samples, alpha: float, margin: float) -> int:
-    """Further launches a side that settle an inconclusive ratio four times in five.
+    """Returns the further launches per side that decide an inconclusive ratio four times in five.
 
-    A single launch says nothing of the noise, so then it is the number that gives a first look.
+    A single launch says nothing about the noise, so then it returns the number that a first test needs.
     """
     return more_repeats_for_all([(a, b)], alpha, margin)
 
 
 def more_repeats_for_all(pairs: Sequence[tuple[Samples, Samples]], alpha: float, margin: float) -> int:
-    """Likewise, for several ratios to be settled at once."""
+    """Returns the further launches per side that decide all of several ratios four times in five."""
     if (have := min(len(side) for pair in pairs for side in pair)) < 2:
         return FIRST_LOOK - have
     logs = [(np.log(a), np.log(b)) for a, b in pairs]
-    spreads = _drawn_together(np.array([_spread(x, y) for x, y in logs]), freedom=2 * have - 2)
+    spreads = _shrink_spreads(np.array([_spread(x, y) for x, y in logs]), degrees_of_freedom=2 * have - 2)
     each = [_chances_to_settle(x, y, spread, alpha, margin) for (x, y), spread in zip(logs, spreads, strict=True)]
     chances = np.prod(each, axis=0)
     # The chance can dip on the way, so the answer is where it stays high.
@@ -97,7 +101,10 @@ def more_repeats_for_all(pairs: Sequence[tuple[Samples, Samples]], alpha: float,
 
 
 def looks(max_repeats: int) -> list[int]:
-    """The repeat counts at which a running comparison is judged. They are few, as each takes a share of alpha."""
+    """Returns the repeat counts at which a running comparison is tested.
+
+    Each takes a share of alpha, so they are few.
+    """
     counts, count = [], FIRST_LOOK
     while count * 1.2 < max_repeats:
         counts.append(count)
@@ -111,7 +118,7 @@ def _exp(power: float) -> float:
 
 
 def _spread(x: np.ndarray, y: np.ndarray) -> float:
-    """One launch's standard deviation, from the median distance within a side (Shamos), which ignores outliers."""
+    """Returns one launch's standard deviation by Shamos's estimator, which ignores outliers."""
     sides = (x[-_ENOUGH_FOR_SPREAD:], y[-_ENOUGH_FOR_SPREAD:])
     distances = [np.abs(side[:, None] - side)[np.triu_indices(len(side), 1)] for side in sides]
     # With a quiet side and a noisy one, each must count.
@@ -120,25 +127,25 @@ def _spread(x: np.ndarray, y: np.ndarray) -> float:
     return max(float(typical_distance / (2**0.5 * ndtri(0.75))), 1e-9)
 
 
-def _drawn_together(spreads: np.ndarray, freedom: int) -> np.ndarray:
-    """Among many metrics one looks noisiest by luck. This takes off what luck explains, as James and Stein do."""
+def _shrink_spreads(spreads: np.ndarray, degrees_of_freedom: int) -> np.ndarray:
+    """Shrinks the spreads towards their mean, as James and Stein do. Among many, one looks noisiest by chance."""
     logs = np.log(spreads)
     if len(logs) < 4 or not logs.var():
         return spreads
-    luck = (len(logs) - 3) / (2 * _SHAMOS_EFFICIENCY * freedom)
-    kept = max(1 - luck / (len(logs) * logs.var()), 0)
+    chance_variance = (len(logs) - 3) / (2 * _SHAMOS_EFFICIENCY * degrees_of_freedom)
+    kept = max(1 - chance_variance / (len(logs) * logs.var()), 0)
     return np.exp(logs.mean() + kept * (logs - logs.mean()))
 
 
 def _chances_to_settle(x: np.ndarray, y: np.ndarray, spread: float, alpha: float, margin: float) -> np.ndarray:
-    """For each count in `_EXTRA`, the chance that the interval then leaves out 1 or lies within the margin.
+    """Returns, for each count in `_EXTRA`, the chance that the interval then excludes 1 or is within the margin.
 
-    It is the lower of two: if the shift so far is real, and if it is only noise, as between two unchanged builds.
+    It takes the lower of two chances: if the shift so far is real, and if it is only noise.
     """
     have = np.array([[len(x)], [len(y)]])
     total = have + _EXTRA
-    reach = spread * _reach_in_errors(len(x) + len(y) - 2, alpha) * np.sqrt((1 / total).sum(0))
-    inside = np.clip(math.log1p(margin) - reach, 0, reach)
+    half_width = spread * _half_width_in_errors(len(x) + len(y) - 2, alpha) * np.sqrt((1 / total).sum(0))
+    inside = np.clip(math.log1p(margin) - half_width, 0, half_width)
     shift = np.median(y) - np.median(x)
     chances = []
     for mean, variance in (
@@ -146,19 +153,22 @@ def _chances_to_settle(x: np.ndarray, y: np.ndarray, spread: float, alpha: float
         (shift * have.min() / total.min(0), _EXTRA / total**2),
     ):
         deviation = spread * np.sqrt(variance.sum(0))
-        still_open = sum(ndtr((reach - at) / deviation) - ndtr((inside - at) / deviation) for at in (mean, -mean))
+        still_open = sum(ndtr((half_width - at) / deviation) - ndtr((inside - at) / deviation) for at in (mean, -mean))
         chances.append(1 - still_open)
     return np.min(chances, axis=0)
 
 
 @cache
-def _reach_in_errors(freedom: int, alpha: float) -> np.ndarray:
-    """Half an interval, in standard errors, after each count in `_EXTRA`. Ranks are 95% as efficient as means."""
-    return stdtrit(freedom + 2 * _EXTRA, 1 - alpha / 2) * math.sqrt(math.pi / 3)
+def _half_width_in_errors(degrees_of_freedom: int, alpha: float) -> np.ndarray:
+    """Returns an interval's half-width in standard errors, for each count in `_EXTRA`.
+
+    The last factor is there because rank tests are 95% as efficient as the t-test.
+    """
+    return stdtrit(degrees_of_freedom + 2 * _EXTRA, 1 - alpha / 2) * math.sqrt(math.pi / 3)
 
 
 def _paired(ratios: np.ndarray, alpha: float) -> Estimate:
-    """The interval of Wilcoxon's signed-rank test, or Student's when ranks cannot reach `alpha`."""
+    """Returns the interval of Wilcoxon's signed-rank test, or Student's for too few samples."""
     if not (depth := _signed_rank_depth(len(ratios), alpha)):
         return typical(ratios, alpha)
     means = np.sort(np.sqrt(np.outer(ratios, ratios))[np.triu_indices(len(ratios))])
@@ -167,7 +177,7 @@ def _paired(ratios: np.ndarray, alpha: float) -> Estimate:
 
 @cache
 def _signed_rank_depth(n: int, alpha: float) -> int:
-    """How many values of the signed-rank sum lie in a tail of at most alpha / 2."""
+    """Returns how many values of the signed-rank sum lie in a tail of at most alpha / 2."""
     chances = np.ones(1)
     for rank in range(1, n + 1):
         chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2
@@ -177,16 +187,16 @@ def _signed_rank_depth(n: int, alpha: float) -> int:
 def _welch(x: np.ndarray, y: np.ndarray, alpha: float) -> Estimate:
     shift = y.mean() - x.mean()
     vx, vy = x.var(ddof=1) / len(x), y.var(ddof=1) / len(y)
-    reach = 0.0
+    half_width = 0.0
     if vx + vy > 0:
-        freedom = (vx + vy) ** 2 / (vx**2 / (len(x) - 1) + vy**2 / (len(y) - 1))
-        reach = stdtrit(freedom, 1 - alpha / 2) * math.sqrt(vx + vy)
-    return Estimate(_exp(shift), (_exp(shift - reach), _exp(shift + reach)))
+        degrees_of_freedom = (vx + vy) ** 2 / (vx**2 / (len(x) - 1) + vy**2 / (len(y) - 1))
+        half_width = stdtrit(degrees_of_freedom, 1 - alpha / 2) * math.sqrt(vx + vy)
+    return Estimate(_exp(shift), (_exp(shift - half_width), _exp(shift + half_width)))
 
 
 @cache
 def _rank_depth(n: int, m: int, alpha: float) -> int:
-    """How many values of Mann and Whitney's U lie in a tail of at most alpha / 2."""
+    """Returns how many values of the Mann-Whitney U lie in a tail of at most alpha / 2."""
     if min(n, m) > 50:
         return max(math.floor(n * m / 2 + 0.5 + ndtri(alpha / 2) * math.sqrt(n * m * (n + m + 1) / 12)), 0)
     # The counts of U are the coefficients of a Gaussian binomial. Python's integers keep them exact.
@@ -201,7 +211,7 @@ def _rank_depth(n: int, m: int, alpha: float) -> int:
 
 
 def _ordered_differences(x: np.ndarray, y: np.ndarray, places: list[int]) -> list[float]:
-    """The given places among all differences y[j] - x[i] in rising order."""
+    """Returns the elements at `places` of all differences y[j] - x[i] in ascending order."""
     if len(x) * len(y) <= 100_000:
         return np.partition(np.subtract.outer(y, x), places, axis=None)[places].tolist()
     # Listing every pair would take quadratic time and memory, so halve the range and count instead.

@@ -1,14 +1,16 @@
-"""The overall verdict of `compare` and `history`, from which their exit code, JSON and report all follow."""
+"""The verdicts that `compare`, `history` and `qualify` give, and the exit code of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from titan.results.acceptance.checks import EXIT_CODES
-from titan.results.acceptance.standing import FAIL, PASS, UNDECIDED
+PASS, FAIL, UNDECIDED, SKIPPED = "pass", "fail", "undecided", "skipped"
+EXIT_CODES = {PASS: 0, FAIL: 1, UNDECIDED: 3}
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of a check. It passes if both lists are empty."""
+
     failures: Sequence[str]  # what is proven bad
     undecided: Sequence[str]  # what could not be judged, each with its cause
 

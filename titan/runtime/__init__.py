@@ -1,1 +1,1 @@
-"""The processes of a job: starting them, joining them, watching them and ending them."""
+"""The processes of a job: starting, connecting, watching and ending them."""

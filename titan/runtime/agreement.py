@@ -1,4 +1,4 @@
-"""What the ranks of a job must have in common, and the message when they do not."""
+"""Checks that all ranks of a job have the same settings and files, and says how they differ. No torch."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from titan.spec.errors import InputError
+from titan.spec.lists import join_limited, name_ranks
 from titan.spec.load import flatten
 from titan.spec.paths import READ_PATHS, WRITTEN_PATHS
 
@@ -22,17 +23,17 @@ _PER_NODE = {
     "metrics.disable_color_printing",
     "comm.trace_buf_size",
 }
-# What these lead to is compared instead.
+# These may differ too. The files or devices that they name are compared instead.
 _BY_CONTENT = {"job.device", *READ_PATHS}
 _SHOWN_KEYS, _SHOWN_VALUES = 6, 3
 
 
 class Disagreement(InputError):
-    """Every rank raises the same."""
+    """The ranks cannot run one job together. Every rank raises the same error."""
 
 
 class Ranks:
-    """Those that decide something together. This class is a rank on its own, and needs no torch; `World` is all."""
+    """The ranks that decide something together. This base class is a single rank and needs no torch; `World` is all."""
 
     rank, size = 0, 1
 
@@ -40,32 +41,25 @@ class Ranks:
         return [value]
 
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()
 
 
 def shared_settings(config: BaseModel) -> Facts:
+    """Returns the settings that must be equal on all ranks."""
     settings = flatten(config.model_dump(mode="json"))
     return {key: value for key, value in settings.items() if key not in _PER_NODE and key not in _BY_CONTENT}
 
 
 def require_same(by_rank: Sequence[Facts], remedy: str) -> None:
+    """Raises `Disagreement` unless all ranks have the same facts. The message says which rank has which value."""
     found = []
     for key in dict.fromkeys(key for facts in by_rank for key in facts):
         holders: dict[str, list[int]] = {}
         for rank, facts in enumerate(by_rank):
-            holders.setdefault(json.dumps(facts[key], ensure_ascii=False) if key in facts else "absent", []).append(
-                rank
-            )
+            value = json.dumps(facts[key], ensure_ascii=False) if key in facts else "absent"
+            holders.setdefault(value, []).append(rank)
         if len(holders) > 1:
             sides = [f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items()]
-            found.append(f"{key} is {some(sides, _SHOWN_VALUES, ' but ')}")
+            found.append(f"{key} is {join_limited(sides, _SHOWN_VALUES, ' but ')}")
     if found:
-        raise Disagreement(f"the ranks disagree: {some(found, _SHOWN_KEYS, '; ')}. {remedy}")
-
-
-def name_ranks(ranks: list[int]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {some(list(map(str, ranks)), 8, ', ')}"
-
-
-def some(items: list[str], most: int, separator: str) -> str:
-    return separator.join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+        raise Disagreement(f"the ranks disagree: {join_limited(found, _SHOWN_KEYS, '; ')}. {remedy}")

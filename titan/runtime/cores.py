@@ -1,4 +1,4 @@
-"""The host's cores: which a rank runs on, and how much other programs take of them. No torch."""
+"""Binds ranks to CPU cores, and measures how much of the cores other programs use. No torch."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-BUSY = 0.15  # of a host's cores, taken by other programs or by the hypervisor
+BUSY = 0.15  # a host is busy if other programs or the hypervisor take more than this share of its cores
 
 
 def usable_cores() -> list[int]:
@@ -19,7 +19,7 @@ def usable_cores() -> list[int]:
 
 
 def core_wait_s() -> float:
-    """How long this thread has been ready to run without a core. It stays 0 where the kernel does not count that."""
+    """Returns this thread's run-queue delay: how long it was ready but had no core. 0 if the kernel hides it."""
     try:
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except OSError:
@@ -28,7 +28,7 @@ def core_wait_s() -> float:
 
 @contextmanager
 def on_cores(slot: int, count: int) -> Iterator[None]:
-    """Keeps this process on the `slot`-th `count` of its cores, so that ranks can be timed on the same ones."""
+    """Binds this process to the `slot`-th group of `count` cores, so that ranks are timed on the same ones."""
     cores = usable_cores()
     bind_threads({cores[(slot * count + place) % len(cores)] for place in range(count)})
     try:
@@ -38,13 +38,14 @@ def on_cores(slot: int, count: int) -> Iterator[None]:
 
 
 def bind_threads(cores: Iterable[int]) -> None:
+    """Binds every thread of this process to `cores`."""
     for thread in psutil.Process().threads() if hasattr(os, "sched_setaffinity") else ():
         with suppress(ProcessLookupError):  # it has ended meanwhile
             os.sched_setaffinity(thread.id, cores)
 
 
 class Load:
-    """What this process's cores have done since it was made, and its own part of that, ended children included."""
+    """Measures the use of this process's cores from now on: in total, and by this process and its ended children."""
 
     def __init__(self) -> None:
         self._began, self._own_s, self._busy_s = time.monotonic(), sum(os.times()[:4]), _busy_s()
@@ -65,7 +66,7 @@ def _busy_s() -> dict[int, float]:
 
 
 def busy_hosts(loads: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """From the `Load` of each of a job's processes: the hosts where others took much of the cores, and how much."""
+    """Returns the busy hosts, each with the share that other programs took. `loads` has one for each process."""
     own: dict[str, float] = defaultdict(float)
     cores: dict[str, dict[str, float]] = defaultdict(dict)
     for load in loads:

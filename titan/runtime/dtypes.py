@@ -1,4 +1,4 @@
-"""The type that a job computes in on this device."""
+"""Chooses the dtype that a job computes in on this device."""
 
 import torch
 

@@ -1,43 +1,104 @@
-"""The ranks compare their software and their settings through the store, before there is a group that could hang."""
+"""Compares the ranks' software and settings through the store, before there is a process group that could hang."""
 
 import hashlib
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from titan import __version__
-from titan.runtime.agreement import Facts, require_same
+from titan.runtime import torchrun
+from titan.runtime.agreement import Disagreement, Facts, require_same
+from titan.runtime.rendezvous import TELLING_S, as_refusal, store_prefix
+from titan.runtime.store_client import StoreClient, WorkerThread
+from titan.runtime.torchrun import Nodes
+from titan.spec.failure import Failure
 
 
 def software() -> Facts:
-    """Two checkouts have the same version number, so the source is compared too."""
+    """Returns the versions that all ranks must share. Two checkouts can have one version, so it adds a source hash."""
     root, digest = Path(__file__).parents[1], hashlib.sha256()
     for path in sorted(root.rglob("[!.]*.py")):
         digest.update(path.read_bytes())
     return {"titan's version": f"{__version__} (source {digest.hexdigest()[:8]})", "torch's version": torch.__version__}
 
 
+def open_job_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """Connects to the store that torchrun's variables name. Returns it, this rank and the world size."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    return dist.PrefixStore(store_prefix(), store), rank, size
+
+
 def shake_hands(store: dist.Store, rank: int, size: int, facts: Facts) -> None:
-    """Where all agree, it costs a rank a few small requests, however many there are."""
+    """Waits for all ranks, and raises an error if their `facts` differ or one of them refuses to start.
+
+    If all agree, each rank makes a few small requests, however many ranks there are.
+    """
+    store = dist.PrefixStore("handshake", store)
     text = json.dumps(facts)
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     store.set(digest, text)
-    store.append("roll", f"{rank}:{digest} ")  # type: ignore[attr-defined]
+    store.append("digests", f"{rank}:{digest} ")  # type: ignore[attr-defined]
     store.add(f"holders-{digest}", 1)
-    _meet(store, "written", size)
+    _store_barrier(store, "written", size)
     if store.add(f"holders-{digest}", 0) >= size:
         return
-    roll = dict(entry.split(":") for entry in store.get("roll").decode().split())
-    versions = {each: json.loads(store.get(each)) for each in set(roll.values())}
-    with suppress(RuntimeError):  # the store ends with the first node, which must therefore wait for the others
-        _meet(store, "read", size)
-    require_same([versions[roll[str(each)]] for each in range(size)], "Give every node the same settings and software")
+    if store.check(["refusal"]):
+        failure = Failure.from_json(store.get("refusal").decode())
+        _confirm_refusal(store)
+        raise Disagreement(
+            failure.cause, remedy=failure.remedy, kind=failure.kind, ranks=failure.ranks, hosts=failure.hosts
+        )
+    digests = dict(entry.split(":") for entry in store.get("digests").decode().split())
+    versions = {each: json.loads(store.get(each)) for each in set(digests.values())}
+    with suppress(RuntimeError):  # the store ends with the first node, so that node waits until the others have read it
+        _store_barrier(store, "read", size)
+    by_rank = [versions[digests[str(each)]] for each in range(size)]
+    require_same(by_rank, "Give every node the same settings and software")
 
 
-def _meet(store: dist.Store, name: str, size: int) -> None:
+def refuse_handshake(failure: Failure) -> None:
+    """Tells the ranks of the other nodes why this node cannot start. It is for jobs that torchrun started."""
+
+    def tell() -> None:
+        store = dist.PrefixStore("handshake", open_job_store(timedelta(seconds=TELLING_S))[0])
+        store.compare_set("refusal", "", as_refusal(failure, torchrun.place().node_rank).to_json())
+        store.set("written", "")  # releases the ranks that wait for this one
+        _confirm_refusal(store)
+
+    with suppress(RuntimeError, ValueError, TimeoutError), closing(WorkerThread("refusal")) as thread:
+        thread.submit(tell).result(TELLING_S)
+
+
+def release_handshake(store: StoreClient, nodes: Nodes, failure: Failure) -> None:
+    """Tells the ranks of the other nodes that this node's ranks have failed, if they still wait in the handshake.
+
+    This node's launcher calls it, since a rank that dies while it starts has no watchdog yet.
+    """
+    with suppress(RuntimeError):
+        if store.has("handshake/written") and not store.has("handshake/refusal"):
+            return
+        store.claim("handshake/refusal", as_refusal(failure, nodes.rank).to_json())
+        store.set("handshake/written", "")
+        store.set(f"handshake/informed-{nodes.rank}", "")
+        if nodes.rank == 0:
+            store.wait_for([f"handshake/informed-{node}" for node in range(nodes.count)], TELLING_S)
+
+
+def _confirm_refusal(store: dist.Store) -> None:
+    """Notes that this node knows. Rank 0 waits until all nodes do, because the store ends with its node."""
+    place = torchrun.place()
+    with suppress(RuntimeError):
+        if place.local_rank == 0:
+            store.set(f"informed-{place.node_rank}", "")
+        if place.rank == 0:
+            store.wait([f"informed-{node}" for node in range(place.node_count)], timedelta(seconds=TELLING_S))
+
+
+def _store_barrier(store: dist.Store, name: str, size: int) -> None:
     if store.add(f"{name}-count", 1) == size:
         store.set(name, "")
     store.wait([name])

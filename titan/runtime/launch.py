@@ -1,115 +1,228 @@
-"""Starts workers with torchrun's agent, and mends what plain torchrun does with signals and exit codes.
+"""Starts this node's ranks with torchrun's agent, and finds out why they failed.
 
-torchrun dies on SIGUSR1, kills its workers 30 seconds after SIGTERM, and turns every failure into 1.
-Its agent sets no handlers outside the main thread, so it runs in another, and this one forwards signals.
+Plain torchrun dies on SIGUSR1, kills its workers 30 seconds after SIGTERM, turns every failure into exit code 1, and
+waits for ever for a frozen worker. Its agent sets signal handlers only on the main thread, so here it runs on another
+thread. The main thread forwards signals and watches the workers.
 """
 
 import logging
 import os
 import runpy
 import signal
+import socket
 import sys
+import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from concurrent.futures import wait
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
 from titan.runtime.cores import usable_cores
+from titan.runtime.crash_notes import KILL_REMEDY, LocalRank
+from titan.runtime.disks import full_disk
+from titan.runtime.failure_file import FAILURE_VARIABLE, read_reported
 from titan.runtime.network import allow_sockets_for
-from titan.runtime.reaper import enlist, reaping
+from titan.runtime.reaper import reaping, register_with_parent
 from titan.runtime.signals import on_stop_signal
 from titan.runtime.torchrun import Nodes
-from titan.spec.disks import full_disk
 from titan.spec.errors import TitanError
+from titan.spec.failure import Failure, signal_name, stopped_by
+
+if TYPE_CHECKING:
+    from torch.distributed.launcher.api import LaunchConfig
 
 log = logging.getLogger(__name__)
 
-_MEETING_GRACE_S = 10  # for the agent's own timeout to speak first
-_PARTING_S = 60
+_RENDEZVOUS_GRACE_S = 10  # for the agent's own timeout to fire first
+_EXIT_BARRIER_S = 60  # for the other nodes to finish after this one
+_FROZEN_AFTER_S = 3  # a rank that outlives its own hard timeout by this long is frozen
 
 
-def launch(module: str, args: list[str], nproc: int, nodes: Nodes | None = None, timeout_s: int = 1800) -> int:
-    """Runs `python -m module args` on `nproc` ranks of this node. Returns the first failure's exit code, or 0."""
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+class RanksFailed(NamedTuple):
+    failure: Failure
+    is_printed: bool  # whether the ranks have printed it themselves
 
-    from titan.runtime.waiting import Errands
+
+def launch(
+    module: str, args: Sequence[str], nproc: int, nodes: Nodes | None = None, timeout_s: float = 1800
+) -> RanksFailed | None:
+    """Runs `python -m module args` on `nproc` ranks of this node. Returns None if all of them succeed."""
+    from titan.runtime.rendezvous import all_nodes_ready
+    from titan.runtime.store_client import WorkerThread
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(usable_cores()) // nproc)))
+    allow_sockets_for((nodes.count if nodes else 1) * nproc)  # this process hosts the store
+    with ExitStack() as stack:
+        with on_stop_signal(lambda number: sys.exit(128 + number)):
+            store = stack.enter_context(all_nodes_ready(nodes, nproc, timeout_s)) if nodes else None
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-launch-")))
+        (reported := scratch / "failure").touch()
+        stack.enter_context(_variable_set(FAILURE_VARIABLE, str(reported)))
+        stack.enter_context(_quiet_agent())
+        reaper = stack.enter_context(reaping(["rm", "-rf", str(scratch)]))
+        workers = stack.enter_context(closing(_Workers()))
+        stack.enter_context(on_stop_signal(workers.forward))
+
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.launcher.api import elastic_launch
+
+        start = elastic_launch(_agent_config(nproc, nodes, timeout_s, scratch), sys.executable)
+        thread = stack.enter_context(closing(WorkerThread("agent")))
+        agent = thread.submit(lambda: start("-u", "-m", __name__, reaper.address, module, *args))
+        _supervise(agent, workers, nodes, timeout_s)
+        error = agent.exception()
+        if isinstance(error, ChildFailedError):
+            exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+            failed = _explain(exit_codes, read_reported(reported), workers)
+            may_be_awaited = not workers.ranks and failed.failure.kind not in ("interrupted", "node_lost")
+            if nodes and store and may_be_awaited:
+                from titan.runtime.handshake import release_handshake
+
+                release_handshake(store, nodes, failed.failure)
+            return failed
+    if error is not None:
+        remedy = "check that every node reaches the endpoint, and that none has stopped with an error of its own"
+        raise full_disk(error) or TitanError(f"could not start the ranks: {error}", remedy=remedy)
+    return None
+
+
+def _agent_config(nproc: int, nodes: Nodes | None, timeout_s: float, scratch: Path) -> "LaunchConfig":
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+    from torch.distributed.launcher.api import LaunchConfig
+
     count = nodes.count if nodes else 1
-    allow_sockets_for(count * nproc)  # the agent hosts the store
-    config = LaunchConfig(
+    return LaunchConfig(
         min_nodes=count,
         max_nodes=count,
         nproc_per_node=nproc,
+        logs_specs=DefaultLogsSpecs(str(scratch)),  # by default, the agent leaves a folder in /tmp
         run_id="titan" if nodes else uuid.uuid4().hex,
         rdzv_backend="static" if nodes else "c10d",
         rdzv_endpoint=nodes.endpoint if nodes else "127.0.0.1:0",
-        rdzv_configs={"timeout": timeout_s} | ({"rank": nodes.rank} if nodes else {}),
+        rdzv_configs={"timeout": round(timeout_s)} | ({"rank": nodes.rank} if nodes else {}),
         local_addr=None if nodes else "127.0.0.1",
         max_restarts=0,
         monitor_interval=0.1,
     )
-    received: list[int] = []
-    strangers = set(psutil.Process().children())  # of a program that calls titan; the reaper joins them
 
-    def workers() -> set[psutil.Process]:
-        return set(psutil.Process().children()) - strangers
 
-    def forward(number: int) -> None:
-        impatient = number == signal.SIGINT and number in received
-        received.append(number)
-        for worker in workers():
+class _Workers:
+    """The processes that the agent starts. It does not tell their ids, so they are this process's new children."""
+
+    def __init__(self) -> None:
+        self.signals: list[int] = []  # that the launcher has received
+        self.ranks: dict[int, LocalRank] = {}  # by process id, for the workers that have a crash note
+        self._earlier_children = set(psutil.Process().children())  # the reaper, and those of a calling program
+        self._next_check = 0.0
+
+    def running(self) -> set[psutil.Process]:
+        return set(psutil.Process().children()) - self._earlier_children
+
+    def forward(self, number: int) -> None:
+        """Passes a signal on to the workers. A second Ctrl-C kills them."""
+        is_second_interrupt = number == signal.SIGINT and number in self.signals
+        self.signals.append(number)
+        for worker in self.running():
             with suppress(psutil.NoSuchProcess):
-                worker.send_signal(signal.SIGKILL if impatient else number)
+                worker.send_signal(signal.SIGKILL if is_second_interrupt else number)
 
-    with _quiet_agent(), reaping() as reaper, on_stop_signal(forward), closing(Errands("agent")) as errands:
-        strangers |= workers()
-        start = elastic_launch(config, sys.executable)
-        agent = errands.submit(lambda: start("-u", "-m", __name__, reaper.address, module, *args))
-        forwarded_early, deadline = False, time.monotonic() + timeout_s + _MEETING_GRACE_S
-        trouble = f"the nodes did not meet within comm.init_timeout_seconds={timeout_s}"
-        while not wait([agent], timeout=0.1).done:
-            if workers():
-                deadline = time.monotonic() + _PARTING_S
-                trouble = "the ranks here have ended (see the record), but the other nodes did not confirm it"
-                if forwarded_early:  # the signal came before there was a worker to hear it
-                    forwarded_early = False
-                    forward(signal.SIGTERM)
-            elif nodes and time.monotonic() > deadline:  # the agent would wait for a stopped node for ever
-                raise TitanError(f"{trouble}; check that every node is up and reaches {nodes.endpoint}")
-            else:
-                forwarded_early = bool(received)
-    if isinstance(error := agent.exception(), ChildFailedError):
-        rank, failure = error.get_first_failure()
-        if (code := failure.exitcode) < 0 and not received:
-            log.warning(f"rank {rank} was ended by {failure.signal_name()}")
-        return code if code > 0 else 128 + received[0] if received else 1
-    if error is not None:
-        taken = "EADDRINUSE" in str(error)
-        absent = "check that every node reaches the endpoint, and that none has stopped with an error of its own"
-        remedy = "choose a free port in --rdzv-endpoint" if taken else absent
-        raise full_disk(error) or TitanError(f"could not start the ranks: {str(error).rstrip('.')}; {remedy}")
-    return 0
+    def kill_frozen(self) -> None:
+        """Kills a rank that is far past its hard timeout. If it is alone on its node, nobody else would."""
+        if time.monotonic() < self._next_check:
+            return
+        self._next_check = time.monotonic() + 0.5
+        for worker in self.running():
+            if worker.pid not in self.ranks and (found := LocalRank.find(worker)):
+                self.ranks[worker.pid] = found
+        for rank in self.ranks.values():
+            if rank.hang(overdue_by_s=_FROZEN_AFTER_S):
+                rank.kill()
+
+    def close(self) -> None:
+        for rank in self.ranks.values():
+            rank.close()
+
+
+def _supervise(agent: Future[object], workers: _Workers, nodes: Nodes | None, timeout_s: float) -> None:
+    """Waits for the agent. The agent itself would wait for ever for a frozen node, before or after its workers run."""
+    deadline = time.monotonic() + timeout_s + _RENDEZVOUS_GRACE_S
+    problem = f"the nodes did not start their ranks within comm.init_timeout_seconds={timeout_s:g}"
+    has_early_signal = False
+    while not wait([agent], timeout=0.1).done:
+        if workers.running():
+            deadline = time.monotonic() + _EXIT_BARRIER_S
+            problem = "the ranks of this node have ended (see the record), but the other nodes did not confirm it"
+            workers.kill_frozen()
+            if has_early_signal:  # it came before there was a worker to receive it
+                has_early_signal = False
+                workers.forward(signal.SIGTERM)
+        elif nodes and time.monotonic() > deadline:
+            remedy = f"check that every node is running and can reach {nodes.endpoint}"
+            raise TitanError(problem, remedy=remedy, kind="node_lost")
+        else:
+            has_early_signal = bool(workers.signals)
+
+
+def _explain(exit_codes: Mapping[int, int], reported: Failure | None, workers: _Workers) -> RanksFailed:
+    """Returns the failure behind the non-zero `exit_codes`, which are by rank. A negative one is a signal."""
+    host = socket.gethostname()
+    if workers.signals and reported is None:
+        return RanksFailed(stopped_by(workers.signals[0]), is_printed=True)  # the user sent it, so there is no error
+    # After the first failure, the agent itself ends the other ranks with SIGTERM.
+    killed = {rank: -code for rank, code in exit_codes.items() if code < 0 and code != -signal.SIGTERM}
+    # Without a watchdog, a rank reports the death of its peer as an error of its own.
+    if reported is not None and not (killed and reported.kind == "error"):
+        for rank, number in killed.items():
+            log.warning(f"rank {rank} on {host} was killed by {signal_name(number)}")
+        return RanksFailed(reported, is_printed=True)
+    for worker in workers.ranks.values():
+        if worker.rank in exit_codes and (failure := worker.crash() or worker.hang()):
+            print(worker.stacks(), end="", file=sys.stderr)
+            return RanksFailed(replace(failure, signal=killed.get(worker.rank)), is_printed=False)
+    rank = min(killed or exit_codes)
+    if (code := exit_codes[rank]) > 0:
+        cause = f"rank {rank} on {host} exited with code {code}"
+        return RanksFailed(Failure("rank_died", cause, "see its output above", [rank], [host]), is_printed=False)
+    cause = f"rank {rank} on {host} was killed by {signal_name(-code)}"
+    remedy = KILL_REMEDY if -code == signal.SIGKILL else "see its output above"
+    return RanksFailed(Failure("rank_died", cause, remedy, [rank], [host], -code), is_printed=False)
+
+
+@contextmanager
+def _variable_set(name: str, value: str) -> Iterator[None]:
+    """The agent gives its workers a copy of this process's environment."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 @contextmanager
 def _quiet_agent() -> Iterator[None]:
     with ExitStack() as undo:
         for name in ("torch.distributed.elastic", "torch.distributed.elastic.multiprocessing.api"):
-            undo.callback((logger := logging.getLogger(name)).setLevel, logger.level)
+            logger = logging.getLogger(name)
+            undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield
 
 
-def _work(reaper: str, module: str, *args: str) -> None:
-    enlist(reaper)
+def _run_worker(reaper: str, module: str, *args: str) -> None:
+    register_with_parent(reaper)
     sys.argv = [module, *args]
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
-    _work(*sys.argv[1:])
+    _run_worker(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Prepares a process for gloo's sockets: the network interface, and the limit on open files. No torch."""
+"""Prepares a process for gloo's sockets: it picks the network interface and raises the limit on open files."""
 
 import logging
 import os
@@ -17,8 +17,8 @@ GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 _FILES_BESIDE_SOCKETS = 512
 # A gloo group holds a socket to each other rank. A job has up to five groups of all ranks (default, host, data,
-# checkpoint, and on a CPU the mesh's), and the rendezvous store holds two connections a rank.
-_SOCKETS_A_RANK = 8
+# checkpoint, and on a CPU the mesh's), and the rendezvous store holds two connections for each rank.
+_SOCKETS_PER_RANK = 8
 
 
 class Route(NamedTuple):
@@ -31,7 +31,7 @@ class Route(NamedTuple):
 
 
 def route_to(host: str) -> Route:
-    """Asks the kernel's routing table, by connecting a UDP socket. That sends nothing."""
+    """Returns the route to `host` from the kernel's routing table. It connects a UDP socket, which sends nothing."""
     failure = OSError(f"{host} has no address")
     candidates = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     # IPv4 comes first, as it does for gloo among the addresses of an interface.
@@ -56,13 +56,16 @@ def bind_gloo_to(address: str) -> None:
         os.environ[GLOO_INTERFACE] = interface
     elif torchrun.place().local_rank == 0:
         log.warning(
-            f"the route to the other nodes leaves from {address}, which gloo cannot be given by an interface's name, "
-            f"so it listens on what the hostname resolves to; if the ranks do not connect, set {GLOO_INTERFACE}"
+            f"the route to the other nodes starts at {address}, but gloo cannot select that address by an interface "
+            f"name, so it listens on the hostname's address; if the ranks do not connect, set {GLOO_INTERFACE}"
         )
 
 
 def _interface_with(address: str) -> str | None:
-    """None also for a routed address on the loopback interface, of which gloo would take 127.0.0.1."""
+    """Returns the name of the interface that has `address`, or None.
+
+    A routed address on the loopback interface also gives None, because gloo would take 127.0.0.1 from that interface.
+    """
     wanted = ip_address(address.partition("%")[0])
     for name, entries in psutil.net_if_addrs().items():
         of_ip = [entry for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
@@ -74,9 +77,9 @@ def _interface_with(address: str) -> str | None:
 
 
 def allow_sockets_for(ranks: int) -> None:
-    """Raises the soft limit on open files, whose usual 1,024 a job of a few hundred ranks exceeds."""
+    """Raises the soft limit on open files. A job of a few hundred ranks needs more than the usual 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _FILES_BESIDE_SOCKETS + _SOCKETS_A_RANK * ranks
+    wanted = _FILES_BESIDE_SOCKETS + _SOCKETS_PER_RANK * ranks
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)

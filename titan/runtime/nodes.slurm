@@ -20,7 +20,7 @@ endpoint=$first_node:${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 # Slurm signals the batch shell too; it must stay until the ranks have saved.
 trap : TERM USR1
-# A node that fails ends the others, which would wait for it. Those of a qualification must live to name it.
+# A node that fails ends the others. In a qualification the others must stay alive, to name the failed node.
 ends_all=1
 [[ $command != qualify ]] || ends_all=0
 # SLURM_NODEID differs on each node, so the inner shell expands it.

@@ -1,4 +1,4 @@
-"""Keeps a rank on the cores beside its GPU. Linux then takes the rank's new host memory from that node too.
+"""Binds a rank to the cores nearest to its GPU. Linux then also allocates the rank's CPU memory on that NUMA node.
 
 torchrun's `--numa-binding` does the same, but only from its own command line, and only where numactl is installed.
 """
@@ -14,7 +14,7 @@ from titan.spec.errors import ConfigError
 
 
 def gpu_folder(device: torch.device) -> Path:
-    """Where the kernel describes the GPU."""
+    """Returns the folder of sysfs that describes the GPU."""
     gpu: Any = torch.cuda.get_device_properties(device)  # the stubs lack its PCI address
     return Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
 

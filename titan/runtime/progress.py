@@ -1,13 +1,13 @@
-"""Signs of life from long work outside a training step, such as tokenizing and downloading. No torch.
+"""Reports progress from long work outside a training step, such as tokenizing and downloading. No torch.
 
-The watchdog reads the count, so its limit holds between two pieces of such work and not for all of it.
+The watchdog reads the count, so its limit applies between two pieces of such work, not to all of it.
 """
 
 _pieces_done = 0
 
 
 def note_progress() -> None:
-    """Any thread calls it after a piece of work that comes to an end. A retry or a wait is no progress."""
+    """Counts one finished piece of work. Any thread may call it. A retry or a wait is not progress."""
     global _pieces_done
     _pieces_done += 1
 

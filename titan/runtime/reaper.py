@@ -1,4 +1,4 @@
-"""Ends a process's children when it dies, even of SIGKILL. A child that is paused or stuck could not notice that."""
+"""Kills a process's children when it dies, even by SIGKILL. A frozen or stuck child could not notice that itself."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-# Its input ends with the starter. A child that leads a process group takes the group along.
+# It reads process ids until its parent dies and the pipe closes. A child that leads a process group takes it along.
 _SCRIPT = """
 trap "" HUP INT TERM USR1
 while read -r id; do set -- "$id" "$@"; done
@@ -17,6 +17,8 @@ shift; "$@"
 
 @dataclass(frozen=True)
 class Reaper:
+    """A small shell process that outlives its parent in order to kill the parent's children."""
+
     pipe: int
 
     def add(self, pid: int) -> None:
@@ -24,13 +26,13 @@ class Reaper:
 
     @property
     def address(self) -> str:
-        """For `enlist`, where a library starts the children and does not tell their ids."""
+        """The argument for `register_with_parent`, for children that a library starts without telling their ids."""
         return f"{os.getpid()}:{self.pipe}"
 
 
 @contextmanager
 def reaping(last_command: Sequence[str] = ()) -> Iterator[Reaper]:
-    """Unless the block reaches its end, the added processes are killed, and then `last_command` runs."""
+    """Starts a reaper. If the block does not reach its end, it kills the added processes and runs `last_command`."""
     command = ["sh", "-c", _SCRIPT, "titan-reaper", "--", *last_command]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
         assert shell.stdin is not None
@@ -38,8 +40,8 @@ def reaping(last_command: Sequence[str] = ()) -> Iterator[Reaper]:
         shell.kill()
 
 
-def enlist(address: str) -> None:
-    """Adds this process to its parent's reaper, which takes Linux's /proc. Exits if the parent is gone already."""
+def register_with_parent(address: str) -> None:
+    """Adds this process to its parent's reaper, through Linux's /proc. Exits if the parent is already gone."""
     parent, pipe = address.split(":")
     with suppress(OSError), open(os.open(f"/proc/{parent}/fd/{pipe}", os.O_WRONLY | os.O_NONBLOCK), "w") as file:
         print(os.getpid(), file=file)

@@ -11,6 +11,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 @contextmanager
 def on_stop_signal(handle: Callable[[int], None], numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[None]:
+    """Calls `handle` with the signal's number for each of the signals `numbers` that arrives during the block."""
     if threading.current_thread() is not threading.main_thread():  # only the main thread may set handlers
         yield
         return

@@ -1,4 +1,4 @@
-"""Slurm: the batch script that titan ships, and a task's place under `srun`. No torch."""
+"""Finds titan's Slurm batch script, and reads a task's place under `srun`. No torch."""
 
 import os
 import subprocess
@@ -13,12 +13,12 @@ _STEP_SIZES = ("SLURM_STEP_NUM_NODES", "SLURM_STEP_NUM_TASKS")
 
 
 def without_step(variables: Mapping[str, str]) -> dict[str, str]:
-    """The environment for a job that titan starts itself, which must not wait for the other tasks of srun."""
+    """Returns the environment for a job that titan starts itself, which must not wait for srun's other tasks."""
     return {name: value for name, value in variables.items() if name not in _STEP_SIZES}
 
 
 def slurm_nodes() -> Nodes | None:
-    """This task's place, if `srun` has started several."""
+    """Returns this task's place if `srun` started several nodes, and otherwise None."""
     count, tasks = (int(os.environ.get(name, 1)) for name in _STEP_SIZES)
     if tasks != count:
         raise InputError(

@@ -1,8 +1,14 @@
-"""Ends all ranks, with one message, when any of them fails, dies or hangs.
+"""Ends all ranks with one message when any rank fails, dies or hangs, and names the ranks at fault.
 
-The ranks talk through the rendezvous store, from a thread each, since their main threads may be stuck.
-That thread needs the interpreter lock. A rank that hangs while it holds the lock is ended by a backstop.
-Where the store has gone with the first node, each other node gives its own message.
+Each rank runs a watchdog thread, because its main thread may be stuck. The threads talk through the rendezvous store:
+
+- The first rank to claim the key "failure" decides what the whole job reports.
+- A rank that sees a hang, or an error that a lost node may have caused, first starts a roll call. Every rank answers
+  with a report of where it is, so the ranks that stay silent are the ones at fault.
+- The store lives on the first node. A node that cannot reach it reports on its own, but lets the first node write the
+  record first.
+
+The thread needs the GIL. A rank that hangs while it holds the GIL is ended by a hard timeout: see `crash_notes.py`.
 """
 
 import json
@@ -12,8 +18,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple, NoReturn
 
@@ -21,57 +28,87 @@ import psutil
 import torch.distributed as dist
 
 from titan.runtime import torchrun
-from titan.runtime.agreement import name_ranks
-from titan.runtime.hang import diagnose, own_report
-from titan.runtime.last_words import Backstop, CrashNote, Neighbour
+from titan.runtime.crash_notes import HANG_REMEDY, KILL_REMEDY, CrashNote, HardTimeout, LocalRank
+from titan.runtime.failure_file import report_to_parent
+from titan.runtime.hang import RankReport, diagnose, own_report
 from titan.runtime.progress import pieces_done
-from titan.runtime.waiting import Board, SilentStore
+from titan.runtime.store_client import StoreClient, StoreNotResponding
 from titan.runtime.world import World
-from titan.spec.record import Status
+from titan.spec.failure import Failure, FailureKind
+from titan.spec.lists import hosts_of, name_places
+from titan.spec.secrets import redact
 
-# In polls: how long after the limit the backstop waits for the watching thread, and then for it to explain.
-_GRACE_POLLS, _EXPLAINING_POLLS = 10, 120
-_ANSWER_POLLS = 6  # for the store, and for the other ranks
+# The watchdog explains a hang. PyTorch's own timeouts are this much longer, and only matter if it cannot.
+TORCH_TIMEOUT_MARGIN_S = 60
+
+# These times are counted in polls, which take longer in a large job.
+_GRACE_POLLS = 10  # from the limit to the hard timeout, for the watchdog thread to notice the hang
+_EXPLAINING_POLLS = 120  # from then on, for the watchdog thread to explain it
+_ANSWER_POLLS = 6  # for the store to reply, and for the ranks to answer a roll call
+_HEAD_START_POLLS = 2 * _ANSWER_POLLS  # for the first node to hold its roll call and write the record
 _NO_TIMEOUT = timedelta(days=14)
+_NODE_REMEDY = "check that node and the network"
 
 
-class Failure(NamedTuple):
-    status: Status
-    message: str
-    exit_code: int = 1
-    details: str = ""  # the traceback of an error that nobody foresaw
+class _RankInfo(NamedTuple):
+    host: str
+    node: int | None  # torchrun's number for it; without torchrun, each host is a node
+    pid: int
+    started: float
+    note_path: str
+
+
+def print_failure(failure: Failure, first: bool) -> None:
+    """Prints the job's one error message, if this rank failed `first`."""
+    if first:
+        with suppress(OSError):  # the full disk may be the one with the log
+            print(f"titan: error: {failure}", file=sys.stderr, flush=True)
+
+
+def print_traceback(text: str) -> None:
+    with suppress(OSError):
+        print(redact(text), end="", file=sys.stderr, flush=True)
 
 
 class Watchdog:
-    """`report(failure, first)` is called on the rank that failed first, and on rank 0, before they exit."""
+    """Watches the job from one rank. It is inactive in a job of one rank.
 
-    def __init__(self, world: World, report: Callable[[Failure, bool], None]) -> None:
+    Before they exit, the rank that failed first and rank 0 call `report(failure, first)`.
+    """
+
+    def __init__(self, world: World, report: Callable[[Failure, bool], None] = print_failure) -> None:
         self._world, self._report = world, report
-        self._deadline, self._limit = float("inf"), ""
-        self._seconds, self._setting = 0.0, ""
+        self._deadline = float("inf")
+        self._seconds, self._setting, self._limit = 0.0, "", ""
         self._own_pieces, self._all_pieces = pieces_done(), 0
-        self._timing = threading.RLock()  # both threads move the deadline
+        self._deadline_lock = threading.RLock()  # both threads move the deadline
         self._stopped, self._ending = threading.Event(), threading.Lock()
+        self._has_answered = False
         self.active = world.host_group is not None
-        if self.active:
-            self._poll_s = 0.5 * max(1, world.size / 256)
-            self._board = Board(world.store, "watchdog", _ANSWER_POLLS * self._poll_s)
-            self.note = CrashNote()
-            self._backstop = Backstop(self.note)
-            self._neighbours = _neighbours(world, self.note)
-            # Ranks wait in this group for another's tokenizing or download, which may rightly take any time.
-            self._set_host_timeout(_NO_TIMEOUT)
-            threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        if not self.active:
+            return
+        self._poll_s = 0.5 * max(1, world.size / 256)
+        self._store = StoreClient(world.store, "watchdog", _ANSWER_POLLS * self._poll_s)
+        self.note = CrashNote()
+        self._hard_timeout = HardTimeout(self.note)
+        everyone = _gather_rank_info(world, self.note)
+        self._hosts = [info.host for info in everyone]
+        self._nodes = [f"{info.host}-{info.node}" for info in everyone]
+        self._local_ranks = _find_local_ranks(world.rank, everyone)
+        world.barrier()  # no rank may close its crash note before the others have opened it
+        # Ranks wait in this group while another tokenizes or downloads, which may take any time.
+        self._set_host_timeout(_NO_TIMEOUT)
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def allow(self, seconds: float, setting: str) -> None:
-        """From now on, at most `seconds` may pass between signs of progress."""
-        with self._timing:
-            self._seconds, self._setting, self._limit = seconds, setting, f"{setting}={seconds}"
+        """Sets the longest time between two signs of progress. `setting` names the limit in the message."""
+        with self._deadline_lock:
+            self._seconds, self._setting, self._limit = seconds, setting, f"{setting}={seconds:.10g}"
             self.progress()
 
     @contextmanager
     def allowing_at_least(self, seconds: float, setting: str) -> Iterator[None]:
-        """A longer limit for one wait. The present one then starts anew."""
+        """Raises the limit for one wait. The previous limit then starts again."""
         before = self._seconds, self._setting
         if seconds > self._seconds:
             self.allow(seconds, setting)
@@ -79,161 +116,269 @@ class Watchdog:
         self.allow(*before)
 
     def progress(self) -> None:
-        with self._timing:
+        """Restarts the limit."""
+        with self._deadline_lock:
             self._deadline = time.monotonic() + self._seconds
             if self.active and not self._ending.locked():
-                self._backstop.fire_in(self._seconds + _GRACE_POLLS * self._poll_s, self._limit)
+                self._hard_timeout.fire_in(self._seconds + _GRACE_POLLS * self._poll_s, self._limit)
 
     def stop(self) -> None:
         self._stopped.set()
         if self.active:
-            self._backstop.cancel()
+            self._hard_timeout.cancel()
             self.note.close()
             self._set_host_timeout(self._world.timeout)
+
+    def fail(self, failure: Failure, stack: str = "") -> NoReturn:
+        """Ends the job because of an error on this rank, unless that error turns out to be another rank's fault.
+
+        `stack` is the traceback of an unexpected error. Only such an error, or a signal, can come from a lost peer.
+        """
+        self._begin_ending()
+        try:
+            if stack or failure.kind == "interrupted":
+                symptom, failure = failure, self._find_root_cause(failure, unexpected=bool(stack))
+                if failure is not symptom:
+                    stack = self._crash_stacks()
+        finally:
+            self._end_job(failure, stack)
 
     def _set_host_timeout(self, timeout: timedelta) -> None:
         assert self._world.host_group is not None
         self._world.host_group.set_timeout(timeout)
 
-    def fail(self, failure: Failure) -> NoReturn:
-        self._ending.acquire()  # never released: the other thread waits here for the exit
-        self._backstop.fire_in(_EXPLAINING_POLLS * self._poll_s, self._limit)
-        if failure.details or failure.status == "interrupted":
-            failure = self._cause_of(failure)
+    # Watching, on the watchdog thread.
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(self._poll_s):
+            stack = ""
+            try:
+                failure = self._poll()
+            except StoreNotResponding as error:  # training does not need the store, so it may go on
+                failure = self._first_node_lost(error) if self._is_overdue() else self._find_dead_local_rank()
+            except dist.DistError as error:
+                failure = self._first_node_lost(error)
+            except Exception as error:  # a job must not go on unwatched
+                failure, stack = Failure("error", f"the watchdog failed: {error!r}"), traceback.format_exc()
+            if failure and not self._stopped.is_set():
+                self._begin_ending()
+                self._end_job(failure, stack or self._crash_stacks())
+        self._store.close()
+        for other in self._local_ranks.values():
+            other.close()
+
+    def _poll(self) -> Failure | None:
+        if self._store.has("failure"):
+            return Failure.from_json(json.loads(self._store.get("failure"))[1])
+        if self._any_rank_progressed() and self._limit:
+            self.progress()
+        if self._is_overdue():
+            return self._explain_hang()
+        if not self._has_answered and self._store.has("roll-call"):
+            self._answer_roll_call()
+        return self._find_dead_local_rank()
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def _any_rank_progressed(self) -> bool:
+        """Whether any rank called `note_progress` since the last poll. One rank often works while the others wait."""
+        own = pieces_done()
+        total = self._store.add("progress", own - self._own_pieces)
+        has_grown = total > self._all_pieces
+        self._own_pieces, self._all_pieces = own, total
+        return has_grown
+
+    # Finding the ranks at fault.
+
+    def _find_root_cause(self, symptom: Failure, unexpected: bool) -> Failure:
+        """Returns what caused this rank's error. A lost peer shows here as a transport error, or as a signal."""
+        was_overdue = unexpected and self._is_overdue()
+        time.sleep(0.2)  # for a dying process to be gone
+        if not was_overdue and (death := self._find_dead_local_rank()):
+            return death
+        if unexpected and len(self._local_ranks) + 1 < self._world.size:
+            try:
+                lost = self._find_lost_nodes()
+            except RuntimeError as error:
+                lost = self._first_node_lost(error)
+            if lost:
+                return replace(lost, cause=f"{lost.cause} (as a result, {symptom.cause})")
+        if was_overdue:
+            rank = [self._world.rank]
+            return self._hang(f"the other ranks gave up waiting for {name_places(rank, self._hosts)}", rank)
+        return symptom
+
+    def _find_dead_local_rank(self) -> Failure | None:
+        dead = [other for other in self._local_ranks.values() if not other.is_alive()]
+        for other in dead:
+            if failure := other.crash() or other.hang():
+                return failure
+        if not dead:
+            return None
+        ranks = [other.rank for other in dead]
+        cause = f"{name_places(ranks, self._hosts)} died without an error message"
+        return self._blame("rank_died", ranks, cause, f"if the launcher reports SIGKILL, {KILL_REMEDY}")
+
+    def _crash_stacks(self) -> str:
+        return next((other.stacks() for other in self._local_ranks.values() if other.crash()), "")
+
+    def _find_lost_nodes(self) -> Failure | None:
+        """Holds a roll call, and blames the nodes on which no rank answers."""
+        self._store.claim("roll-call", str(self._world.rank))
+        self._answer_roll_call()
+        answered = self._collect_answers()
+        if answered is None:
+            return None
+        if lost := self._first_node_cut_off(answered):
+            return lost
+        live_nodes = {self._nodes[rank] for rank in answered}
+        ranks = [rank for rank, node in enumerate(self._nodes) if node not in live_nodes]
+        if not ranks:
+            if len(answered) < self._world.size:  # the dead rank's own node knows more, and is about to say it
+                self._wait_for(["failure"], 3 * self._poll_s)
+            return None
+        cause = f"{name_places(ranks, self._hosts)} stopped answering: the whole node died or is cut off"
+        return self._blame("node_lost", ranks, cause, _NODE_REMEDY)
+
+    def _explain_hang(self) -> Failure | None:
+        self._hard_timeout.fire_in(_EXPLAINING_POLLS * self._poll_s, self._limit)
+        self._answer_roll_call()
+        rank = str(self._world.rank)
+        if self._store.claim("roll-call", rank) != rank and self._wait_for(["failure"], 20 * self._poll_s):
+            return None  # the rank that started the roll call has explained it, and the next poll reads that
+        answered = self._collect_answers()
+        if answered is None:
+            return None
+        reports: dict[int, RankReport] = {rank: json.loads(self._store.get(f"report-{rank}")) for rank in answered}
+        failure = self._first_node_cut_off(answered) or self._hang(*diagnose(reports, self._hosts))
+        self._claim(failure)
+        for silent in self._local_ranks.keys() - reports.keys():
+            self._local_ranks[silent].kill()
+        return failure
+
+    def _answer_roll_call(self) -> None:
+        self._has_answered = True
+        self._store.set(f"report-{self._world.rank}", json.dumps(own_report()))
+
+    def _collect_answers(self) -> list[int] | None:
+        """Returns the ranks that answer the roll call in time, or None if another reports the failure meanwhile."""
+        keys = [f"report-{rank}" for rank in range(self._world.size)]
+        end = time.monotonic() + _ANSWER_POLLS * self._poll_s
+        while not self._store.has(*keys):
+            if self._store.has("failure"):  # waiting on could outlast the store, which ends with the first node
+                return None
+            if time.monotonic() > end:
+                return [rank for rank, key in enumerate(keys) if self._store.has(key)]
+            time.sleep(self._poll_s / 10)
+        return list(range(self._world.size))
+
+    def _first_node_cut_off(self, answered: Collection[int]) -> Failure | None:
+        """Blames the first node if two or more other nodes all stay silent: one fault is likelier than many."""
+        if len(set(self._nodes)) < 3 or {self._nodes[rank] for rank in answered} != {self._nodes[0]}:
+            return None
+        ranks = self._ranks_of_first_node()
+        cause = f"no other node answers the first node ({name_places(ranks, self._hosts)}), so it is probably cut off"
+        return self._blame("node_lost", ranks, cause, _NODE_REMEDY)
+
+    def _first_node_lost(self, error: RuntimeError) -> Failure:
+        """Returns the failure for a store that has closed or does not reply."""
+        ranks = self._ranks_of_first_node()
+        if isinstance(error, StoreNotResponding):
+            finding = f"{error}, so the first node ({name_places(ranks, self._hosts)}) is frozen or cannot be reached"
+        else:
+            finding = f"the first node ({name_places(ranks, self._hosts)}) closed the rendezvous store, so it has died"
+        if self._is_overdue():
+            finding = f"the job hung: no progress within {self._limit}; {finding}"
+        return self._blame("node_lost", ranks, finding, _NODE_REMEDY)
+
+    def _ranks_of_first_node(self) -> list[int]:
+        return [rank for rank, node in enumerate(self._nodes) if node == self._nodes[0]]
+
+    def _hang(self, finding: str, ranks: Sequence[int]) -> Failure:
+        return self._blame("hang", ranks, f"the job hung: no progress within {self._limit}; {finding}", HANG_REMEDY)
+
+    def _blame(self, kind: FailureKind, ranks: Sequence[int], cause: str, remedy: str) -> Failure:
+        return Failure(kind, cause, remedy, ranks, hosts_of(ranks, self._hosts))
+
+    # Ending the job.
+
+    def _begin_ending(self) -> None:
+        self._ending.acquire()  # never released: if the other thread fails too, it waits here for the exit
+        self._hard_timeout.fire_in(_EXPLAINING_POLLS * self._poll_s, self._limit)
+
+    def _end_job(self, failure: Failure, stack: str) -> NoReturn:
         try:
             try:
-                rank, *fields = json.loads(self._board.claim("failure", json.dumps([self._world.rank, *failure])))
-            except RuntimeError:  # the store has gone with the failure
-                if self._speaks_for_node():
-                    self._report(failure, True)
+                first_rank, failure = self._claim(failure)
+            except RuntimeError:  # the store is gone
+                self._report_without_store(failure, stack)
             else:
-                first, failure = rank == self._world.rank, Failure(*fields)
-                if first or self._world.rank == 0:
-                    self._report(failure, first)
-                if first:
-                    self._board.set("reported", "")
-                else:
-                    self._await(["reported"], 10)
+                self._report_with_store(failure, stack, first=first_rank == self._world.rank)
         finally:
             with suppress(OSError):
                 self.stop()
                 sys.stdout.flush()
                 sys.stderr.flush()
-            os._exit(failure.exit_code)  # a clean exit would wait for collectives that can never end
+            os._exit(failure.exit_code)  # a clean exit would wait for collectives that can never finish
 
-    def _cause_of(self, symptom: Failure) -> Failure:
-        """A peer's death shows here as some error of the transport, or as the launcher's signal."""
-        late = bool(symptom.details) and time.monotonic() > self._deadline
-        time.sleep(0.2)
-        if not late and (death := self._death()):
-            return death
-        if symptom.details and len(self._neighbours) + 1 < self._world.size:
-            try:
-                self._await(["failure"], 3 * self._poll_s)  # a dead rank's own node knows more
-            except RuntimeError as error:
-                cause = _without_store(error)
-                return cause._replace(message=f"{cause.message}. Here, {symptom.message}")
-        return self._hung(f"the others gave up on rank {self._world.rank}") if late else symptom
+    def _claim(self, failure: Failure) -> tuple[int, Failure]:
+        """Offers `failure` as that of the job. Returns the rank that came first, and its failure."""
+        rank, text = json.loads(self._store.claim("failure", json.dumps([self._world.rank, failure.to_json()])))
+        return rank, Failure.from_json(text)
 
-    def _speaks_for_node(self) -> bool:
-        """Its first rank does. The others stay until that has gone, or the launcher would cut it short."""
-        first = self._neighbours.get(self._world.rank - torchrun.place().local_rank)
+    def _report_with_store(self, failure: Failure, stack: str, first: bool) -> None:
+        report_to_parent(failure)
+        self._store.set(f"informed-{self._nodes[self._world.rank]}", "")
+        if first:
+            print_traceback(stack)
+        if first or self._world.rank == 0:
+            self._report(failure, first)
+        if first:
+            self._store.set("reported", "")
+        else:
+            self._wait_for(["reported"], 10)
+        if self._nodes[self._world.rank] == self._nodes[0]:
+            # The store ends with this node. A node that had not read the failure by then would blame this one.
+            self._wait_for([f"informed-{node}" for node in set(self._nodes)], 3 * self._poll_s)
+
+    def _report_without_store(self, failure: Failure, stack: str) -> None:
+        if failure.kind == "node_lost" and self._nodes[self._world.rank] != self._nodes[0]:
+            # This node may be the one that is cut off. The first node can tell, so it gets to write the record.
+            time.sleep(_HEAD_START_POLLS * self._poll_s)
+        report_to_parent(failure)
+        if self._prints_for_node():
+            print_traceback(stack)
+            self._report(failure, True)
+
+    def _prints_for_node(self) -> bool:
+        """Whether this rank prints errors for its node.
+
+        The node's first rank does. The others wait until it has exited, or the launcher would stop it too early.
+        """
+        first = self._local_ranks.get(self._world.rank - torchrun.place().local_rank)
         end = time.monotonic() + 2 * _GRACE_POLLS * self._poll_s
         while first is not None and first.is_alive() and time.monotonic() < end:
             time.sleep(self._poll_s / 10)
         return first is None or first.is_alive()
 
-    def _watch(self) -> None:
-        while not self._stopped.wait(self._poll_s):
-            try:
-                failure = self._look()
-            except SilentStore as silence:  # training does not need the store, so it may go on
-                overdue = time.monotonic() > self._deadline
-                failure = self._hung(str(silence), "Check that node and the network") if overdue else self._death()
-            except dist.DistError as error:
-                failure = _without_store(error)
-            except Exception as error:  # a job must not go on unwatched
-                failure = Failure("failed", f"the watchdog failed: {error!r}", details=traceback.format_exc())
-            if failure and not self._stopped.is_set():
-                self.fail(failure)
-        self._board.close()
-        for neighbour in self._neighbours.values():
-            neighbour.close()
+    def _wait_for(self, keys: list[str], seconds: float) -> bool:
+        return self._store.wait_for(keys, seconds, self._poll_s / 10)
 
-    def _look(self) -> Failure | None:
-        if self._board.has("failure"):
-            return Failure(*json.loads(self._board.get("failure"))[1:])
-        if self._any_rank_progressed() and self._limit:
-            self.progress()
-        if time.monotonic() > self._deadline or self._board.has("roll-call"):
-            return self._hang()
-        return self._death()
 
-    def _any_rank_progressed(self) -> bool:
-        """Whether `note_progress` was called since the last look. One rank often works while the others wait."""
-        own = pieces_done()
-        total = self._board.add("progress", own - self._own_pieces)
-        has_grown = total > self._all_pieces
-        self._own_pieces, self._all_pieces = own, total
-        return has_grown
+def _gather_rank_info(world: World, note: CrashNote) -> list[_RankInfo]:
+    place = torchrun.place()
+    own = _RankInfo(socket.gethostname(), place.node, os.getpid(), psutil.Process().create_time(), note.path)
+    return world.gather(own)
 
-    def _death(self) -> Failure | None:
-        dead = [rank for rank, neighbour in self._neighbours.items() if not neighbour.is_alive()]
-        for rank in dead:
-            if crash := self._neighbours[rank].crash():
-                name, stacks = crash
-                cause = "which is how NCCL ends on a CUDA or network error" if name == "SIGABRT" else "in native code"
-                message = f"rank {rank} died of {name}, {cause}; see what it printed last, and its stacks above"
-                return Failure("failed", message, details=stacks)
-            if hang := self._neighbours[rank].hang(rank):
-                return Failure("failed", hang)
-        if dead:
-            return Failure(
-                "failed",
-                f"{name_ranks(dead)} died, and the other ranks cannot see of what; the launcher names the signal or "
-                "the exit code. After SIGKILL, see the kernel's log (dmesg) and the scheduler's",
-            )
-        return None
 
-    def _hung(self, finding: str, remedy: str = "If the work really takes that long, raise that setting") -> Failure:
-        return Failure("failed", f"the job hung: no progress within {self._limit}; {finding}. {remedy}")
-
-    def _hang(self) -> Failure | None:
-        self._backstop.fire_in(_EXPLAINING_POLLS * self._poll_s, self._limit)
-        self._board.set(f"report-{self._world.rank}", json.dumps(own_report()))
-        rank = str(self._world.rank)
-        if self._board.claim("roll-call", rank) != rank and self._await(["failure"], 20 * self._poll_s):
-            return None  # the rank that called the roll has spoken
-        keys = {rank: f"report-{rank}" for rank in range(self._world.size)}
-        self._await(list(keys.values()), _ANSWER_POLLS * self._poll_s)
-        reports = {rank: json.loads(self._board.get(key)) for rank, key in keys.items() if self._board.has(key)}
-        failure = self._hung(diagnose(reports, self._world.size))
-        self._board.claim("failure", json.dumps([self._world.rank, *failure]))
-        for silent in self._neighbours.keys() - reports.keys():
+def _find_local_ranks(own_rank: int, everyone: Sequence[_RankInfo]) -> dict[int, LocalRank]:
+    """Returns the other ranks of this node. The start time tells one from a stranger with its id in a container."""
+    own, found = everyone[own_rank], {}
+    for rank, info in enumerate(everyone):
+        if rank != own_rank and (info.host, info.node) == (own.host, own.node):
             with suppress(psutil.Error):
-                self._neighbours[silent].process.kill()  # a stopped rank would not heed the launcher's SIGTERM
-        return failure
-
-    def _await(self, keys: list[str], seconds: float) -> bool:
-        end = time.monotonic() + seconds
-        while not (present := self._board.has(*keys)) and time.monotonic() < end:
-            time.sleep(self._poll_s / 10)
-        return present
-
-
-def _without_store(error: RuntimeError) -> Failure:
-    if isinstance(error, SilentStore):
-        return Failure("failed", f"{error}; check that node and the network")
-    return Failure("failed", f"lost the rendezvous store ({error}); the first node has probably died")
-
-
-def _neighbours(world: World, note: CrashNote) -> dict[int, Neighbour]:
-    """The other ranks on this machine. Start times tell them from strangers in another container."""
-    here, found = socket.gethostname(), {}
-    everyone = world.gather((here, os.getpid(), psutil.Process().create_time(), note.path))
-    for rank, (host, pid, started, note_path) in enumerate(everyone):
-        with suppress(psutil.Error):
-            if host == here and rank != world.rank and (process := psutil.Process(pid)).create_time() == started:
-                found[rank] = Neighbour(process, note_path)
-    world.largest(0)  # no rank may close its note before its neighbours hold it
+                process = psutil.Process(info.pid)
+                if process.create_time() == info.started:
+                    found[rank] = LocalRank(rank, process, info.note_path)
     return found

@@ -1,4 +1,4 @@
-"""This process among the job's ranks: its device, and the groups that span all of them."""
+"""This process's view of the job: its rank, its device, and the process groups that span all ranks."""
 
 import os
 import shutil
@@ -14,56 +14,67 @@ import torch.distributed as dist
 
 from titan.runtime import torchrun
 from titan.runtime.agreement import Facts, Ranks
-from titan.runtime.handshake import shake_hands, software
+from titan.runtime.failure_file import report_to_parent
+from titan.runtime.handshake import open_job_store, shake_hands, software
 from titan.runtime.network import GLOO_INTERFACE, allow_sockets_for, bind_gloo_to, route_to
-from titan.runtime.waiting import SilentStore
+from titan.runtime.store_client import StoreNotResponding
 from titan.spec.errors import InputError, TitanError
+from titan.spec.failure import Failure
 
 T = TypeVar("T")
 
-_REMOTE_ADDRESS = "remote-address"  # in the store: that of any rank that is not on the endpoint's host
-_GRACE_S = 10  # for the timeouts of the store and the groups to speak first
+_REMOTE_ADDRESS = "remote-address"  # a key of the store: the address of any rank that is not on the endpoint's host
+_GRACE_S = 10  # for the timeouts of the store and of the process groups to fire first
 
 
 @dataclass(frozen=True)
 class World(Ranks):
+    """All ranks of the job, as one of them sees it."""
+
     rank: int = field()
     size: int = field()
     device: torch.device
     timeout: timedelta
     store: dist.Store
-    # For values that live on the host. It is gloo on every device, so using it never waits for a GPU.
+    # The group for values on the CPU. It uses gloo on every device, so it never waits for a GPU. None with one rank.
     host_group: dist.ProcessGroup | None
     simulated: bool = False
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. A simulated job has only this rank's."""
+        """Returns every rank's value, on every rank (an all-gather). A simulated job has only this rank's."""
         if self.host_group is None:
             return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.host_group)
         return values
 
-    def largest(self, value: int) -> int:
+    def barrier(self) -> None:
+        """Waits until every rank has called this. It does not wait for a GPU."""
+        self.max(0)
+
+    def max(self, value: int) -> int:
+        """Returns the largest of the ranks' values, on every rank."""
         if self.host_group is None:
             return value
-        cell = torch.tensor([value])
-        dist.all_reduce(cell, dist.ReduceOp.MAX, self.host_group)
-        return int(cell)
+        tensor = torch.tensor([value])
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group)
+        return int(tensor)
 
-    def total(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks of a tensor on the host."""
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns the sum of a CPU tensor over all ranks."""
         if self.host_group is not None:
-            dist.all_reduce(values := values.clone(), group=self.host_group)
+            values = values.clone()
+            dist.all_reduce(values, group=self.host_group)
         return values
 
     def close(self) -> None:
-        self.largest(0)  # a rank that leaves early breaks its peers' last collective
+        """Destroys the process groups, once all ranks are ready."""
+        self.barrier()  # a rank that leaves early breaks its peers' last collective
         dist.destroy_process_group()
 
 
 def _ask_driver() -> tuple[str, str]:
-    """The first GPU that nvidia-smi lists, and what it says if it fails."""
+    """Returns the first GPU that nvidia-smi lists, and nvidia-smi's error. Either may be empty."""
     if shutil.which("nvidia-smi") is None or _are_gpus_hidden():
         return "", ""
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
@@ -77,7 +88,7 @@ def _are_gpus_hidden() -> bool:
 
 
 def device_type(asked: str) -> str:
-    """Resolves `job.device`. "auto" takes the CPU only where there is no GPU to overlook, not even a broken one."""
+    """Resolves `job.device` to "cuda" or "cpu". "auto" gives the CPU only if there is no GPU, not even a broken one."""
     if asked == "cpu":
         return "cpu"
     if torch.cuda.is_available():
@@ -97,6 +108,13 @@ def device_type(asked: str) -> str:
     )
 
 
+def count_local_ranks(nproc: int | str, device: str) -> int:
+    """Resolves --nproc. "auto" gives one rank for each GPU, or 2 on a CPU. `device` is as in `job.device`."""
+    if isinstance(nproc, int):
+        return nproc
+    return torch.cuda.device_count() if device_type(device) == "cuda" else 2
+
+
 def check_gpu_count(ranks: int) -> None:
     if ranks > (gpus := torch.cuda.device_count()):
         raise InputError(f"{ranks} ranks on this node need a GPU each, and it has {gpus}; start at most {gpus}")
@@ -109,9 +127,9 @@ def join_world(
     simulated_rank: int = 0,
     facts: Facts | None = None,
 ) -> World:
-    """Joins the job that torchrun's variables describe; without them this process is the only rank.
+    """Joins the job that torchrun's variables describe. Without them, this process is the only rank.
 
-    Ranks that differ in `facts`, in their software or in their kind of device are refused.
+    Raises `Disagreement` if the ranks differ in `facts`, in their software or in their kind of device.
     """
     kind = device_type(device)
     place = torch.device("cpu")
@@ -132,19 +150,22 @@ def join_world(
             limit.start()
         return _connect(place, timeout, store, facts or {})
     except (RuntimeError, OSError) as error:
-        tried = f" (gloo tried {os.environ[GLOO_INTERFACE]})" if os.environ.get(GLOO_INTERFACE) else ""
+        tried = f" (gloo used {os.environ[GLOO_INTERFACE]})" if os.environ.get(GLOO_INTERFACE) else ""
         raise TitanError(
-            f"the ranks could not connect: {error}; check that every node started, and name the network interface "
-            f"between them in {GLOO_INTERFACE} and NCCL_SOCKET_IFNAME{tried}"
+            f"the ranks could not connect: {error}",
+            remedy=f"check that every node started, and name the network interface between them in {GLOO_INTERFACE} "
+            f"and NCCL_SOCKET_IFNAME{tried}",
         ) from error
     finally:
         limit.cancel()
 
 
 def _give_up(timeout_s: float) -> None:
-    message = f"titan: error: the ranks could not connect within {timeout_s:g} s: {SilentStore()}; check that node"
+    cause = f"the ranks could not connect within {timeout_s:g} s: {StoreNotResponding()}"
+    failure = Failure("node_lost", cause, "check the first node and the network", hosts=[os.environ["MASTER_ADDR"]])
     try:
-        print(message, file=sys.stderr, flush=True)
+        report_to_parent(failure)
+        print(f"titan: error: {failure}", file=sys.stderr, flush=True)
     finally:
         os._exit(1)  # the main thread is in a call that never returns
 
@@ -153,13 +174,11 @@ def _connect(place: torch.device, timeout: timedelta, store: dist.Store, facts: 
     rank, size = 0, 1
     if torchrun.place().size > 1:
         allow_sockets_for(torchrun.place().size)
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun keeps its store when it restarts the workers.
-        store = dist.PrefixStore(f"titan-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store, rank, size = open_job_store(timeout)
         route = route_to(os.environ["MASTER_ADDR"])
         if route.leaves_host:
             store.set(_REMOTE_ADDRESS, route.source)
-        shake_hands(dist.PrefixStore("handshake", store), rank, size, {**software(), "job.device": place.type, **facts})
+        shake_hands(store, rank, size, {**software(), "job.device": place.type, **facts})
         # On the endpoint's own host the route to it says nothing, so the route to another node decides. The handshake
         # was a barrier: if there is such a node, its address is in the store by now.
         if not route.leaves_host and store.check([_REMOTE_ADDRESS]):

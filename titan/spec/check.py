@@ -1,4 +1,4 @@
-"""The checks that span several settings. They need no torch, data or network."""
+"""Config checks that involve several keys. They need no torch, data or network."""
 
 from titan.spec.config import JobConfig, Parallelism
 from titan.spec.errors import ConfigError
@@ -11,7 +11,10 @@ from titan.spec.shapes import DecoderShape, Shape, has_experts
 
 
 def check_job(config: JobConfig, world_size: int, shape: Shape | None = None, gpu: bool = False) -> Layout:
-    """The job's layout, or a `ConfigError` for the first thing that cannot work; `gpu` says that it runs on one."""
+    """Returns the job's layout, or raises `ConfigError` for the first setting that cannot work.
+
+    `gpu` says that the job is known to run on a GPU, even if `job.device` is "auto".
+    """
     shape = shape or model_shape(config.model)
     check_conversation_keys(config)
     _check_experts(config, shape)
@@ -53,7 +56,7 @@ def check_conversation_keys(config: JobConfig) -> None:
 
 
 def needs_mask(config: JobConfig, shape: DecoderShape) -> bool:
-    """Whether attention on a GPU needs more of a mask than the causal one."""
+    """Whether attention needs more than the causal mask: document masking or a sliding window."""
     return config.masks_documents or shape.window_within(config.training.seq_len) > 0
 
 
@@ -65,15 +68,17 @@ def check_cpu_kernels(config: JobConfig) -> None:
 def check_gpu_kernels(config: JobConfig, shape: DecoderShape) -> None:
     backend, masked = config.training.attention_backend, needs_mask(config, shape)
     if masked and backend not in ("auto", "flex", "varlen"):
-        key = "model.document_masking" if config.model.document_masking else "model.sliding_window"
-        key = 'training.dataset_format="chat"' if config.is_chat else key
+        if config.is_chat:
+            key = 'training.dataset_format="chat"'
+        else:
+            key = "model.document_masking" if config.model.document_masking else "model.sliding_window"
         raise ConfigError(
             f"on a GPU {key} runs on FlexAttention or variable-length attention, not on "
             f'training.attention_backend="{backend}"; use "auto", "flex" or "varlen"'
         )
     _check_masked_kernel_has_a_mask(config, shape)
-    for key in ("dim", "ffn_dim") if shape.n_experts else ():
-        if (size := getattr(shape, key)) % 8:  # rows are multiples of 16 bytes
+    for key, size in (("dim", shape.dim), ("ffn_dim", shape.ffn_dim)):
+        if shape.n_experts and size % 8:  # a row's size must be a multiple of 16 bytes
             raise ConfigError(
                 f"model.{key}={size} does not fit the experts' grouped matmuls on a GPU; use a multiple of 8"
             )
@@ -88,8 +93,8 @@ def _check_masked_kernel_has_a_mask(config: JobConfig, shape: DecoderShape) -> N
         )
 
 
-def fsdp_levers(settings: Parallelism) -> list[str]:
-    """The settings in use that change how FSDP's collectives travel."""
+def fsdp_tuning_keys(settings: Parallelism) -> list[str]:
+    """Returns the keys in use that tune FSDP's communication."""
     used = {
         "fsdp_separate_reduce_scatter_group": settings.fsdp_separate_reduce_scatter_group,
         "fsdp_reduce_scatter_buffers": settings.fsdp_reduce_scatter_buffers > 1,
@@ -103,7 +108,7 @@ def _check_experts(config: JobConfig, shape: Shape) -> None:
         if config.activation_checkpoint.mode == "memory_budget":
             raise ConfigError(
                 'activation_checkpoint.mode="memory_budget" could send a token to other experts in the backward pass '
-                'than in the forward pass; with experts use "selective" or "full"'
+                'than in the forward pass; for a MoE model use "selective" or "full"'
             )
         return
     degree = config.parallelism.expert_parallel_degree
@@ -113,7 +118,7 @@ def _check_experts(config: JobConfig, shape: Shape) -> None:
     ):
         if asked:
             raise ConfigError(
-                f"{setting} is for titan's decoders with experts, not for this {shape.family} model; remove it, "
+                f"{setting} is for titan's MoE models, not for this {shape.family} model; remove it, "
                 'or use a model such as model.name="qwen3" with model.flavor="debugmodel_moe"'
             )
 
@@ -143,7 +148,7 @@ def _check_features(config: JobConfig, layout: Layout) -> None:
             raise ConfigError(f"{key} needs parallelism.tensor_parallel_degree above 1; raise it or turn this off")
         if not inductor:
             raise ConfigError(f"{key} {needs_inductor}; turn that on or this off")
-    for key in fsdp_levers(config.parallelism):
+    for key in fsdp_tuning_keys(config.parallelism):
         if layout.dp_shard * layout.cp == 1:
             raise ConfigError(f"{key} acts on sharded weights, and this job has one shard; unset it")
     if config.parallelism.enable_fsdp_symm_mem and config.parallelism.enable_async_tensor_parallel:
@@ -157,7 +162,7 @@ def _check_features(config: JobConfig, layout: Layout) -> None:
             f"profiling.profiler_warmup={profiling.profiler_warmup} and profiler_active={profiling.profiler_active} "
             f"steps do not fit into profile_freq={profiling.profile_freq}; raise that or lower them"
         )
-    if config.training.epochs is None:  # or the data has yet to say how many steps they are
+    if config.training.epochs is None:  # with epochs, the number of steps is known only after the data is read
         check_length(config)
     _check_simulation(config, layout)
 
@@ -197,7 +202,7 @@ def _check_simulation(config: JobConfig, layout: Layout) -> None:
     ):
         if mode == "fake_tensors" and asked:
             raise ConfigError(
-                f'comm.mode="fake_tensors" cannot stand in for {key}; change that, or use "fake_backend" on one GPU'
+                f'comm.mode="fake_tensors" cannot simulate {key}; change that, or use "fake_backend" on one GPU'
             )
 
 
@@ -207,8 +212,8 @@ def _check_pipeline(config: JobConfig, layout: Layout, shape: DecoderShape) -> N
     runs_whole = config.compile.covers("model") or config.activation_checkpoint.mode != "none"
     if runs_whole and splits_backward(config.parallelism, layout):
         raise ConfigError(
-            "the InterleavedZeroBubble schedule runs each backward pass in two halves, which a compiled or "
-            'recomputed block would both run whole; set activation_checkpoint.mode="none" and '
+            "the InterleavedZeroBubble schedule splits each backward pass in two, and a compiled or checkpointed "
+            'block would run its whole backward pass in both halves; set activation_checkpoint.mode="none" and '
             'compile.components=["loss"], or use Interleaved1F1B'
         )
 
@@ -217,7 +222,7 @@ def _check_float8(config: JobConfig, layout: Layout) -> None:
     float8, prefix = config.quantize.linear.float8, "quantize.linear.float8"
     if float8.enable_fsdp_float8_all_gather and float8.recipe_name != "tensorwise":
         raise ConfigError(
-            f"{prefix}.enable_fsdp_float8_all_gather needs one scale a weight, which recipe_name="
+            f"{prefix}.enable_fsdp_float8_all_gather needs one scale per weight, which recipe_name="
             f'"{float8.recipe_name}" lacks; use "tensorwise" or turn it off'
         )
     if float8.precompute_float8_dynamic_scale_for_fsdp and not float8.enable_fsdp_float8_all_gather:
@@ -226,7 +231,7 @@ def _check_float8(config: JobConfig, layout: Layout) -> None:
         )
     if float8.precompute_float8_dynamic_scale_for_fsdp and config.training.enable_cpu_offload:
         raise ConfigError(
-            f"{prefix}.precompute_float8_dynamic_scale_for_fsdp needs the weights on the GPU; turn off it or "
+            f"{prefix}.precompute_float8_dynamic_scale_for_fsdp needs the weights on the GPU; turn it off, or turn off "
             "training.enable_cpu_offload"
         )
     rows = config.parallelism.pipeline_parallel_microbatch_size if layout.pp > 1 else layout.local_batch_size

@@ -1,119 +1,111 @@
-"""What the user asked for: frozen, typed and checked key by key. `docs/config.md` explains each key."""
+"""`JobConfig`: every config key, with its type, its default and its meaning.
 
-import json
-from typing import Annotated, Any, Literal, Self
+`scripts/update_config_reference.py` writes `docs/config.md` from the docstrings here. Checks that involve several
+keys are in `check.py`.
+"""
 
-import tomli_w
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from titan.spec.families import DEFAULT_NAME
+from titan.spec.key_types import (
+    MAX_EXPERTS,
+    MAX_LAYERS,
+    Beta,
+    Count,
+    CountOrAuto,
+    CountOrZero,
+    Dtype,
+    Fraction,
+    FreeTable,
+    ModelName,
+    Names,
+    NotNegative,
+    Number,
+    Positive,
+    Section,
+    TokenDtype,
+    as_list,
 )
-
-from titan.spec.families import DEFAULT_NAME, FAMILIES, FLAVORS, WORD_SHAPES
-
-
-def _not_a_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def as_list(value: Any) -> Any:
-    """On the command line a list is `a,b`, or written as in TOML."""
-    if isinstance(value, str):
-        return [name for part in value.strip().strip("[]").split(",") if (name := part.strip().strip("'\""))]
-    return value
-
-
-def _or_minus_one(value: int) -> int:
-    if str(value).strip() == "0":
-        raise ValueError("should be -1 or at least 1")
-    return value
-
-
-def _model_name(name: str) -> str:
-    module, colon, function = name.partition(":")
-    is_code = colon and all(word.isidentifier() for word in (*module.split("."), *function.split(".")))
-    if name not in FLAVORS and name in FAMILIES:
-        names = " or ".join(f'"{one}"' for one in FAMILIES[name].flavors)
-        raise ValueError(f"is a model type of transformers; use {names}, and choose the model with model.flavor")
-    if not is_code and name not in (known := [*FLAVORS, *WORD_SHAPES]):
-        raise ValueError(f'should be one of {known}, or name a function as in "my_package.my_module:build"')
-    return name
-
-
-def _storable(args: dict[str, Any]) -> dict[str, Any]:
-    """They travel through TOML files, command lines and JSON records."""
-    try:
-        json.dumps(args, allow_nan=False)
-        tomli_w.dumps(args)
-    except (TypeError, ValueError):
-        raise ValueError("should hold only text, finite numbers, booleans, and lists and tables of those") from None
-    return json.loads(json.dumps(args))
-
-
-MOST_LAYERS = 10_000
-MOST_EXPERTS = 1023  # of one grouped matmul on a GPU
-
-Number = BeforeValidator(_not_a_boolean)
-Count = Annotated[int, Number, Field(ge=1)]
-CountOrZero = Annotated[int, Number, Field(ge=0)]
-CountOrAuto = Annotated[int, Number, BeforeValidator(_or_minus_one), Field(ge=-1)]
-Positive = Annotated[float, Number, Field(gt=0)]
-NotNegative = Annotated[float, Number, Field(ge=0)]
-Fraction = Annotated[float, Number, Field(ge=0, le=1)]
-Beta = Annotated[float, Number, Field(ge=0, lt=1)]
-Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
-TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
-Dtype = Literal["bfloat16", "float32"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class Job(Section):
+    """Where the job runs and writes."""
+
     dump_folder: str = "./outputs"
+    """The folder for everything that the job writes: records, checkpoints, TensorBoard files and traces."""
     description: str = ""
+    """A free note, stored in the run record."""
     print_config: bool = False
+    """Prints the resolved config at the start."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` uses the GPUs if the machine has any. A GPU that torch cannot use is an error, and so is an `nvidia-smi`
+    that fails."""
     cpu_allocator: Literal["auto", "heap", "system"] = "auto"
+    """The tensor allocator of a CPU job. `heap` is titan's own, built once with a C++ compiler. `system` is malloc, or
+    a preloaded replacement. `auto` takes `heap`, and warns if it cannot be built."""
     numa_binding: bool = False
+    """Binds each rank to the cores of its GPU's NUMA node. Refused on CPU, and where the system reports no node."""
 
 
 class Model(Section):
-    name: Annotated[str, AfterValidator(_model_name)] = DEFAULT_NAME
+    """The model and its tokenizer.
+
+    A size that is unset comes from the flavor, or from `checkpoint.initial_load_path`.
+    """
+
+    name: ModelName = DEFAULT_NAME
+    """A model family, such as `llama3`, `qwen3` or `word_lstm`. `package.module:function` names your own model."""
     flavor: str = "debugmodel"
+    """The size within the family, such as `8B`. The word models have no flavors."""
     hf_assets_path: str | None = None
+    """A Hugging Face folder to take the tokenizer from, as in torchtitan. `model.tokenizer_path` has priority."""
     tokenizer_path: str | None = None
+    """A tokenizer file, a folder, a Hugging Face hub name, or `builtin`. If unset, titan uses the first that exists of:
+    `model.hf_assets_path`, the initial model's tokenizer, a prepared folder's, and `builtin`."""
     converters: Annotated[tuple[Literal["float8"], ...], BeforeValidator(as_list)] = ()
+    """`["float8"]` runs the blocks' matmuls in float8 (FP8). It needs the `float8` extra."""
     document_masking: bool = False
+    """A token attends only to tokens of its own document."""
     dim: Count | None = None
-    n_layers: Annotated[Count, Field(le=MOST_LAYERS)] | None = None
+    """The hidden size."""
+    n_layers: Annotated[Count, Field(le=MAX_LAYERS)] | None = None
+    """The number of layers, at most 10,000."""
     n_heads: Count | None = None
+    """The number of attention (query) heads."""
     n_kv_heads: Count | None = None
+    """The number of key and value heads, for grouped-query attention."""
     head_dim: Count | None = None
+    """The width of one head. It follows `dim` / `n_heads` if the flavor's does."""
     sliding_window: CountOrZero | None = None
+    """How many keys a query sees, including its own. 0 means all."""
     ffn_dim: Count | None = None
-    n_experts: Annotated[CountOrZero, Field(le=MOST_EXPERTS)] | None = None
+    """The width of the feed-forward network. In a MoE model, the width of one expert."""
+    n_experts: Annotated[CountOrZero, Field(le=MAX_EXPERTS)] | None = None
+    """The number of experts in each MoE layer, at most 1,023. 0 makes the model dense."""
     n_active_experts: Count | None = None
+    """The number of experts that each token is routed to (top-k)."""
     moe_aux_loss_weight: NotNegative | None = None
+    """The weight of the auxiliary (load-balancing) loss: 0.001 for Qwen3, 0.02 for Mixtral, and 0 if you add experts to
+    a dense flavor."""
     vocab_size: Count | None = None
+    """The vocabulary size. If unset, a debug model's vocabulary grows to fit the tokenizer, or the largest id in token
+    files."""
     tie_embeddings: bool | None = None
+    """The output projection shares the embedding's weight."""
     rope_theta: Positive | None = None
+    """The base of RoPE's frequencies."""
     norm_eps: Positive | None = None
+    """The epsilon of RMSNorm."""
     dropout: Beta | None = None
-    args: Annotated[dict[str, Any], AfterValidator(_storable)] = {}
+    """The dropout probability of a word model (0.2 if unset). The decoders have no dropout."""
+    args: FreeTable = {}  # noqa: RUF012 (pydantic copies it)
+    """A free table of arguments for your own model."""
 
     @property
     def is_custom(self) -> bool:
-        """Whether the name is that of a user's function."""
+        """Whether `name` names a user's function."""
         return ":" in self.name
 
     @model_validator(mode="after")
@@ -127,41 +119,90 @@ class Model(Section):
 
 
 class Training(Section):
+    """The data, the batch, the length of the run and the precision."""
+
     dataset: str = "builtin"
+    """`builtin` (a small text that comes with Python), `synthetic` (random tokens), `c4`, `c4_validation`, or a Hugging
+    Face hub dataset."""
     dataset_path: str | None = None
+    """A file, folder or glob of text, conversations or token ids, or a folder from `titan prepare`. It has priority
+    over `dataset`."""
     dataset_format: Literal["text", "chat"] = "text"
+    """`text` is for pre-training. `chat` is for supervised fine-tuning (SFT) on conversations, with the loss on the
+    answers only."""
     chat_template: str | None = None
+    """The chat template: `llama3`, `chatml`, `plain`, a Jinja file, or another tokenizer. If unset, it is the
+    tokenizer's own. `auto` is the same, but takes `plain` if the tokenizer has none."""
     add_bos: bool = True
+    """Puts the BOS token before each document that does not already start with it."""
     add_eos: bool = True
+    """Puts the EOS token after each document that does not already end with it."""
     mixture: Names = ()
+    """Several sources, each as `WEIGHT:SOURCE`. It has priority over `dataset`, and cannot be combined with
+    `dataset_path`."""
     text_column: str | None = None
+    """The column or field that holds the text, the token ids or the conversation. If unset, titan infers it."""
     prompt_column: str | None = None
+    """The field that holds the prompt, if it has an unusual name. Set it together with `answer_column`."""
     answer_column: str | None = None
+    """The field that holds the answer, if it has an unusual name."""
     text_unit: Literal["file", "paragraph", "line"] = "file"
+    """What one document is in a plain text file. Paragraphs are separated by blank lines."""
     token_dtype: TokenDtype | None = None
+    """The integer type of token files that do not state their own."""
     max_left_out: Fraction = 0.05
+    """The job is refused if more than this share of the data cannot be used: of a folder's bytes, of the tokens (as
+    unknown to the tokenizer), or of the conversations."""
     split_by_name: bool = True
+    """Reads only the files of a folder or glob whose names show the right split. If false, reads all files and ignores
+    a `split` column."""
     local_batch_size: Count = 8
+    """The sequences that a data-parallel rank processes at once (the micro-batch of gradient accumulation)."""
     shrink_local_batch: bool = False
+    """If the local batch does not divide a rank's share of the global batch, uses the next smaller size that does."""
     limit_local_batch_to_ranks: bool = False
+    """Limits the local batch to the number of ranks, because with fewer ranks each holds more of the model. An override
+    of `local_batch_size` lifts the limit."""
     global_batch_size: CountOrAuto = -1
+    """The sequences in one optimizer step. Gradients are accumulated to reach it. -1 means `default_accumulation` local
+    batches on each data-parallel rank, or on resume the checkpoint's value."""
     default_accumulation: Count = 1
+    """The gradient accumulation steps when `global_batch_size` is -1."""
     seq_len: Count = 2048
+    """The sequence length, in tokens."""
     steps: Count = 10000
+    """The number of optimizer steps."""
     epochs: Annotated[Positive, Field(le=1e9)] | None = None
+    """The length in passes over the data, such as 2 or 0.5, rounded up to a whole step. It has priority over `steps`,
+    unless `steps` is given as an override. Mixtures, streams and synthetic data have no epochs."""
     max_norm: NotNegative = 1.0
+    """Clips the gradient to this norm. 0 turns clipping off."""
     dtype: Dtype = "float32"
+    """The type in which weights, gradients and the optimizer's state are stored. `bfloat16` keeps no float32 copy,
+    which halves their memory and changes what is learnt."""
     mixed_precision_param: Literal["auto"] | Dtype = "auto"
+    """The compute type. `auto` is `bfloat16` on a GPU that supports it, and otherwise `training.dtype`."""
     mixed_precision_reduce: Dtype = "float32"
+    """The type in which FSDP2 sums gradients over ranks. With `bfloat16` it reduces after every local batch."""
     enable_cpu_offload: bool = False
+    """Keeps weights, gradients and the optimizer in host memory."""
     gc_freq: CountOrZero = 50
+    """All ranks run Python's garbage collector every this many steps, and at no other time. 0 leaves it to Python."""
     loss_chunks: CountOrZero = 8
+    """Computes the loss in this many chunks of tokens, so that only one chunk's logits exist at a time. 0 computes the
+    whole logits."""
     attention_backend: Literal["auto", "cudnn", "flash", "flash3", "efficient", "math", "flex", "varlen"] = "auto"
+    """The attention kernel. A CPU has `flash` (the `auto` choice) and `math`. For causal attention on a GPU, `auto`
+    times `cudnn`, `flash` and `efficient` and takes the fastest; `math` and `flash3` also work. Conversations, document
+    masking and sliding windows on a GPU need `flex` (needs a C compiler) or `varlen` (from torch 2.13), and `auto`
+    times both."""
     matmul_backend: Literal["auto", "blas", "onednn"] = "auto"
+    """`blas` is PyTorch's own. `onednn` is for float32 on a CPU. `auto` takes it on AMD processors with AVX-512, which
+    MKL leaves unused."""
 
     @property
     def data_names(self) -> set[str]:
-        """The names and paths of the training data."""
+        """The names and paths of all training sources."""
         return {entry.partition(":")[2].strip() for entry in self.mixture} or {self.dataset_path or self.dataset}
 
     def compute_dtype(self, fast_bfloat16: bool) -> Dtype:
@@ -171,52 +212,111 @@ class Training(Section):
 
 
 class Optimizer(Section):
+    """The optimizer."""
+
     name: Literal["AdamW", "Adam", "Muon"] = "AdamW"
+    """`Muon` trains the blocks' matrices, with AdamW for the other parameters at the same learning rate. On a GPU it
+    orthogonalizes in the compute type."""
     lr: NotNegative = 8e-4
+    """The peak learning rate."""
     beta1: Beta = 0.9
+    """Adam's first beta."""
     beta2: Beta = 0.95
+    """Adam's second beta."""
     eps: Positive = 1e-8
+    """Adam's epsilon."""
     weight_decay: NotNegative = 0.1
+    """Weight decay. It applies to every parameter."""
     implementation: Literal["fused", "foreach", "for-loop"] = "fused"
+    """Which of PyTorch's implementations of the Adam step runs."""
     state_dtype: Dtype = "float32"
+    """The type of the optimizer's moments. If unset, it follows `training.dtype`. `bfloat16` halves their memory;
+    updates are still computed in float32."""
 
 
 class LrScheduler(Section):
+    """The learning-rate schedule: warm-up, an optional plateau, and decay."""
+
     warmup_steps: CountOrZero = 200
+    """The steps of linear warm-up. Step s of W runs at s / W of the peak rate. A shorter run is all warm-up."""
     total_steps: Count | None = None
+    """The schedule's length, for a run that stops before the end of it. If unset, it is `training.steps`."""
     decay_ratio: Fraction | None = None
+    """The share of the schedule that decays; a plateau comes before it. If unset, everything after the
+    warm-up decays."""
     decay_type: Literal["linear", "sqrt", "cosine"] = "linear"
+    """The shape of the decay."""
     min_lr_factor: Fraction = 0.0
+    """The share of the peak rate that the decay ends at."""
 
 
 class Parallelism(Section):
+    """How the model and the batch are split over the ranks.
+
+    The degrees, except that of expert parallelism, multiply to the number of ranks.
+    """
+
     data_parallel_replicate_degree: Count = 1
+    """The number of model replicas: DDP alone, or HSDP together with sharding."""
     data_parallel_shard_degree: CountOrAuto = -1
+    """The ranks over which FSDP2 shards each replica. -1 takes all the ranks that are left."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """`never` keeps gathered weights until the step ends: one all-gather a step, for 2 more bytes per parameter.
+    `always` frees each layer after use. `default` frees all but the last layer, and is `never` under a pipeline or with
+    one shard."""
     fsdp_keep_gradients: bool = True
+    """While weights are kept gathered, also accumulates unsharded gradients and reduces them once a step, for 4 more
+    bytes per parameter. Otherwise, and with bfloat16 reductions, each local batch is reduced."""
     fsdp_separate_reduce_scatter_group: bool = False
+    """Gives reduce-scatters their own communicator, so they can overlap with the backward pass's all-gathers. It has
+    PyTorch's default timeout. From torch 2.13."""
     fsdp_reduce_scatter_buffers: Count = 1
+    """How many reduce-scatters may be in flight. Each extra one holds a layer's unsharded gradient."""
     enable_fsdp_symm_mem: bool = False
+    """Puts FSDP2's buffers in symmetric memory, for NCCL's zero-copy kernels. It cannot be combined with async TP."""
     tensor_parallel_degree: Count = 1
+    """Tensor parallelism (TP), with sequence parallelism and loss parallelism. It must divide the KV heads. Multiplied
+    by the context degree, it must divide the sequence length."""
     disable_loss_parallel: bool = False
+    """Under TP, each rank keeps the whole embedding and output projection, and takes a slice of the tokens."""
     enable_async_tensor_parallel: bool = False
+    """Async TP: overlaps TP's collectives with its matmuls. It needs inductor, and GPUs of one node joined by NVLink.
+    The run stops if nothing was fused."""
     pipeline_parallel_degree: Count = 1
+    """Pipeline parallelism (PP). Stages are balanced by FLOPs, including the output projection."""
     pipeline_parallel_schedule: str = "1F1B"
+    """`GPipe` or `1F1B`; or, with two stages on each rank, `Interleaved1F1B` or `InterleavedZeroBubble`."""
     pipeline_parallel_microbatch_size: Count = 1
+    """The sequences in one pipeline micro-batch. The local batch is split into these."""
     context_parallel_degree: Count = 1
+    """Context parallelism (CP), in the style of Ulysses: splits each sequence. Multiplied by the tensor degree, it must
+    divide the attention heads."""
     expert_parallel_degree: Count = 1
+    """Expert parallelism (EP): splits a MoE model's experts over ranks that it shares with FSDP2, CP and TP. It must
+    divide the experts and those ranks."""
 
 
 class ActivationCheckpoint(Section):
+    """Activation checkpointing: saves memory by recomputing activations in the backward pass."""
+
     mode: Literal["none", "selective", "full", "memory_budget"] = "selective"
+    """`full` recomputes every layer. `selective` follows `selective_ac_option`. `memory_budget` lets the compiler
+    choose, and needs inductor."""
     selective_ac_option: str = "2"
+    """A number n recomputes every n-th layer. `op` saves attention, communication and every second matmul in all
+    layers. `pointwise` saves every matmul too, and recomputes only norms, RoPE, the activation and TP's all-gathers."""
     skip_last_layers: CountOrZero = 0
+    """The model's last N layers recompute nothing, to use spare memory. It cannot be combined with `memory_budget`."""
     memory_budget: Fraction = 0.5
+    """The share of the activations that the compiler may save."""
     early_stop: bool = True
+    """Recomputes only as far as the backward pass needs. In compiled blocks the compiler decides."""
 
     @property
     def pattern(self) -> tuple[str, int]:
-        """What a recomputed block does ("none", "full", "op", "pointwise", "memory_budget"), in every n-th layer."""
+        """The kind of checkpointing ("none", "full", "op", "pointwise" or "memory_budget"), and n for
+        every n-th layer.
+        """
         if self.mode != "selective":
             return self.mode, 1
         option = self.selective_ac_option
@@ -225,10 +325,10 @@ class ActivationCheckpoint(Section):
     def describe(self) -> str:
         kind, every = self.pattern
         text = kind if every == 1 else f"1 layer in {every}"
-        return f"{text}, but for the last {self.skip_last_layers}" if self.skip_last_layers and kind != "none" else text
+        return f"{text}, except the last {self.skip_last_layers}" if self.skip_last_layers and kind != "none" else text
 
     def kind_of(self, layer: int, layers: int) -> str:
-        """The same for one of a model's `layers`, counted from 0."""
+        """Returns the kind of checkpointing for one layer, counted from 0, of a model with `layers` layers."""
         kind, every = self.pattern
         return kind if (layer + 1) % every == 0 and layer < layers - self.skip_last_layers else "none"
 
@@ -241,20 +341,33 @@ class ActivationCheckpoint(Section):
 
 
 class Compile(Section):
+    """torch.compile."""
+
     enable: bool = False
+    """Compiles each block as one graph. A graph break in a built-in model is an error."""
     components: Annotated[tuple[Literal["model", "loss"], ...], BeforeValidator(as_list)] = ("model", "loss")
+    """What is compiled."""
     backend: str = "inductor"
+    """The backend of torch.compile."""
 
     def covers(self, component: str) -> bool:
         return self.enable and component in self.components
 
 
 class Float8(Section):
+    """Float8 (FP8) training with torchao. It is on when `model.converters` has `float8`."""
+
     recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = "tensorwise"
+    """How tensors are scaled. Under TP each rank scales its own slice."""
     filter_fqns: Names = ()
+    """Layers whose name contains one of these stay out of float8. An entry that matches nothing is an error.
+    `auto_filter_small_kn` stands for the layers that are too small to gain."""
     emulate: bool = False
+    """Gives float8's rounding without its speed. Needed on CPU, and on GPUs before compute capability 8.9."""
     enable_fsdp_float8_all_gather: bool = False
+    """All-gathers the weights in float8. Only for the `tensorwise` recipe."""
     precompute_float8_dynamic_scale_for_fsdp: bool = False
+    """Computes the scales of all weights with one all-reduce. It needs float8 all-gathers."""
 
 
 class QuantizeLinear(Section):
@@ -266,31 +379,62 @@ class Quantize(Section):
 
 
 class Checkpointing(Section):
-    enable: bool | None = None  # unset: see `JobConfig.keeps_last_weights`
+    """Saving, resuming, and the weights that a new run starts from."""
+
+    enable: bool | None = None
+    """True saves checkpoints and resumes from them. False saves nothing. If unset, a job on your own data or from
+    initial weights saves only its last weights."""
     folder: str = "checkpoint"
+    """A folder within `job.dump_folder`, or an absolute path. Every node must see the same folder."""
     interval: Count = 500
+    """The steps between checkpoints. The last step is always saved."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
+    """`async` copies the state to host memory and writes it while training goes on. `async_with_pinned_mem` (GPU only)
+    copies faster, into pinned buffers that stay allocated."""
     keep_latest_k: CountOrZero = 10
+    """How many resumable checkpoints are kept; 0 keeps all. An old one is deleted only after the new one is complete.
+    The last one before a loss spike is never deleted."""
     load_step: Annotated[int, Number, Field(ge=-1)] = -1
+    """Resumes from this step; -1 is the newest complete checkpoint. Once the job has saved a later step, running it
+    again continues from there, unless its rate, schedule, clipping, precision or batch has changed."""
     initial_load_path: str | None = None
+    """The weights that a new run starts from: a Hugging Face folder or hub name, a checkpoint, or a dump folder. It
+    also works without `enable`."""
     initial_load_weights: bool = True
+    """If false, takes only the shape and the tokenizer from `initial_load_path`, and starts from random weights. A
+    `config.json` is then enough."""
     last_save_model_only: bool = False
+    """The last checkpoint holds only the weights. No run can resume from it, and it does not count towards
+    `keep_latest_k`."""
     export_dtype: Literal["float16", "bfloat16", "float32"] = "float32"
+    """The type of a weights-only checkpoint, and the default type of `titan export`."""
 
 
 class Validation(Section):
+    """Validation during training. It never changes the training losses."""
+
     enable: bool = False
+    """Turns validation on. A job on your own data must then name validation data, or set `holdout`."""
     dataset: str = "builtin"
+    """Like `training.dataset`."""
     dataset_path: str | None = None
+    """Like `training.dataset_path`, in the same `training.dataset_format`."""
     text_column: str | None = None
+    """Like `training.text_column`, which is the default."""
     token_dtype: TokenDtype | None = None
+    """Like `training.token_dtype`, which is the default."""
     holdout: Beta = 0.0
+    """The share of the training documents that is never trained on. Validation reads it unless other data is named."""
     at_start: bool = False
+    """Also validates before step 1."""
     freq: Count = 10
+    """The steps between validations. The last step has one too."""
     steps: CountOrAuto = -1
+    """The local batches that each rank validates on, from the start of the data. -1 reads all of it."""
 
     @property
     def names_data(self) -> bool:
+        """Whether the user has named validation data."""
         return bool(self.dataset_path) or self.dataset != "builtin"
 
     @property
@@ -299,42 +443,85 @@ class Validation(Section):
 
 
 class Metrics(Section):
+    """What is measured and logged."""
+
     log_freq: Count = 10
+    """The steps in a log window. The first and the last step also end a window."""
     enable_tensorboard: bool = False
+    """Writes TensorBoard event files."""
     save_tb_folder: str = "tb"
+    """The folder for them, within `job.dump_folder`."""
     disable_color_printing: bool = False
+    """Prints the log without colours."""
     enable_wandb: bool = False
+    """Logs to Weights & Biases. It needs the `wandb` extra, and reads wandb's own `WANDB_*` variables. If the service
+    fails, the run goes on without it."""
     enable_latency: bool = False
+    """Times each training and validation batch. This synchronizes with the device after every batch."""
+    enable_straggler_detection: bool = True
+    """Names a rank that slows the others down. To time each rank's waits, a run on several ranks patches PyTorch's wait
+    functions; false leaves them unpatched."""
     peak_tflops: Positive | None = None
+    """The peak TFLOP/s that MFU is computed against. If unset, it comes from the GPU's datasheet, or is measured."""
     warmup_steps: CountOrZero | None = None
+    """A launch's first steps, which are left out of its speed. If unset, 2, or 1 in a launch of only one or
+    two steps."""
 
 
 class Profiling(Section):
+    """Profiler traces and CUDA memory snapshots. Profiled steps are left out of the speed."""
+
     enable_profiling: bool = False
+    """Writes a trace from each rank, and puts a breakdown of rank 0's last profiled step into the record."""
     save_traces_folder: str = "profile_traces"
+    """The folder for traces, within `job.dump_folder`."""
     profile_freq: Count = 10
+    """The steps between traces or snapshots."""
     profiler_active: Count = 1
+    """The steps in one trace. It ends at a multiple of `profile_freq`."""
     profiler_warmup: CountOrZero = 0
+    """The steps before a trace in which the profiler is on but does not record."""
     enable_memory_snapshot: bool = False
+    """Writes CUDA memory snapshots, also when memory runs out. The recording slows every step a little."""
     save_memory_snapshot_folder: str = "memory_snapshot"
+    """The folder for snapshots, within `job.dump_folder`."""
 
 
 class Comm(Section):
+    """Timeouts between ranks, and dry runs. A job on a single rank has no timeout."""
+
     init_timeout_seconds: Count = 1800
+    """The longest time without progress in start-up, the first step with its compilation, a checkpoint, a validation
+    batch, or a wait for streamed data. Tokenizing, hashing, downloading and reading weights on any rank count as
+    progress."""
     train_timeout_seconds: Count = 300
+    """The time limit for one local batch of any other step."""
     trace_buf_size: CountOrZero = 20000
+    """How many collectives the flight recorder keeps, to explain a hang."""
     mode: Literal["default", "fake_backend", "fake_tensors"] = "default"
+    """`fake_backend` and `fake_tensors` are dry runs: one process plays one rank of `--nproc` x `--nnodes`. The first
+    needs one GPU, and the second none."""
     simulated_rank: CountOrZero = 0
+    """The rank that a dry run plays."""
 
 
 class Debug(Section):
+    """Seeds, determinism and checks."""
+
     seed: Annotated[int, Number, Field(ge=0, lt=2**63)] = 0
+    """The seed of the initial weights, the data order and dropout."""
     deterministic: bool = False
+    """Uses only kernels that repeat bit for bit. A GPU run needs it to repeat exactly; a CPU run does not."""
     corruption_check_freq: CountOrZero = 0
+    """Checks for silent data corruption every this many steps and before every checkpoint. A mismatch fails the run. 0
+    turns it off."""
     moe_force_load_balance: bool = False
+    """Routes tokens to the experts round-robin, as published MoE benchmarks do."""
 
 
 class JobConfig(Section):
+    """A whole job file. Each attribute is one of its tables."""
+
     job: Job = Job()
     model: Model = Model()
     training: Training = Training()
@@ -361,7 +548,9 @@ class JobConfig(Section):
 
     @property
     def keeps_last_weights(self) -> bool:
-        """Whether a job that says nothing about checkpoints makes weights that someone may want."""
+        """Whether the job saves its last weights although `checkpoint.enable` is unset, because someone
+        may want them.
+        """
         settings = self.checkpoint
         starts_from_weights = bool(settings.initial_load_path) and settings.initial_load_weights
         is_real = self.comm.mode == "default"
@@ -373,7 +562,9 @@ class JobConfig(Section):
 
     @property
     def packs_conversations(self) -> bool:
-        """A user's model is not told where a conversation ends, so it gets one a row."""
+        """Whether conversations share rows. A user's model is not given document ids, so it gets one conversation a
+        row.
+        """
         return self.is_chat and not self.model.is_custom
 
     @property
@@ -383,7 +574,7 @@ class JobConfig(Section):
     @field_validator("optimizer")
     @classmethod
     def _state_follows_weights(cls, optimizer: Optimizer, known: ValidationInfo) -> Optimizer:
-        """The key stays unset, so that it follows a later override of `training.dtype` too."""
+        """Defaults `state_dtype` to `training.dtype`. It stays unset, so it also follows a later override of that."""
         given = optimizer.model_fields_set
         if "state_dtype" in given or "training" not in known.data:
             return optimizer

@@ -1,5 +1,6 @@
-"""The shape table: every model that titan knows by name. A family of decoders is a row here, and one each in
-`workloads/hf/dialects.py` and `names.py`.
+"""Every model that titan knows by name.
+
+To add a family of decoders, add a row here, and one each in `workloads/hf/dialects.py` and `names.py`.
 """
 
 from dataclasses import replace

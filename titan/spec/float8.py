@@ -12,7 +12,7 @@ def name_filters(settings: Float8) -> list[str]:
 
 
 def is_filtered(name: str, outputs: int, inputs: int, settings: Float8) -> bool:
-    """The sizes are those of one rank's matmul."""
+    """Whether `filter_fqns` keeps this layer out of float8. The sizes are those of one rank's matmul."""
     if any(pattern in name for pattern in name_filters(settings)):
         return True
     if SMALL_LAYERS not in settings.filter_fqns:
@@ -30,6 +30,6 @@ def in_float8(name: str, outputs: int, inputs: int, config: JobConfig) -> bool:
 
 
 def transposes_once(config: JobConfig, layout: Layout, keeps_weights: bool) -> bool:
-    """Whether float8 weights, which stay for the step, have several backward passes to share their transposes."""
+    """Whether float8 weights stay gathered over several backward passes, which can then share one transpose."""
     gathers = "float8" in config.model.converters and config.quantize.linear.float8.enable_fsdp_float8_all_gather
     return gathers and keeps_weights and layout.accumulation * layout.pp > 1

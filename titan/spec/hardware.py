@@ -1,4 +1,4 @@
-"""Known GPUs. `docs/method.md` gives the sources of the dense peaks, and `docs/planning.md` those of the rest."""
+"""The specifications of known GPUs. `docs/method.md` gives the sources."""
 
 import re
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ class Device:
     bf16_tflops: float
     fp8_tflops: float | None
     memory_tb_per_s: float
-    memory_gib: float  # as the driver reports it. A datasheet's "GB" is neither that nor a decimal gigabyte.
+    memory_gib: float  # as the driver reports it; a datasheet's "GB" is neither this nor a decimal gigabyte
     link_gb_per_s: float  # to the other GPUs of its node, in one direction
-    network_gbit_per_s: float  # a GPU's share of a common node's network; an assumption, not a property of the card
-    matmul_share: float  # of the bfloat16 peak, that the best large matmul reaches on this family
-    variant_of: str = ""  # a row whose name also stands for this card in a file of marks
+    network_gbit_per_s: float  # each GPU's share of a typical node's network; an assumption, not a property of the GPU
+    matmul_share: float  # the share of the bfloat16 peak that the best large matmul reaches on this family
+    variant_of: str = ""  # a row whose name also stands for this GPU in a file of thresholds
 
 
 # Without sparsity, with float32 accumulation, and for one device as PyTorch counts them (an MI250X die).
@@ -53,7 +53,7 @@ DEVICES = (
 
 
 def find_device(reported_name: str) -> Device | None:
-    """The table's entry for a name as the driver reports it. A MIG slice is not the whole card, so it has none."""
+    """Looks up a name as the driver reports it. A MIG slice is not the whole GPU, so it has no entry."""
     words = re.sub(r"[^A-Z0-9]+", " ", reported_name.upper()).strip()
     if "MIG" in words.split():
         return None

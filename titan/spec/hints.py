@@ -1,11 +1,17 @@
-"""What to say about unknown keys. A hint that names a key of another meaning is worse than none."""
+"""Messages for unknown config keys.
+
+A "did you mean" is given only when it is sure, as a wrong hint is worse than none.
+"""
 
 import re
 from collections.abc import Collection, Iterable
 
 _LISTED = 40
-# What Hugging Face's files and trainers call the settings.
+# The names that Hugging Face's configs and trainers use for titan's keys.
 _ELSEWHERE = {
+    "training.lr": "optimizer.lr",
+    "training.learning_rate": "optimizer.lr",
+    "optimizer.learning_rate": "optimizer.lr",
     "model.hidden_size": "model.dim",
     "model.num_hidden_layers": "model.n_layers",
     "model.num_attention_heads": "model.n_heads",
@@ -25,7 +31,7 @@ _ELSEWHERE = {
 def unknown_keys(
     given: Iterable[str], known: Collection[str], where: str, remedy: str, older: Collection[str] = ()
 ) -> list[str]:
-    """One problem that names them all, or none. `older` keys are accepted too."""
+    """Returns one message that names all unknown keys, or an empty list. `older` keys are accepted too."""
     unknown = [key for key in given if key not in known and key not in older]
     if not unknown:
         return []
@@ -38,14 +44,14 @@ def unknown_keys(
 
 
 def _meant(key: str, known: Collection[str], older: Collection[str]) -> str | None:
-    """The known key that it is a slip of the finger away from, or that it names in the wrong section or in none."""
+    """Returns the known key that `key` is a typo of, or that has the same name in another section."""
     if _ELSEWHERE.get(key) in known:
         return _ELSEWHERE[key]
     section, _, leaf = key.rpartition(".")
-    found = [other for other in known if is_slip(key, other)] or [other for other in older if is_slip(key, other)]
-    if len(found) == 2 and is_slip(*found):  # twins, such as add_bos and add_eos
+    found = [other for other in known if is_typo(key, other)] or [other for other in older if is_typo(key, other)]
+    if len(found) == 2 and is_typo(*found):  # two similar keys, such as add_bos and add_eos
         return " or ".join(found)
-    # A one-word name such as `eps` or `steps` means something else in each section, and so does any in these.
+    # A one-word name such as `eps` means something different in each section, as does any name in these two.
     movable = "_" in leaf and section not in ("validation", "quantize") and _has_section(known, section)
     if not found and (movable or not section):
         found = [other for other in known if other.endswith(f".{leaf}")]
@@ -58,8 +64,8 @@ def _has_section(known: Collection[str], section: str) -> bool:
     return any(other.startswith(f"{section}.") for other in known)
 
 
-def is_slip(key: str, other: str) -> bool:
-    """One letter is missing, extra, wrong or out of place. A digit never is: beta3 is not beta2."""
+def is_typo(key: str, other: str) -> bool:
+    """Whether one letter is missing, extra, wrong or swapped. Digits do not count: beta3 is no typo of beta2."""
     a, b = (re.sub(r"[-_ ]", "", text.lower()) for text in (key, other))
     return abs(len(a) - len(b)) <= 1 and not _shortened(a).isdisjoint(_shortened(b))
 

@@ -1,4 +1,7 @@
-"""Keys that act only while another setting is on. A job file may hold them in reserve; an override is meant to act."""
+"""Finds overrides that have no effect, because they need another setting that is off.
+
+A job file may hold such keys for later use. But an override on the command line is meant to act, so it gets a message.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -13,51 +16,55 @@ from titan.spec.shapes import CustomShape, Shape
 
 log = logging.getLogger(__name__)
 
-# An override to a key's default gets no warning, except this key's: presets turn it off, so `true` is a request.
+# An override that only repeats a key's default gets no warning. This key does, because presets turn it off.
 _KEEP_GRADIENTS = "parallelism.fsdp_keep_gradients"
 _SAVING = ("folder", "interval", "async_mode", "keep_latest_k", "load_step", "last_save_model_only", "export_dtype")
 CHECKPOINT_KEYS = tuple(f"checkpoint.{name}" for name in _SAVING)
 
 
 def keys_needing_checkpoints(config: JobConfig) -> list[str]:
-    """The keys that do nothing in this job without `checkpoint.enable`. An export of last weights uses the type."""
+    """Returns the keys that need `checkpoint.enable` in this job. The last weights are saved in `export_dtype` without
+    it.
+    """
     return [key for key in CHECKPOINT_KEYS if not (key == "checkpoint.export_dtype" and config.keeps_last_weights)]
 
 
 def refuse_idle_overrides(config: JobConfig, words: Sequence[str]) -> None:
-    """Refuses an override of a checkpoint key while checkpoints are off, as its user expects them to be saved."""
+    """Refuses an override of a checkpoint key while checkpoints are off, because its user expects them to be saved."""
     values, given = flatten(config.model_dump()), legacy.translate(parse_overrides(words)).settings
     needing = keys_needing_checkpoints(config)
     idle = [key for key in needing if key in given and (key, values[key]) != ("checkpoint.load_step", -1)]
     if idle and not config.checkpoint.enable and "checkpoint.enable" not in given:
         raise ConfigError(
-            f"{' and '.join(idle)} need{'s' * (len(idle) == 1)} checkpoint.enable=true; add --checkpoint.enable, or "
-            "leave that out"
+            f"{' and '.join(idle)} {'needs' if len(idle) == 1 else 'need'} checkpoint.enable=true; add "
+            "--checkpoint.enable, or remove that override"
         )
 
 
 def warn_of_idle_overrides(
     config: JobConfig, words: Sequence[str], layout: Layout | None = None, shape: Shape | None = None
 ) -> None:
-    """Without a `layout`, a key counts as acting if it acts on some number of ranks."""
+    """Warns about overrides with no effect. Without a `layout`, a key passes if it acts on some number of ranks."""
     values, given = flatten(config.model_dump()), legacy.translate(parse_overrides(words)).settings
     changed = [key for key in given if values.get(key) != DEFAULTS.get(key) or key == _KEEP_GRADIENTS]
     if "training.steps" in changed and config.training.epochs:
-        log.warning("training.epochs sets the length, so nothing follows from training.steps")
-    recomputation = config.activation_checkpoint
-    asks_to_recompute = recomputation.mode != "none" and any(key.startswith("activation_checkpoint.") for key in given)
+        log.warning("training.steps has no effect, because training.epochs sets the length")
+    ac = config.activation_checkpoint
+    asks_for_ac = ac.mode != "none" and any(key.startswith("activation_checkpoint.") for key in given)
     layers = 0 if shape is None or isinstance(shape, CustomShape) else shape.n_layers  # 0 if not known yet
-    if asks_to_recompute and 0 < layers <= recomputation.skip_last_layers:
+    if asks_for_ac and 0 < layers <= ac.skip_last_layers:
         log.warning(
-            f"activation_checkpoint.skip_last_layers={recomputation.skip_last_layers} covers all {layers} "
-            "layers, so none is recomputed"
+            f"activation_checkpoint.skip_last_layers={ac.skip_last_layers} covers all {layers} layers, so activation "
+            "checkpointing is off"
         )
-    for prefixes, need, met in _needs(config, layout):
-        if not met and (idle := [key for key in changed if key.startswith(prefixes)]):
-            log.warning(f"without {need}, nothing follows from {' or '.join(idle)}")
+    for prefixes, need, is_met in _needs(config, layout):
+        idle = [key for key in changed if key.startswith(prefixes)]
+        if idle and not is_met:
+            log.warning(f"{' and '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect without {need}")
 
 
 def _needs(config: JobConfig, layout: Layout | None) -> list[tuple[tuple[str, ...], str, bool]]:
+    """Returns rows of: the prefixes of some keys, the setting that they need, and whether that setting is on."""
     mode, profiling, degrees = config.activation_checkpoint.mode, config.profiling, config.parallelism
     saving = tuple(key for key in CHECKPOINT_KEYS if key != "checkpoint.load_step")
     validating = tuple(key for key in DEFAULTS if key.startswith("validation.") and key != "validation.holdout")
@@ -83,7 +90,7 @@ def _needs(config: JobConfig, layout: Layout | None) -> list[tuple[tuple[str, ..
         (("activation_checkpoint.memory_",), "activation_checkpoint.mode=memory_budget", mode == "memory_budget"),
         (
             ("activation_checkpoint.early_stop",),
-            "recomputed blocks that are not compiled",
+            "activation checkpointing of blocks that are not compiled",
             mode != "none" and not config.compile.covers("model"),
         ),
         (
@@ -95,7 +102,7 @@ def _needs(config: JobConfig, layout: Layout | None) -> list[tuple[tuple[str, ..
         (("parallelism.disable_loss_",), "parallelism.tensor_parallel_degree", degrees.tensor_parallel_degree > 1),
         (
             ("debug.corruption_check_freq",),
-            "as many training.steps or checkpoint.enable",
+            "at least as many training.steps, or checkpoint.enable",
             config.debug.corruption_check_freq <= config.training.steps or config.saves,
         ),
         (("training.default_accumulation",), "training.global_batch_size=-1", config.training.global_batch_size < 0),

@@ -1,4 +1,4 @@
-"""How a job is split over ranks: the degrees resolved against the world size, and the batch arithmetic."""
+"""`Layout`: a job's parallel degrees and batch sizes, resolved against the world size."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Layout:
     local_batch_size: int
     global_batch_size: int
     seq_len: int
-    ep: int = 1  # borrowed from the FSDP, context and tensor ranks
+    ep: int = 1  # its ranks are the same ones as those of FSDP, CP and TP
 
     @property
     def dp(self) -> int:
@@ -30,11 +30,12 @@ class Layout:
 
     @property
     def expert_shards(self) -> int:
-        """The ranks over which FSDP shards an expert: those of a replica's stage that expert parallelism leaves."""
+        """The number of ranks over which FSDP shards each expert."""
         return self.dp_shard * self.cp * self.tp // self.ep
 
     @property
     def accumulation(self) -> int:
+        """The gradient accumulation steps: how many local batches a rank runs in one optimizer step."""
         return self.global_batch_size // (self.dp * self.local_batch_size)
 
     @property
@@ -53,6 +54,7 @@ def _fixed_degrees(parallelism: Parallelism) -> dict[str, int]:
 
 
 def least_world_size(parallelism: Parallelism) -> int:
+    """Returns the fewest ranks that these degrees can run on."""
     fixed, ep = math.prod(_fixed_degrees(parallelism).values()), parallelism.expert_parallel_degree
     if parallelism.data_parallel_shard_degree != -1:
         return fixed
@@ -73,7 +75,7 @@ def resolve_layout(config: JobConfig, world_size: int) -> Layout:
     shard = world_size // needed if shard == -1 else shard
     dp = parallelism.data_parallel_replicate_degree * shard
     local_batch, asked_batch = training.local_batch_size, training.global_batch_size
-    if training.limit_local_batch_to_ranks:  # fewer ranks each hold more of the weights and the optimizer's state
+    if training.limit_local_batch_to_ranks:  # with fewer ranks, each holds more weights and optimizer state
         local_batch = min(local_batch, world_size)
     if training.shrink_local_batch and asked_batch > 0 and asked_batch % dp == 0:
         local_batch = max(size for size in divisors(asked_batch // dp) if size <= local_batch)
@@ -105,29 +107,32 @@ def needs_fsdp(config: JobConfig, layout: Layout, mixed_precision: bool, experts
 
 
 def keeps_weights(parallelism: Parallelism, training: Training, layout: Layout, experts: bool = False) -> bool:
-    """Whether gathered weights stay until the step ends."""
+    """Whether FSDP keeps gathered weights until the step ends (no reshard after forward)."""
     if (policy := parallelism.fsdp_reshard_after_forward) != "default":
         return policy == "never"
-    # A pipeline would gather for every micro-batch; and with a single shard there is little to free.
+    # A pipeline would otherwise gather for every micro-batch. With a single shard there is little to free.
     single = layout.dp_shard * layout.cp == 1 and not (experts and layout.expert_shards > 1)
     return layout.pp > 1 or (single and not training.enable_cpu_offload)
 
 
 def keeps_gradients(parallelism: Parallelism, training: Training, layout: Layout, experts: bool = False) -> bool:
-    """Whether whole gradients are summed over the step and reduced once. A sum in bfloat16 would lose too much."""
+    """Whether unsharded gradients are accumulated over the step and reduced once.
+
+    Sums in bfloat16 would lose too much.
+    """
     wanted = parallelism.fsdp_keep_gradients and training.mixed_precision_reduce == "float32"
     return wanted and keeps_weights(parallelism, training, layout, experts)
 
 
 def check_split(shape: DecoderShape, layout: Layout) -> None:
-    """Refuses tensor, context and expert degrees that this shape and sequence length cannot take."""
+    """Refuses tensor, context and expert degrees that do not fit this shape and sequence length."""
     tp, cp = layout.tp, layout.cp
     if shape.n_kv_heads % tp:
         raise ConfigError(
             f"parallelism.tensor_parallel_degree={tp} cannot split {shape.n_kv_heads} KV heads; "
             f"use one of {divisors(shape.n_kv_heads)}"
         )
-    for key in ("vocab_size",) if shape.n_experts else ("ffn_dim", "vocab_size"):  # an expert is never cut
+    for key in ("vocab_size",) if shape.n_experts else ("ffn_dim", "vocab_size"):  # TP never splits an expert
         size = getattr(shape, key)
         if -(-size // tp) * (tp - 1) >= size:
             raise ConfigError(
@@ -144,10 +149,10 @@ def check_split(shape: DecoderShape, layout: Layout) -> None:
             f"training.seq_len={layout.seq_len} does not split over parallelism.tensor_parallel_degree={tp} x "
             f"parallelism.context_parallel_degree={cp}; use a multiple of {tp * cp}"
         )
-    lenders = layout.dp_shard * cp * tp
-    if shape.n_experts and math.gcd(shape.n_experts, lenders) % layout.ep:
+    ranks = layout.dp_shard * cp * tp
+    if shape.n_experts and math.gcd(shape.n_experts, ranks) % layout.ep:
         raise ConfigError(
             f"parallelism.expert_parallel_degree={layout.ep} must divide model.n_experts={shape.n_experts}, and the "
-            f"{lenders} rank{'s' if lenders > 1 else ''} of FSDP x CP x TP that it borrows (not those of DDP or PP); "
-            f"use one of {divisors(math.gcd(shape.n_experts, lenders))}, or change the number of ranks"
+            f"{ranks} rank{'s' if ranks > 1 else ''} of FSDP x CP x TP that it runs on (not those of DDP or PP); "
+            f"use one of {divisors(math.gcd(shape.n_experts, ranks))}, or change the number of ranks"
         )

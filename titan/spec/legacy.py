@@ -1,4 +1,8 @@
-"""Reads the keys of torchtitan's job files, from April 2024 to v0.2.2, as ours."""
+"""Translates the keys of torchtitan's job files, from April 2024 to v0.2.2, into titan's keys.
+
+A key is first renamed. If it asks for a feature that titan lacks, it is then ignored (`INERT`), ignored with a notice
+(`REPLACED`), or refused (with the advice in `INSTEAD`), depending on its value.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,10 +26,11 @@ _PIPELINE = [
     for name in ("degree", "schedule", "schedule_csv", "split_points", "split_mode", "microbatches")
 ]
 FROM_ASSETS = "checkpoint.initial_load_in_hf"
-# Versions with these names kept every checkpoint by default. The first name outlived that, but keeping is safe.
+# The torchtitan versions with these keys kept every checkpoint by default. Later versions still had the first key, but
+# keeping every checkpoint is the safe choice.
 _FROM_WHEN_ALL_WERE_KEPT = ("checkpoint.enable_checkpoint", "checkpoint.model_weights_only", "checkpoint.interval_type")
 
-# An older name and the latest, which is ours or stands in one of the tables below.
+# Maps an older name to the latest one, which is either titan's key or is in one of the tables below.
 RENAMED = {
     "job.print_args": "job.print_config",
     "training.batch_size": "training.local_batch_size",
@@ -55,7 +60,7 @@ RENAMED = {
     **_moved("quantize.dense.float8", _FLOAT8, *Float8.model_fields),
     **_moved("mx", _MX, "recipe_name", "filter_fqns", "mxfp8_dim1_cast_kernel_choice"),
 }
-# A boolean, with our key and its values for false and for true.
+# Maps a boolean key to titan's key, and to that key's values for false and for true.
 SWITCHES: dict[str, tuple[str, Any, Any]] = {
     "training.enable_loss_parallel": ("parallelism.disable_loss_parallel", True, False),
     "metrics.enable_color_printing": ("metrics.disable_color_printing", True, False),
@@ -73,6 +78,7 @@ SWITCHES: dict[str, tuple[str, Any, Any]] = {
     ),
 }
 _SAMPLES = {"c4_test": "builtin", "c4_mini": "builtin"}
+# For each key, the values that titan spells differently.
 RESPELT: dict[str, dict[str, str]] = {
     "model.name": OLDER_NAMES,
     "model.converters": dict.fromkeys(("dynamic", _FLOAT8, "quantize.dense.float8"), "float8"),
@@ -80,7 +86,7 @@ RESPELT: dict[str, dict[str, str]] = {
     "validation.dataset": _SAMPLES,
     "parallelism.pipeline_parallel_schedule": {"interleaved_1f1b": "Interleaved1F1B"},
 }
-# Flavors that are another one with attention kept within documents.
+# Flavors that are another flavor with document masking.
 _MASKED = {
     "debugmodel_flex_attn": "debugmodel",
     "debugmodel_varlen_attn": "debugmodel",
@@ -88,7 +94,7 @@ _MASKED = {
     "8B_varlen": "8B",
 }
 
-# Features that titan lacks, each with the values that ask for nothing or for what titan does anyway.
+# Features that titan lacks. The listed values turn the feature off, or ask for what titan does anyway.
 _OFF, _EITHER = (False,), (False, True)
 _LOADERS = ("training.dataloader", "validation.dataloader")
 INERT: dict[str, tuple[Any, ...]] = {
@@ -148,22 +154,22 @@ INERT: dict[str, tuple[Any, ...]] = {
     "experimental.custom_args_module": ("",),
     "debug.deterministic_warn_only": _OFF,
 }
-# Values that choose among ways to the same result. titan has its own way, and a notice says so.
+# Values that only choose how a result is reached. titan has its own way, which a notice explains.
 _BALANCED = "stages are balanced by their FLOPs"
-_HEADS = "context parallelism trades positions for heads, so there is no ring"
+_ULYSSES = "context parallelism uses Ulysses all-to-alls, so there is no ring"
 _HANGS = "a hang is explained in the error and the record, with no file of traces"
 REPLACED: dict[str, tuple[tuple[Any, ...], str]] = {
     "model.norm_type": (("fused_rmsnorm", "compiled_rmsnorm"), "the norm is PyTorch's, which compile.enable fuses"),
     **{f"{loader}.pin_memory": (_OFF, "batches for a GPU are always pinned") for loader in _LOADERS},
     "parallelism.pipeline_parallel_first_stage_less_layers": ((1,), _BALANCED),
     "parallelism.pipeline_parallel_last_stage_less_layers": ((1,), _BALANCED),
-    "parallelism.context_parallel_load_balancer": (("headtail",), _HEADS),
-    "parallelism.context_parallel_rotate_method": (("allgather", "alltoall"), _HEADS),
+    "parallelism.context_parallel_load_balancer": (("headtail",), _ULYSSES),
+    "parallelism.context_parallel_rotate_method": (("allgather", "alltoall"), _ULYSSES),
     f"{_FLOAT8}.force_recompute_fp8_weight_in_bwd": ((True,), "torchao has deprecated it"),
     "comm.save_traces_folder": (("comm_traces",), _HANGS),
     "comm.save_traces_file_prefix": (("rank_",), _HANGS),
 }
-# What to do instead of a value that is in neither table above. A key that stands only here has no other value.
+# Advice for a value that is in neither table above. A key that is only in this table is refused with any value.
 INSTEAD = {
     "optimizer.early_step_in_backward": "the update follows the backward pass and its clipping",
     "training.data_parallel_type": "DDP is parallelism.data_parallel_replicate_degree",
@@ -180,51 +186,54 @@ INSTEAD = {
     "memory_estimation.enable": "`titan plan` predicts memory",
     "fault_tolerance.semi_sync_method": "every step is synchronous",
 }
-_LACKING = INERT.keys() | REPLACED.keys() | INSTEAD.keys()
-KEYS = RENAMED.keys() | SWITCHES.keys() | _LACKING
+_UNSUPPORTED = INERT.keys() | REPLACED.keys() | INSTEAD.keys()
+KEYS = RENAMED.keys() | SWITCHES.keys() | _UNSUPPORTED
 
 
 @dataclass
 class Translation:
-    settings: dict[str, Any] = field(default_factory=dict)  # under our names; an unknown key stays as it is
+    settings: dict[str, Any] = field(default_factory=dict)  # under titan's keys; an unknown key stays as it is
     notices: dict[str, str] = field(default_factory=dict)  # by key
     problems: list[str] = field(default_factory=list)
     keeps_all_checkpoints: bool = False
 
 
 def translate(settings: dict[str, Any]) -> Translation:
-    """Of the dotted settings from one source: a file or the command line."""
+    """Translates the dotted settings of one source, which is a file or the command line."""
     result = Translation(keeps_all_checkpoints=any(key in settings for key in _FROM_WHEN_ALL_WERE_KEPT))
     origin: dict[str, str] = {}
-    for theirs, value in settings.items():
+    for given_key, value in settings.items():
         try:
-            key, value = _rename(theirs, value)
-            if key in _LACKING:
-                result.notices |= _check_lacking(theirs, key, value)
+            key, value = _rename(given_key, value)
+            if key in _UNSUPPORTED:
+                result.notices |= _check_unsupported(given_key, key, value)
                 continue
             if key.endswith(".dataset") and value in list(_SAMPLES):
                 result.notices[key] = f"{key}={value!r} is a sample bundled with torchtitan; using the builtin text"
             value = _respell(key, value)
-            if key == "model.converters":  # one of its older names takes a text, and the others give a list
+            if key == "model.converters":  # one of its older names takes a string, and the others a list
                 value = as_list(value)
             if result.settings.setdefault(key, value) != value:
-                raise ConfigError(f"{origin[key]} and {theirs} are one setting, with two values here; keep only {key}")
-            origin[key] = theirs
+                raise ConfigError(
+                    f"{origin[key]} and {given_key} are one setting, with two values here; keep only {key}"
+                )
+            origin[key] = given_key
         except ConfigError as error:
             result.problems.append(str(error))
     return result
 
 
 def keep_all_checkpoints(settings: dict[str, Any], notices: dict[str, str]) -> None:
+    """Applies the default of older torchtitan versions, unless `checkpoint.keep_latest_k` is set."""
     key = "checkpoint.keep_latest_k"
     if key not in settings:
         settings[key] = 0
-        if _among(settings.get("checkpoint.enable"), (True,)):
+        if _is_one_of(settings.get("checkpoint.enable"), (True,)):
             notices[key] = f"these keys are of a torchtitan that kept every checkpoint, so {key} is 0 and all are kept"
 
 
 def settle(settings: dict[str, Any], notices: dict[str, str]) -> None:
-    """Reads the keys whose meaning depends on others, once the overrides are in."""
+    """Resolves the keys whose meaning depends on other keys. Call it after the overrides have been applied."""
     if (flavor := settings.get("model.flavor")) in list(_MASKED):
         settings["model.flavor"] = _MASKED[str(flavor)]
         settings.setdefault("model.document_masking", True)
@@ -235,32 +244,32 @@ def settle(settings: dict[str, Any], notices: dict[str, str]) -> None:
         notices[FROM_ASSETS] = f"{FROM_ASSETS}=true, so checkpoint.initial_load_path is {assets}"
 
 
-def _rename(theirs: str, value: Any) -> tuple[str, Any]:
-    if theirs in SWITCHES:
-        key, off, on = SWITCHES[theirs]
+def _rename(given_key: str, value: Any) -> tuple[str, Any]:
+    if given_key in SWITCHES:
+        key, off, on = SWITCHES[given_key]
         try:
             return key, on if TypeAdapter(bool).validate_python(value) else off
         except ValidationError:
-            if theirs not in RENAMED:  # otherwise it has also been a converter's name
-                raise ConfigError(f"{theirs}={value!r} should be true or false") from None
-    return RENAMED.get(theirs, theirs), value
+            if given_key not in RENAMED:  # otherwise it has also been a converter's name
+                raise ConfigError(f"{given_key}={value!r} should be true or false") from None
+    return RENAMED.get(given_key, given_key), value
 
 
-def _among(value: Any, values: tuple[Any, ...]) -> bool:
+def _is_one_of(value: Any, values: tuple[Any, ...]) -> bool:
     # Compare as text too: the command line has no types.
     return any(value == one or str(value).lower() == str(one).lower() for one in values)
 
 
-def _check_lacking(theirs: str, key: str, value: Any) -> dict[str, str]:
-    """Its notice, if it gets one."""
+def _check_unsupported(given_key: str, key: str, value: Any) -> dict[str, str]:
+    """Handles a key for a feature that titan lacks. Returns its notice, if any, or raises `ConfigError`."""
     inert, (replaced, way) = INERT.get(key, ()), REPLACED.get(key, ((), ""))
-    if _among(value, inert):
+    if _is_one_of(value, inert):
         return {}
-    if _among(value, replaced):
-        return {key: f"{theirs}={value!r} changes nothing here: {way}"}
+    if _is_one_of(value, replaced):
+        return {key: f"{given_key}={value!r} changes nothing here: {way}"}
     reason = f" ({instead})" if (instead := INSTEAD.get(key, way)) else ""
     off = f" or set it to {inert[0]!r}" if inert else ""
-    raise ConfigError(f"titan does not support {theirs}={value!r}{reason}; remove the key{off}")
+    raise ConfigError(f"titan does not support {given_key}={value!r}{reason}; remove the key{off}")
 
 
 def _respell(key: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The settings that only titan's decoder can take, refused by name for the other models."""
+"""Refuses the settings that only the built-in decoder supports, for word models and users' models."""
 
 from functools import partial
 
@@ -29,12 +29,12 @@ def check_limits(config: JobConfig, shape: WordShape | CustomShape) -> None:
     refuse(
         shape.recurrent and config.compile.covers("model"),
         '"model" in compile.components',
-        'compiling would unroll its fused kernel word by word, so set compile.components=["loss"]',
+        'compiling would unroll the LSTM token by token, so set compile.components=["loss"]',
     )
 
 
 def check_dropout(config: JobConfig) -> None:
-    """For a model with dropout. These modes run only some operators again, which can then draw other masks."""
+    """Refuses per-op activation checkpointing for a model with dropout: its recomputation could draw other masks."""
     mode, option = config.activation_checkpoint.mode, config.activation_checkpoint.selective_ac_option
     cause = "with dropout it could give wrong gradients, so use"
     _refuse(config, mode == "memory_budget", f'activation_checkpoint.mode="{mode}"', f'{cause} "selective" or "full"')

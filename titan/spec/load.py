@@ -1,4 +1,4 @@
-"""From a TOML file and dotted overrides to a `JobConfig`."""
+"""Loads a `JobConfig` from a TOML file and dotted overrides."""
 
 import logging
 import os
@@ -23,15 +23,15 @@ _LOCAL_BATCH, _LIMIT = "training.local_batch_size", "training.limit_local_batch_
 
 
 def is_arg(key: str) -> bool:
-    """Whether a dotted key is `model.args` or lies in it."""
+    """Whether a dotted key is `model.args` or lies inside it."""
     return f"{key}.".startswith("model.args.")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} -> {"a.b": 1}."""
+    """Turns {"a": {"b": 1}} into {"a.b": 1}."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
-        # In the free table, what dotted keys could not spell stays whole.
+        # In `model.args`, a table stays whole if dotted keys cannot express it: it is empty, or its keys have dots.
         whole = (
             isinstance(value, Mapping) and is_arg(f"{prefix}{name}") and (not value or "." in "".join(map(str, value)))
         )
@@ -46,9 +46,12 @@ DEFAULTS = flatten(JobConfig().model_dump())
 
 
 def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> JobConfig:
-    """The file or preset `name` (None: the defaults), with dotted `overrides` on top."""
+    """Returns the file or preset `name` with the dotted `overrides` applied.
+
+    With no name, it starts from the defaults.
+    """
     if not isinstance(overrides, Mapping | None):
-        raise ConfigError(f'the overrides {overrides!r} are no mapping; write them as {{"training.steps": 10}}')
+        raise ConfigError(f'the overrides {overrides!r} are not a mapping; write them as {{"training.steps": 10}}')
     given = {key: os.fspath(one) if isinstance(one, Path) else one for key, one in flatten(overrides or {}).items()}
     sources = {"": legacy.translate(given)}
     if name is not None:
@@ -73,14 +76,20 @@ def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | N
     except ConfigError as error:
         problems.append(str(error))
     if problems:
-        raise ConfigError(". Also, ".join(problems).replace("?. Also", "? Also"))
+        raise ConfigError(" Also, ".join([*map(_as_sentence, problems[:-1]), problems[-1]]))
     for notice in notices.values():
         log.warning(notice)
     return config
 
 
+def _as_sentence(problem: str) -> str:
+    return problem.rstrip(".") + ("" if problem[-1] == "?" else ".")
+
+
 def _yield_to_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    """Drops the settings that would overrule an override: epochs overrule steps, and the limit the local batch."""
+    """Drops settings that would have priority over an override: epochs over steps, and the limit over
+    the local batch.
+    """
     if "training.steps" in overrides:
         settings.pop("training.epochs", None)
     if _LOCAL_BATCH in overrides:
@@ -99,7 +108,7 @@ def build_config(kind: type[Config], settings: Mapping[str, Any]) -> Config:
         *sections, leaf = key.split(".")
         node = tree
         for section in sections:
-            # A copy, or a later key would change the table that the caller gave.
+            # Copy the table, or a later key would change the caller's own.
             node[section] = node = dict(node[section]) if isinstance(node.get(section), Mapping) else {}
         # TOML has no null, so an empty value unsets an optional key.
         node[leaf] = None if defaults.get(key, "") is None and value == "" else value
@@ -115,16 +124,17 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
         place = ".".join(str(part) for part in problem["loc"])
         key = next((key for key in settings if f"{place}.".startswith(f"{key}.")), place)
         reasons.setdefault(key, []).append(problem["msg"].removeprefix("Value error, ").removeprefix("Input "))
-    return "; ".join(
-        f"{key}={settings[key]!r} {', or '.join(texts)}"
-        if key in settings
-        else f"{key}{' ' if is_arg(key) else '.'}{texts[0]}"
-        for key, texts in reasons.items()
-    )
+    messages = []
+    for key, texts in reasons.items():
+        if key in settings:
+            messages.append(f"{key}={settings[key]!r} {', or '.join(texts)}")
+        else:  # the check of a whole section, whose text starts with the name of a key
+            messages.append(f"{key}{' ' if is_arg(key) else '.'}{texts[0]}")
+    return "; ".join(messages)
 
 
 def with_overrides(config: BaseModel, overrides: Mapping[str, Any]) -> JobConfig:
-    """A checked copy of `config` with some dotted keys changed."""
+    """Returns a validated copy of `config` with some dotted keys changed."""
     _yield_to_overrides(settings := flatten(config.model_dump(exclude_unset=True)), overrides)
     return load_config(None, settings | dict(overrides))
 
@@ -134,7 +144,7 @@ def setting_of(config: JobConfig, key: str) -> Any:
 
 
 def changed(config: JobConfig, settings: Mapping[str, Any]) -> JobConfig:
-    """`with_overrides` without its checks of types, for values that titan has worked out itself."""
+    """Like `with_overrides`, but without validation. It is for values that titan has computed itself."""
     sections: dict[str, dict[str, Any]] = {}
     if _LOCAL_BATCH in settings and config.training.limit_local_batch_to_ranks:
         settings = {_LIMIT: False, **settings}

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from titan.spec.config import Count, Model, Names, Number, Positive, Section
+from titan.spec.config import Model
 from titan.spec.errors import ConfigError
 from titan.spec.families import FLAVORS
+from titan.spec.key_types import Count, Names, Number, Positive, Section
 from titan.spec.load import build_config, check_keys, flatten, load_config
 from titan.spec.model import model_shape
 from titan.spec.shapes import CustomShape
@@ -75,7 +76,7 @@ class Variant(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The flags as keyword arguments of the class in `torch.optim`."""
+        """The flags, as keyword arguments for the class in `torch.optim`."""
         parts = (flag.partition("=") for flag in self.flags)
         return {
             word.removeprefix("no_"): float(value) if value else not word.startswith("no_") for word, _, value in parts
@@ -95,7 +96,7 @@ class OptimizerConfig(Section):
     compile: MicroCompile = MicroCompile()
 
     def case_name(self, device: str, ranks: int) -> str:
-        """TorchBench's `model, Optimizer, device, flags`."""
+        """Returns the case's name in TorchBench's format: `model, Optimizer, device, flags`."""
         notes = [f"{key}={size}" for key in _SIZES if (size := getattr(self.model, key)) is not None]
         notes += [f"{ranks} shards"] if ranks > 1 else []
         flavor = f"_{self.model.flavor}" if self.model.name in FLAVORS else ""
@@ -124,7 +125,11 @@ MicroConfig = OptimizerConfig | EmbeddingsConfig
 
 
 def load_micro(benchmark: str, name: str | None, overrides: Mapping[str, Any], ranks: int) -> MicroConfig:
-    """`name` is a job file, whose model the optimizer benchmark takes, or a file of the embedding benchmark's keys."""
+    """Loads a microbenchmark's config.
+
+    For the optimizer benchmark, `name` is a job file whose model is used. For embeddings, it is a file of that
+    benchmark's keys.
+    """
     given = flatten(overrides)
     return _load_optimizer(name, given) if benchmark == "optimizer" else _load_embeddings(name, given, ranks)
 

@@ -1,4 +1,4 @@
-"""From the `[model]` section to a shape."""
+"""Turns the config's `[model]` section into a model shape."""
 
 from dataclasses import fields, replace
 
@@ -9,7 +9,7 @@ from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape
 
 
 def shape_overrides(model: Model) -> dict[str, int | float]:
-    """The shape's fields that the config sets itself."""
+    """Returns the shape's fields that the config sets explicitly."""
     return {f.name: value for f in fields(DecoderShape) if (value := getattr(model, f.name, None)) is not None}
 
 
@@ -25,7 +25,10 @@ def flavor_shape(model: Model) -> DecoderShape:
 
 
 def vocabulary_follows_data(config: JobConfig) -> bool:
-    """That of a new debug, word or user's model does. Any other model's size is part of what is measured."""
+    """Whether the vocabulary grows to fit the data: only in a new debug, word or user's model.
+
+    Any other model keeps its size, because that size is part of what a benchmark measures.
+    """
     model = config.model
     if config.checkpoint.initial_load_path:
         return False
@@ -34,7 +37,7 @@ def vocabulary_follows_data(config: JobConfig) -> bool:
 
 
 def model_shape(model: Model) -> Shape:
-    if model.is_custom:  # a preset keeps its vocabulary, which is part of the work
+    if model.is_custom:  # under a preset it keeps the flavor's vocabulary, so that it does the same work
         usual = FLAVORS[DEFAULT_NAME]
         return CustomShape(model.vocab_size or usual.get(model.flavor, usual["debugmodel"]).vocab_size)
     return word_shape(model) if model.name in WORD_SHAPES else flavor_shape(model)

@@ -1,4 +1,4 @@
-"""Dotted overrides from and to the words of a command line."""
+"""Converts between command-line words and dotted config overrides."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ def _is_boolean(key: str) -> bool:
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """`--a.b 1 --c.d=x --e.flag` -> dotted settings. Values stay text until their key's type reads them."""
+    """Turns `--a.b 1 --c.d=x --e.flag` into dotted settings. Values stay text until the config validates them."""
     overrides: dict[str, Any] = {}
     remaining = list(words)
     while remaining:
@@ -47,7 +47,7 @@ def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
 
 
 def _typed(value: Any) -> Any:
-    """The free table has no types to read a value by, so it is taken as TOML, and else as text."""
+    """Reads a value of `model.args` as TOML if it can, and otherwise as text. That table has no declared types."""
     if not isinstance(value, str):
         return value
     try:
@@ -73,4 +73,6 @@ def _arg_text(value: Any) -> str:
 def setting_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(setting_text, value))
-    return json.dumps(value) if isinstance(value, bool) else "" if value is None else str(value)
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return "" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""The settings that name files and folders. They take local paths only."""
+"""The config keys that name files and folders. They accept only local paths."""
 
 import os
 import re
@@ -24,22 +24,22 @@ READ_PATHS = (
     "validation.dataset_path",
     "checkpoint.initial_load_path",
 )
-# `Path` leaves one slash of the two. An entry of a mixture starts with its weight.
+# `Path` collapses the two slashes of a URL into one. An entry of a mixture starts with its weight.
 _URL = re.compile(r"(?:^|[:,\[\"'])\s*([A-Za-z][A-Za-z0-9+.-]+://|(?:s3a?|gc?s|az|abfss?|hdfs|hf|https?|file):/)")
 
 
 def refuse_url(name: str, value: object) -> None:
-    """Taken for a path, `s3://bucket/run` would be a local folder called `s3:`."""
+    """Refuses a URL. Used as a path, `s3://bucket/run` would create a local folder called `s3:`."""
     for text in map(str, value if isinstance(value, list | tuple) else [value]):
         if _URL.search(text):
             raise ConfigError(
                 f"{name} is the URL {text}, and titan reads and writes only local paths; mount that storage or copy "
-                "the files, and give the path. What is on the Hugging Face hub goes by its name, OWNER/NAME"
+                "the files, and give the path. For the Hugging Face hub, give the name as OWNER/NAME"
             )
 
 
 def settle_paths(settings: dict[str, Any]) -> None:
-    """Refuses URLs, and expands the `~` of an output folder, which no shell has done for a job file."""
+    """Refuses URLs, and expands `~` in output folders, since no shell does that for a job file."""
     for key in (*WRITTEN_PATHS, *READ_PATHS):
         refuse_url(key, settings.get(key, ""))
     for key in WRITTEN_PATHS:

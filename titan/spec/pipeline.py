@@ -1,6 +1,7 @@
-"""Pipeline arithmetic: the schedules, and which layers each stage holds."""
+"""Pipeline parallelism without torch: the schedules, and which layers each stage holds."""
 
 import difflib
+import statistics
 from dataclasses import dataclass
 from functools import cache
 
@@ -14,7 +15,7 @@ STAGES_PER_RANK = {"GPipe": 1, "1F1B": 1, "Interleaved1F1B": 2, "InterleavedZero
 
 @dataclass(frozen=True)
 class Stage:
-    """One of `count` consecutive parts of a model. Rank r of the pipeline holds stages r, r + degree, ..."""
+    """One of `count` consecutive parts of a model. Pipeline rank r holds stages r, r + degree, and so on."""
 
     index: int
     count: int
@@ -42,7 +43,7 @@ def schedule_name(parallelism: Parallelism) -> str:
 
 
 def splits_backward(parallelism: Parallelism, layout: Layout) -> bool:
-    """Whether the gradients of inputs and of weights are taken in separate passes."""
+    """Whether the schedule computes input gradients and weight gradients in separate passes."""
     return layout.pp > 1 and schedule_name(parallelism) == "InterleavedZeroBubble"
 
 
@@ -64,23 +65,26 @@ def microbatch_count(parallelism: Parallelism, layout: Layout) -> int:
 
 
 def split_stages(shape: DecoderShape, parallelism: Parallelism, layout: Layout) -> list[Stage]:
-    """Balances FLOPs: the head counts as the layers that it costs, and the embedding, a lookup, as none."""
+    """Splits the layers into stages of about equal FLOPs. The output projection counts; the embedding does not."""
     count = 1 if layout.pp == 1 else layout.pp * STAGES_PER_RANK[schedule_name(parallelism)]
     if shape.n_layers < count:
         raise ConfigError(
             f"parallelism.pipeline_parallel_degree={layout.pp} with the {schedule_name(parallelism)} schedule makes "
             f"{count} stages, more than model.n_layers={shape.n_layers}; lower the degree or use 1F1B"
         )
-    keys = attended_keys(layout.seq_len, shape.sliding_window, causal=True)
-    layer_flops = shape.layer_matmul_weights + 2 * shape.attention_dim * keys
-    return list(_balanced(shape.n_layers, count, shape.head_weights / layer_flops))
+    return list(_balanced_stages(shape, layout.seq_len, count))
 
 
 @cache  # the planner asks thousands of times
-def _balanced(layers: int, count: int, head_in_layers: float) -> tuple[Stage, ...]:
+def _balanced_stages(shape: DecoderShape, seq_len: int, count: int) -> tuple[Stage, ...]:
+    mean_layer_flops = statistics.mean(
+        layer.matmul_weights + 2 * layer.attention_dim * attended_keys(seq_len, layer.sliding_window, causal=True)
+        for layer in shape.layers
+    )
+    extra_cost = [0.0] * (count - 1) + [shape.head_weights / mean_layer_flops]  # in layers
     sizes = [1] * count
-    for _ in range(layers - count):
-        # Among equals the first stage comes last: it holds the embedding, and the most activations.
-        lightest = min(range(count), key=lambda s: (sizes[s] + head_in_layers * (s == count - 1), -s))
+    for _ in range(shape.n_layers - count):
+        # In a tie the later stage gets the layer: the first holds the embedding and the most activations.
+        lightest = min(range(count), key=lambda s: (sizes[s] + extra_cost[s], -s))
         sizes[lightest] += 1
     return tuple(Stage(s, count, range(sum(sizes[:s]), sum(sizes[: s + 1]))) for s in range(count))

@@ -4,12 +4,22 @@ import json
 import secrets
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from titan.spec.errors import InputError
+from titan.spec.failure import Failure
 from titan.spec.files import parse_format, read_json, write_atomically
+from titan.spec.record_fields import Applied, Summary, WindowRow
 from titan.spec.secrets import redact_values
 from titan.spec.stand_in import only_counts
 
@@ -20,6 +30,8 @@ VALIDATION = "validation"  # the kind of `titan validate`'s records
 RUN_ID_VARIABLE = "TITAN_RUN_ID"  # how a launcher tells its workers the id that it chose
 
 Status = Literal["running", "ok", "failed", "oom", "interrupted", "skipped"]
+# A stored record opens whole, whichever keys it has. The types are for the code that fills and reads one.
+_ANY_KEYS = GetPydanticSchema(lambda _type, handler: handler(dict[str, Any]))
 
 
 def now() -> str:
@@ -27,7 +39,7 @@ def now() -> str:
 
 
 def new_run_id() -> str:
-    """Sorts by time, and is unique among launches that share a folder."""
+    """Returns an id that sorts by time, and is unique among the launches that share a folder."""
     return f"{datetime.now(UTC).strftime('%Y%m%d-%H%M%S-%f')[:-3]}-{secrets.token_hex(2)}"
 
 
@@ -42,28 +54,29 @@ class RunRecord(BaseModel):
     id: str = Field(default_factory=new_run_id)
     kind: str = "train"
     status: Status = "running"
-    error: str | None = None
+    error: str | None = None  # the message of `failure`, or why the run was skipped
+    failure: Failure | None = None  # missing in a run that did not fail, and in older records
     simulated: bool = False
     stand_in: bool = False  # it ran on the stand-in GPU
     started_at: str = Field(default_factory=now)
     finished_at: str | None = None
     command: list[str] = []
     config: dict[str, Any] = {}
-    applied: dict[str, Any] = {}
+    applied: Annotated[Applied, _ANY_KEYS] = {}
     environment: dict[str, Any] = {}
-    summary: dict[str, Any] = {}
-    windows: list[dict[str, Any]] = []
+    summary: Annotated[Summary, _ANY_KEYS] = {}
+    windows: list[Annotated[WindowRow, _ANY_KEYS]] = []
 
     @model_validator(mode="after")
     def _stand_in_is_simulated(self) -> Self:
-        """A titan from before the stand-in knows only `simulated`, and refuses the record for that."""
+        """Marks a stand-in GPU's record as simulated, so that releases without `stand_in` also refuse it."""
         self.simulated |= self.stand_in
         return self
 
     @model_serializer(mode="wrap")
-    def _stand_in_only_where_true(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a record of real hardware is written as it was read."""
-        return {key: value for key, value in serialize(self).items() if key != "stand_in" or value}
+    def _without_unset_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leaves out two optional fields, so that a record without them is written as it was read."""
+        return {key: value for key, value in serialize(self).items() if value or key not in ("stand_in", "failure")}
 
     def drop_measurements(self) -> None:
         """Marks a training or microbenchmark run as the stand-in GPU's, and keeps only what is true there."""
@@ -73,8 +86,13 @@ class RunRecord(BaseModel):
     def finish(self, status: Status, error: str | None = None) -> None:
         self.status, self.error, self.finished_at = status, error, now()
 
+    def fail(self, failure: Failure) -> None:
+        """Finishes the record with `failure`, from which its status and its error message follow."""
+        self.finish(failure.status, failure.message)
+        self.failure = failure
+
     def write(self, path: Path) -> None:
-        """Strict JSON: a NaN is written as null. Each window takes one line."""
+        """Writes strict JSON, with NaN as null. Each window takes one line."""
         data = redact_values(json.loads(self.model_dump_json()))
         windows = ",\n".join(f"    {json.dumps(window)}" for window in data.pop("windows"))
         head = json.dumps(data, indent=2).removesuffix("\n}")
@@ -89,5 +107,5 @@ def read_record(path: str | Path) -> RunRecord:
 def parse_record(data: Any, path: Path) -> RunRecord:
     version = data.get("format_version") if isinstance(data, dict) else None
     if not isinstance(version, int) or version < 1:
-        raise InputError(f"{path} has no format_version, so it is not a run record; point to a run.json")
+        raise InputError(f"{path} has no format_version, so it is not a run record", remedy="point to a run.json")
     return parse_format(RunRecord, FORMAT_VERSION, redact_values(data), path, REMEDY)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 HIDDEN = "***"
 
-# `Path` leaves one slash of the two. Clients end the user and the password at the last @ before the path.
+# `Path` collapses the two slashes into one. For HTTP clients, the password ends at the last @ before the path.
 _USER = re.compile(r"(?<=[A-Za-z][A-Za-z0-9]:/)(/?)[^/\s\"<>]+@")
 _QUERY = re.compile(
     r"(?i)([?&][\w-]{0,40}(?:token|key|keyid|secret|sig|signature|credential|password|auth)=)[^&\s\"'<>\\)]+"
@@ -16,7 +16,7 @@ _IN_VARIABLE = re.compile(r"(?:[A-Za-z][\w+.-]*://)?([^\s:/@]*:\S+)@[^\s@]+")
 
 
 def redact(text: str) -> str:
-    """`text` without the user, the password or the access token of any URL."""
+    """Returns `text` without the user name, password or access token of any URL."""
     if "@" in text or "?" in text:
         for secret in _known_credentials():
             text = text.replace(secret, HIDDEN)
@@ -25,7 +25,7 @@ def redact(text: str) -> str:
 
 
 def redact_values(data: Any) -> Any:
-    """The same for every text in a tree of dicts and lists."""
+    """Applies `redact` to every string in a tree of dicts and lists."""
     if isinstance(data, dict):
         return {key: redact_values(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
@@ -34,7 +34,8 @@ def redact_values(data: Any) -> Any:
 
 
 def _known_credentials() -> list[str]:
-    """Those of the endpoints and proxies in the environment, which may hold a slash or lack a scheme."""
+    """Returns the credentials of endpoints and proxies in the environment. These may have a slash, or no scheme."""
     urls = [value for name, value in os.environ.items() if name.upper().endswith(("_ENDPOINT", "_URL", "_PROXY"))]
-    found = [match[1] for url in urls if (match := _IN_VARIABLE.fullmatch(url.strip()))]
+    matches = [_IN_VARIABLE.fullmatch(url.strip()) for url in urls]
+    found = [match[1] for match in matches if match]
     return [*found, *map(unquote, found)]

@@ -1,8 +1,14 @@
-"""The stand-in GPU of tools/stand_in_gpu runs the CUDA path and computes nothing, so its times and values are void."""
+"""Recognizes the stand-in GPU of tools/stand_in_gpu, which runs the CUDA code path but computes nothing.
+
+Its times and values are meaningless, so they must never be reported.
+"""
 
 import ctypes
-from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar, cast
+
+from titan.spec.record_fields import Summary, WindowRow
+
+Figures = TypeVar("Figures", Summary, WindowRow)
 
 NOTICE = "the stand-in GPU computes nothing, so no speed or loss is reported"
 REMEDY = "run it on a real GPU"
@@ -21,9 +27,10 @@ _COUNTS = frozenset(
 
 
 def is_stand_in(device_type: str) -> bool:
-    """Whether such a device is the stand-in. Its driver is preloaded, so a launcher knows without starting CUDA."""
+    """Whether a device of this type is the stand-in. Its driver is preloaded, so this does not start CUDA."""
     return device_type == "cuda" and hasattr(ctypes.CDLL(None), "stand_in_launches")
 
 
-def only_counts(figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in figures.items() if key in _COUNTS}
+def only_counts(figures: Figures) -> Figures:
+    """Returns those figures of a summary or a window that are true on the stand-in GPU."""
+    return cast(Figures, {key: value for key, value in figures.items() if key in _COUNTS})

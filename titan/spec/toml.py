@@ -1,4 +1,4 @@
-"""TOML files: the presets, reading and writing."""
+"""Finds presets, and reads and writes TOML files."""
 
 import re
 from collections.abc import Mapping
@@ -12,17 +12,17 @@ from titan.spec.errors import ConfigError
 from titan.spec.files import read_text
 
 # Our longest key has 4 parts, and 6 within a sweep.
-MOST_KEY_PARTS, LARGEST_TOML_BYTES = 32, 4 * 2**20
+MAX_KEY_PARTS, MAX_TOML_BYTES = 32, 4 * 2**20
 
 
 def presets_folder() -> Path:
-    """`train_configs/` in a checkout; a wheel holds the same files as `titan/presets/`."""
+    """Returns `train_configs/` in a checkout. A wheel holds the same files in `titan/presets/`."""
     package = Path(__file__).parents[1]
     return package / "presets" if (package / "presets").is_dir() else package.parent / "train_configs"
 
 
 def find_toml(name: str | Path, presets: Path) -> Path:
-    """A path, or the name of a file in `presets`, with or without `.toml`."""
+    """Finds a file by its path, or by its name in `presets`, with or without `.toml`."""
     given = Path(name).expanduser()
     for path in (given, Path(f"{given}.toml"), presets / given, presets / f"{given}.toml"):
         if path.is_file():
@@ -32,15 +32,15 @@ def find_toml(name: str | Path, presets: Path) -> Path:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > LARGEST_TOML_BYTES:
-        raise ConfigError(f"{path} is past the limit of {LARGEST_TOML_BYTES >> 20} MiB for a TOML file; check the path")
+    if path.stat().st_size > MAX_TOML_BYTES:
+        raise ConfigError(f"{path} is past the limit of {MAX_TOML_BYTES >> 20} MiB for a TOML file; check the path")
     try:
         tree = tomli.loads(read_text(path))
         _check_depth(tree)
         return tree
     except RecursionError:
         raise ConfigError(
-            f"{path} is nested past the limit of {MOST_KEY_PARTS} levels; write its keys as section.key"
+            f"{path} is nested past the limit of {MAX_KEY_PARTS} levels; write its keys as section.key"
         ) from None
     except ValueError as error:
         raise ConfigError(
@@ -49,14 +49,15 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _check_depth(node: Any, depth: int = 0) -> None:
-    if depth > MOST_KEY_PARTS:
+    if depth > MAX_KEY_PARTS:
         raise RecursionError  # as the parser does at its own, higher limit
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        _check_depth(child, depth + 1)
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            _check_depth(child, depth + 1)
 
 
 def as_toml(table: Mapping[str, Any]) -> str:
-    """TOML has no null, so a key that is None becomes a comment."""
+    """Returns the table as TOML. TOML has no null, so a key whose value is None becomes a comment."""
 
     def marked(node: Any) -> Any:
         if isinstance(node, Mapping):

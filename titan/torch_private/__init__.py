@@ -1,7 +1,7 @@
-"""All that titan takes from PyTorch beyond its public interface: names here, and patches in `patches.py`.
+"""Every private PyTorch name that titan uses, with the reason. Patches of PyTorch are in `patches.py` and `waits.py`.
 
-A name is looked up when it is imported, so a run loads the compiler only if it needs it.
-tests/torch_private/ fails when one is gone, and when another file reaches for one itself.
+A name is looked up when it is imported, so a run loads the compiler only if it needs it. tests/torch_private/ fails
+when a name is gone, and when another file uses a private name directly.
 """
 
 import pkgutil
@@ -17,7 +17,7 @@ NAMES = {
     "all_to_all_op": f"{_COLLECTIVE}all_to_all_single",
     "reduce_scatter_op": f"{_COLLECTIVE}reduce_scatter_tensor",
     "wait_op": f"{_COLLECTIVE}wait_tensor",
-    # The kernels behind `scaled_dot_product_attention`, whose results selective recomputation keeps.
+    # The kernels behind `scaled_dot_product_attention`, whose results selective checkpointing saves.
     "cpu_attention_op": f"{_ATTENTION}flash_attention_for_cpu",
     "cudnn_attention_op": f"{_ATTENTION}cudnn_attention",
     "efficient_attention_op": f"{_ATTENTION}efficient_attention",
@@ -75,7 +75,8 @@ NAMES = {
 # These are None in a build without NCCL or oneDNN, and in a release that no longer needs the last.
 OPTIONAL = {"dump_nccl_trace", "onednn_linear", "enable_symmetric_memory"}
 
-ASYNC_TP_OPTION = "_micro_pipeline_tp"  # of inductor
+COMPILER_PACKAGES = ("torch._inductor", "triton")  # their errors mean that a kernel could not be built
+ASYNC_TP_OPTION = "_micro_pipeline_tp"  # an option of inductor
 RECOMPUTE_LOGGER = "torch._higher_order_ops.wrap"  # it warns every rank against in-place operators
 
 

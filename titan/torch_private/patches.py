@@ -1,4 +1,4 @@
-"""Where titan changes what PyTorch does, or reads the inside of its objects."""
+"""Code that changes what PyTorch does, or reads the private state of its objects."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
@@ -16,7 +16,7 @@ DEFERS_REDUCTIONS = "finalize_gradients" in inspect.signature(pipelining.Schedul
 
 
 class AccumulatingStage(pipelining.PipelineStage):
-    """Before that, a stage ends every round as a whole step: it reduces the gradients and frees the weights."""
+    """Supports gradient accumulation. Before torch 2.15, a stage reduces and reshards after every round."""
 
     prepare_reduction: Callable[[nn.Module], None]
 
@@ -29,7 +29,7 @@ class AccumulatingStage(pipelining.PipelineStage):
 
 
 class LoneStage(AccumulatingStage):
-    """A stage of a simulated job. Stages vote on whether all declared their shapes, and here no answer would come.
+    """A stage of a simulated job. Stages vote on whether all have declared their shapes, and here no peer would answer.
 
     Torch 2.16 skips that vote on a fake backend by itself.
     """
@@ -39,7 +39,7 @@ class LoneStage(AccumulatingStage):
 
 
 class ScheduleActions:
-    """An interleaved schedule has actions of its own that gather a stage and free it, and no setting against them."""
+    """Removes an interleaved schedule's own unshard and reshard actions, which no setting turns off."""
 
     def __init__(self, schedule: Any, rank: int) -> None:
         self._schedule, self._rank = schedule, rank
@@ -52,14 +52,17 @@ class ScheduleActions:
 
 
 def ready_for_training(schedule: Any) -> None:
-    """Before torch 2.13, a schedule that began by evaluating keeps buffers that take no gradient."""
+    """Resets a schedule that first ran an evaluation. Before torch 2.13, its buffers would take no gradient."""
     for stages in ("stage", "stages") if torch.__version__ < "2.13.0.dev0" else ():
         if getattr(schedule, f"_{stages}_backward_initialized", None) is False:
             setattr(schedule, f"_{stages}_forward_initialized", False)
 
 
 def free_reduction_buffers(root: FSDPModule) -> None:
-    """FSDP holds a backward pass's last reduce-scatter input until the next one, through the memory's peak."""
+    """Frees the last reduce-scatter's input.
+
+    FSDP would hold it until the next backward pass, through the memory peak.
+    """
     context: Any = root._get_fsdp_state()._comm_ctx
     if hasattr(context, "reduce_scatter_states"):
         held, context.reduce_scatter_states = context.reduce_scatter_states, []
@@ -71,7 +74,7 @@ def free_reduction_buffers(root: FSDPModule) -> None:
 
 
 def plain_local(tensor: Tensor) -> Tensor:
-    """This rank's memory, without the cost of `to_local`. For float8 all-gather, torchao wraps a weight once more."""
+    """Returns this rank's plain tensor, faster than `to_local`. It also unwraps torchao's float8 all-gather wrapper."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return getattr(local, "_tensor", local).detach()
 
@@ -85,12 +88,12 @@ def cast_shard_with(weight: Tensor, cast: Callable[[Tensor, Tensor, torch.dtype]
 
 
 def local_corner(tensor: DTensor) -> tuple[int, ...]:
-    """Where this rank's piece begins, as DCP asks for it."""
+    """Returns the offsets at which this rank's shard begins, as DCP needs them."""
     return tuple(tensor.__create_chunk_list__()[0].offsets)
 
 
 def has_hooks(tensor: Tensor) -> bool:
-    """A hook can be added in public, but not seen."""
+    """Whether the tensor has gradient hooks. PyTorch has a public way to add them, but none to list them."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
@@ -102,7 +105,7 @@ def takes_a_list(run: Any) -> Any:
 
 @contextmanager
 def watching_resizes(notice: Callable[[torch.UntypedStorage, int], None]) -> Iterator[None]:
-    """FSDP frees gathered weights by resizing their storage, which is no operator."""
+    """Reports each resize of a storage. FSDP frees gathered weights that way, and it is not an operator."""
     resize = torch.UntypedStorage.resize_
 
     def watched(storage: torch.UntypedStorage, size: int) -> Any:

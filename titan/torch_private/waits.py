@@ -1,6 +1,10 @@
-"""Shows when a rank waits for others. PyTorch has no hook for that, so the calls that wait are wrapped for a while.
+"""Times how long a rank waits for other ranks, by wrapping the PyTorch calls that wait.
 
-On a CPU such a call blocks the thread. On a GPU it returns at once, and holds up the stream that computes.
+Straggler detection needs this, and PyTorch has no hook for it. A process group's hooks and CUDA events tell when a
+collective ran, but not how long the computing thread or stream was blocked by it. The wrappers are in place only during
+the training loop of a job with several ranks. `metrics.enable_straggler_detection = false` leaves PyTorch unpatched.
+
+On a CPU, such a call blocks the thread. On a GPU it returns at once, and blocks the stream that computes.
 """
 
 import threading
@@ -20,28 +24,28 @@ _spans: list[Span] = [nullcontext]
 
 
 def as_a_wait() -> AbstractContextManager[None]:
-    """For work that is shared out unequally by design, and so says nothing about a rank."""
+    """Counts the block as a wait. It is for work that is uneven by design, and so must not make a rank look slow."""
     return _spans[-1]()
 
 
 def _wait_below(keys: Any, *args: Any) -> Any:
-    """A kernel from `torch.library.get_kernel` would keep the interpreter lock, which gloo's threads may need."""
+    """Calls the real operator. One from `torch.library.get_kernel` would hold the GIL, which gloo's threads need."""
     return wait_op.default.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args)
 
 
 @contextmanager
 def watching_waits(span: Span, device: torch.device) -> Iterator[None]:
-    """Every wait of the calling thread, or on a GPU of its stream, then takes place within a `span()`."""
+    """Runs every wait of the calling thread inside a `span()`. On a GPU, it is every wait of the current stream."""
     thread, stream = threading.get_ident(), torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def holds_up_work(waiting: Any = None) -> bool:
         if stream is None:
             return threading.get_ident() == thread
-        # A GPU's backward pass runs in a thread that Python did not start. The loader and saves have their own.
-        training = threading.get_ident() == thread or threading.current_thread().name.startswith("Dummy-")
-        return training and stream == (
-            waiting if isinstance(waiting, torch.cuda.Stream) else torch.cuda.current_stream()
-        )
+        # A GPU's backward pass runs in a thread that Python did not start. The loader and the saver have their own.
+        is_training = threading.get_ident() == thread or threading.current_thread().name.startswith("Dummy-")
+        if not is_training:
+            return False
+        return stream == (waiting if isinstance(waiting, torch.cuda.Stream) else torch.cuda.current_stream())
 
     def watched(call: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(call)

@@ -1,4 +1,4 @@
-"""What a training job's ranks compare: their settings as they join, then the weights that they start from."""
+"""Checks that the ranks of a training job agree: on their settings when they join, then on the initial weights."""
 
 import importlib.metadata
 import socket
@@ -8,15 +8,17 @@ from pathlib import Path
 
 from titan.checkpoint.manifest import Checkpoint
 from titan.checkpoint.store import Store
-from titan.data.cache import content_hash, fingerprint_of
-from titan.data.sources import is_hub_name
+from titan.data.file_hashes import content_hash
+from titan.data.sources.resolve import is_hub_name
 from titan.data.tokenizers.files import named_tokenizer
 from titan.runtime import torchrun
-from titan.runtime.agreement import Disagreement, Facts, name_ranks, require_same, shared_settings
+from titan.runtime.agreement import Disagreement, Facts, require_same, shared_settings
+from titan.runtime.build_cache import fingerprint_of
 from titan.runtime.dtypes import compute_dtype
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.files import write_atomically
+from titan.spec.lists import name_ranks
 from titan.spec.shapes import Shape
 from titan.train.resume.start import Start
 from titan.workloads.hf.files import required_file
@@ -25,13 +27,14 @@ _REMEDY = "Give every node the same files; their paths may differ"
 
 
 def job_facts(config: JobConfig) -> Facts:
+    """Returns what the ranks compare when they join. Paths may differ between nodes, so only their presence counts."""
     tokenizer = named_tokenizer(config) or ""
     return {
         **shared_settings(config),
         "checkpoint.initial_load_path": "set" if config.checkpoint.initial_load_path else "unset",
-        # Rank 0 alone asks the hub, so another rank's own choice would be passed over.
+        # Only rank 0 asks the hub, so a different name on another rank would be ignored.
         "the tokenizer from the hub": tokenizer if is_hub_name(tokenizer) else None,
-        # Rank 0's is used.
+        # All ranks use the template of rank 0.
         "training.chat_template": "set" if config.training.chat_template else "unset",
         "torchao's version": importlib.metadata.version("torchao") if "float8" in config.model.converters else None,
     }
@@ -42,7 +45,7 @@ def shape_facts(shape: Shape) -> Facts:
 
 
 def agree_on_start(start: Start, world: World, store: Store | None = None) -> None:
-    """`store` is where the job will save."""
+    """Raises `Disagreement` unless all ranks start from the same weights and share `store`, where the job saves."""
     if world.host_group is None:
         return
     facts = {
@@ -60,6 +63,7 @@ def agree_on_start(start: Start, world: World, store: Store | None = None) -> No
 
 
 def _identity(weights: Checkpoint | str | None) -> str | None:
+    """Returns a description of the weights that is equal on two nodes if their contents are."""
     if isinstance(weights, Checkpoint):
         return f"step {weights.manifest.step} [{fingerprint_of(weights.manifest.files)}]"
     if weights and is_hub_name(weights):  # the hub's cache names a folder after its commit
@@ -68,20 +72,20 @@ def _identity(weights: Checkpoint | str | None) -> str | None:
 
 
 def _agree_on_folder(folder: Path, world: World) -> None:
-    """One rank of each node and path leaves a mark, for rank 0 to find as it will their checkpoint files."""
+    """Checks that rank 0 sees every node's checkpoint folder. One rank of each node writes a marker file there."""
     places = world.gather(place := (socket.gethostname(), str(folder.resolve())))
     if len(set(places)) == 1:
         return
-    mark = folder / f".rank-{world.rank}-{uuid.uuid4().hex}" if places.index(place) == world.rank else None
+    marker = folder / f".rank-{world.rank}-{uuid.uuid4().hex}" if places.index(place) == world.rank else None
     try:
-        if mark:
-            write_atomically(mark, "")
-        names = world.gather(mark and mark.name)
+        if marker:
+            write_atomically(marker, "")
+        names = world.gather(marker and marker.name)
         unseen = [rank for rank, name in enumerate(names) if name and world.rank == 0 and not (folder / name).exists()]
         unseen = world.gather(unseen)[0]
     finally:
-        if mark:
-            mark.unlink(missing_ok=True)
+        if marker:
+            marker.unlink(missing_ok=True)
     if unseen:
         raise Disagreement(
             f"the checkpoint folder of {name_ranks(unseen)} ({places[unseen[0]][1]}) is not that of rank 0 "
@@ -91,11 +95,11 @@ def _agree_on_folder(folder: Path, world: World) -> None:
 
 
 def _agree_on_files(paths: list[Path], world: World) -> None:
-    """Files that all nodes share are not read. Copies are, once: the cache remembers their hashes."""
+    """Checks that the files are equal on all ranks. Shared files are not read; copies are hashed once."""
     stamps = [(path.name, (status := path.stat()).st_ino, status.st_size, status.st_mtime_ns) for path in paths]
     if len(set(world.gather(fingerprint_of(stamps)))) == 1:
         return
-    # A node's ranks each begin with another file, and find the rest in the cache.
+    # Each rank of a node begins with a different file, and then finds the other hashes in the cache.
     turn = len(paths) * torchrun.place().local_rank // (torchrun.place().local_size or 1)
     hashes = {path.name: content_hash(path) for path in paths[turn:] + paths[:turn]}
     require_same(world.gather({"the content of checkpoint.initial_load_path": fingerprint_of(hashes)}), _REMEDY)

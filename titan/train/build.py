@@ -1,4 +1,4 @@
-"""From a config to a `Trainer` at step 0."""
+"""Builds a `Trainer` at step 0 from a config: opens the data, parallelizes the model, and initializes its weights."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ import torch
 
 from titan.data.corpus import Corpus, open_corpus
 from titan.data.separation import require_separate
-from titan.data.sources import Split, matching_paths
+from titan.data.sources.resolve import Split, matching_paths
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -26,7 +26,7 @@ from titan.spec.model import model_shape
 from titan.spec.shapes import Shape
 from titan.train.length import Progress, with_length
 from titan.train.loaders import host_peers, train_loader, validation_loader
-from titan.train.preflight import check_compiler
+from titan.train.requirements import check_compiler
 from titan.train.trainer import Evaluator, Trainer
 from titan.workloads.choose import choose_workload, fit_to_data
 from titan.workloads.custom.causality import check_causality
@@ -38,15 +38,15 @@ log = logging.getLogger(__name__)
 
 
 def build_trainer(config: JobConfig, world: World, shape: Shape | None = None, done: Progress | None = None) -> Trainer:
-    """`shape` stands in for the flavor's, as when it comes from a pretrained model."""
+    """`shape` replaces the flavor's shape, as when it comes from a pretrained model."""
     seed_run(config)
     shape = shape or model_shape(config.model)
     corpus, validation = _open_splits(config, shape.vocab_size, world)
-    if tokenizer := corpus.tokenizer:  # prepared data may have settled them, and a checkpoint has to tell
+    if tokenizer := corpus.tokenizer:  # prepared data may have turned BOS or EOS off, and checkpoints must record that
         config = changed(config, {f"training.{key}": False for key in tokenizer.markers_off})
     if config.validation.holdout and config.validation.names_data:
         log.warning(
-            "validation reads the data named for it, and validation.holdout still keeps its share from training"
+            "validation reads the data named for it, but validation.holdout still keeps its share out of training"
         )
     config, total_rows = with_length(config, corpus, resolve_layout(config, world.size), done or Progress())
     built = build_evaluator(config, world, shape, [corpus, validation] if validation else [corpus])
@@ -63,7 +63,11 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None, d
 
 
 def _open_splits(config: JobConfig, vocab_size: int, world: World) -> tuple[Corpus, Corpus | None]:
-    """Data that is named for validation is kept from training also while validation is off, for `titan validate`."""
+    """Opens the training and validation data.
+
+    Named validation data is kept out of training even while validation is off, so that `titan validate` can use it
+    later.
+    """
     settings = config.validation
     if not (settings.names_data if settings.enable else _has_validation_files(config, vocab_size, world)):
         corpus = open_agreed(config, vocab_size, "train", world)
@@ -75,7 +79,10 @@ def _open_splits(config: JobConfig, vocab_size: int, world: World) -> tuple[Corp
 
 
 def _has_validation_files(config: JobConfig, vocab_size: int, world: World) -> bool:
-    """While validation is off, a job file may hold a path in reserve that is not here, or does not suit the job."""
+    """Whether the named validation data can be read.
+
+    With validation off, a job file may name data that is not there.
+    """
     path = config.validation.dataset_path
     if not (path and config.trains_on_own_data and all(world.gather(bool(matching_paths(path))))):
         return False
@@ -88,7 +95,7 @@ def _has_validation_files(config: JobConfig, vocab_size: int, world: World) -> b
             return False
         return True
 
-    return host_peers(world).once(can_be_read)
+    return host_peers(world).on_rank_zero(can_be_read)
 
 
 def seed_run(config: JobConfig) -> None:
@@ -124,6 +131,7 @@ def allocate(model: ParallelModel, workload: Workload) -> None:
 def open_agreed(
     config: JobConfig, vocab_size: int, split: Split, world: World, without: np.ndarray | None = None
 ) -> Corpus:
+    """Opens one split, and checks that every rank has the same data and tokenizer."""
     corpus = open_corpus(config, vocab_size, split, host_peers(world), without)
     facts = {
         "the tokenizer": corpus.tokenizer and corpus.tokenizer.fingerprint,

@@ -1,4 +1,4 @@
-"""One rank of `titan validate`: the model and the held-out data, with no optimizer and no gradients."""
+"""Runs one rank of `titan validate`: the model and the validation data, with no optimizer and no gradients."""
 
 import math
 from dataclasses import asdict
@@ -13,16 +13,16 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import TitanError
 from titan.train.agreement import agree_on_start
 from titan.train.build import build_evaluator, open_agreed, seed_run
-from titan.train.journal import Journal
 from titan.train.loaders import validation_loader
+from titan.train.recorder import Recorder
 from titan.train.resume.start import first_start
 from titan.train.resume.state import load_initial
 from titan.train.validation import Validator
 
 
-def evaluate(config: JobConfig, world: World, journal: Journal, watchdog: Watchdog) -> None:
+def evaluate(config: JobConfig, world: World, recorder: Recorder, watchdog: Watchdog) -> None:
     """`config` is from `evaluation_start`."""
-    record = journal.record
+    record = recorder.record
     if world.device.type == "cpu":
         record.applied["cpu_allocator"] = use_allocator(config.job.cpu_allocator)
     agree_on_start(start := first_start(config, world), world)
@@ -42,7 +42,11 @@ def evaluate(config: JobConfig, world: World, journal: Journal, watchdog: Watchd
         "layout": asdict(evaluator.layout),
     }
     loader = validation_loader(corpus, evaluator.model.mesh, config.validation.steps)
-    record.summary = Validator(evaluator, corpus, loader).run(watchdog.progress)
+    record.summary = {**Validator(evaluator, corpus, loader).run(watchdog.progress)}
     if not math.isfinite(record.summary["validation_loss"]):
-        raise TitanError(f"the loss of {record.applied['model']} is NaN or infinite; check its weights and their type")
-    record.summary["peak_memory_bytes"] = world.largest(take_peak(world.device).peak_bytes)
+        raise TitanError(
+            f"the loss of {record.applied['model']} is NaN or infinite",
+            remedy="check its weights and their type",
+            kind="not_finite",
+        )
+    record.summary["peak_memory_bytes"] = world.max(take_peak(world.device).peak_bytes)

@@ -1,4 +1,4 @@
-"""Turns a length in epochs into steps, once the data is open."""
+"""Converts `training.epochs` into steps, once the data's size is known."""
 
 import math
 from fractions import Fraction
@@ -21,10 +21,10 @@ class Progress(NamedTuple):
 
 
 def with_length(config: JobConfig, corpus: Corpus, layout: Layout, done: Progress) -> tuple[JobConfig, int | None]:
-    """The config with its `training.steps`, and the rows that its epochs have."""
+    """Returns the config with `training.steps` filled in, and the number of rows in its epochs."""
     if (epochs := config.training.epochs) is None:
         return config, None
-    if done.data_fingerprint != corpus.fingerprint:  # resuming will be refused, and say why
+    if done.data_fingerprint != corpus.fingerprint:  # the resume will be refused later, with the reason
         done = Progress()
     assert corpus.n_tokens is not None
     rows = math.ceil(Fraction(str(epochs)) * (corpus.n_rows or Fraction(corpus.n_tokens, layout.seq_len)))

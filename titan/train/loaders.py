@@ -1,13 +1,13 @@
-"""A rank's loaders, and the groups over which they share a stream with the other ranks."""
+"""Builds a rank's data loaders, with the process groups over which ranks share a streamed dataset."""
 
 import logging
 
 import torch.distributed as dist
 
 from titan.data.corpus import Corpus
-from titan.data.gloo_peers import GlooPeers
-from titan.data.loader import Team, TrainLoader, ValidationLoader
-from titan.data.peers import ALONE, Peers
+from titan.data.loader import LoaderGroup, TrainLoader, ValidationLoader
+from titan.data.sampler.gloo_peers import GlooPeers
+from titan.data.sampler.peers import SINGLE_RANK, Peers
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
 
@@ -15,21 +15,21 @@ log = logging.getLogger(__name__)
 
 
 def host_peers(world: World) -> Peers:
-    """For the main thread."""
-    return ALONE if world.host_group is None else GlooPeers(world.host_group)
+    """Returns the other ranks, for use from the main thread."""
+    return SINGLE_RANK if world.host_group is None else GlooPeers(world.host_group)
 
 
 def train_loader(corpus: Corpus, mesh: Mesh, seed: int, total_rows: int | None = None) -> TrainLoader:
-    world, layout, team = mesh.world, mesh.layout, None
+    world, layout, group = mesh.world, mesh.layout, None
     rows, dp_rank, dp_size = layout.global_batch_size, mesh.dp_rank, layout.dp
     if corpus.is_streamed and world.simulated:
-        # Its true rows would cost it the tokenizing of all ranks, which no real rank pays.
+        # To get its true rows it would have to tokenize for all ranks, which no real rank does.
         log.info("simulated: with no peers to share the stream, this rank reads only as many rows as it trains on")
         rows, dp_rank, dp_size = rows // dp_size, 0, 1
     elif corpus.is_streamed and world.host_group is not None:
         # Messages from the loading thread would interleave with those of training on any shared group.
-        group = dist.new_group(backend="gloo", timeout=world.timeout, group_desc="data")
-        team = Team(GlooPeers(group), world.gather(dp_rank))
+        process_group = dist.new_group(backend="gloo", timeout=world.timeout, group_desc="data")
+        group = LoaderGroup(GlooPeers(process_group), world.gather(dp_rank))
     return TrainLoader(
         corpus,
         seq_len=layout.seq_len,
@@ -38,7 +38,7 @@ def train_loader(corpus: Corpus, mesh: Mesh, seed: int, total_rows: int | None =
         dp_size=dp_size,
         seed=seed,
         pin_memory=world.device.type == "cuda",
-        team=team,
+        group=group,
         total_rows=total_rows,
     )
 
@@ -51,5 +51,5 @@ def validation_loader(corpus: Corpus, mesh: Mesh, steps: int) -> ValidationLoade
         dp_rank=mesh.dp_rank,
         dp_size=mesh.layout.dp,
         steps=steps,
-        team=Team(host_peers(mesh.world), mesh.world.gather(mesh.dp_rank)) if corpus.is_streamed else None,
+        group=LoaderGroup(host_peers(mesh.world), mesh.world.gather(mesh.dp_rank)) if corpus.is_streamed else None,
     )

@@ -1,16 +1,17 @@
-"""One pass over held-out data, and its figures."""
+"""One pass over the validation data: its loss, perplexity and bits per byte."""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
+from titan.batch import Batch
 from titan.data.corpus import Corpus
-from titan.data.loader import AnyBatch, ValidationLoader
+from titan.data.loader import ValidationLoader
 from titan.data.tokenizers.token_bytes import ByteCounter
 from titan.parallel.model import Loss
 from titan.spec.errors import InputError
+from titan.spec.record_fields import ValidationFigures
 from titan.train.trainer import Evaluator
 
 
@@ -24,18 +25,18 @@ class Validator:
 
     def run(
         self, progress: Callable[[], None], timed: Callable[[Iterator[Loss]], Iterator[Loss]] = iter
-    ) -> dict[str, Any]:
-        """Every rank calls it, and gets the same figures. Without a tokenizer there are no bits a byte."""
+    ) -> ValidationFigures:
+        """Every rank must call it, and gets the same figures. Bits per byte need a tokenizer."""
         world, layout, own_bytes = self._evaluator.world, self._evaluator.layout, 0
 
-        def batches() -> Iterator[AnyBatch]:
+        def batches() -> Iterator[Batch]:
             nonlocal own_bytes
             for batch in self._loader:
                 own_bytes += self._bytes.count(batch.tokens.numpy(), batch.labels.numpy()) if self._bytes else 0
                 yield batch
 
         sums = torch.zeros(2, dtype=torch.float64, device=world.device)
-        for loss in timed(self._evaluator.losses(batches(), self._corpus)):
+        for loss in timed(self._evaluator.losses(batches())):
             sums += torch.stack(list(loss))
             progress()
         shares = world.gather([*sums.tolist(), own_bytes * layout.dp / layout.world_size])
@@ -45,9 +46,11 @@ class Validator:
                 f"{self._corpus.description} has nothing to validate on; raise validation.holdout, or give other data"
             )
         loss_per_token = total / max(tokens, 1)  # a simulated stage may have none
-        return {
+        figures: ValidationFigures = {
             "validation_loss": loss_per_token,
             "validation_perplexity": math.exp(min(loss_per_token, 700)),
-            **({"validation_bits_per_byte": total / math.log(2) / size} if size else {}),
-            "validation_tokens": round(tokens),
         }
+        if size:
+            figures["validation_bits_per_byte"] = total / math.log(2) / size
+        figures["validation_tokens"] = round(tokens)
+        return figures

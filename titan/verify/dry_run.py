@@ -1,10 +1,14 @@
-"""`comm.mode = "fake_tensors"`: one rank's step on tensors that have no memory, to count what it would take."""
+"""The dry run of `comm.mode = "fake_tensors"`: one rank's step on fake tensors, to count its memory."""
+
+from dataclasses import replace
 
 import torch
 from torch import nn
 
+from titan.batch import Batch
 from titan.data.corpus import open_corpus
-from titan.data.loader import Batch, TrainLoader
+from titan.data.loader import TrainLoader
+from titan.models.block import Block
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -17,25 +21,29 @@ from titan.spec.load import changed, with_overrides
 from titan.spec.shapes import DecoderShape
 from titan.torch_private import FakeTensorMode
 from titan.train.build import allocate
-from titan.train.journal import Journal
+from titan.train.recorder import Recorder
 from titan.train.resume.start import first_start
 from titan.train.trainer import Trainer
 from titan.verify.stand_ins import FusedNorm, inductor_without_kernels
 from titan.verify.tracker import TensorTracker
 from titan.workloads.decoder import DecoderWorkload
 
-_ROUNDS = 3  # of accumulation: the first, one in between and the last are all that differ
+_ROUNDS = 3  # local batches to accumulate: only the first, one in the middle and the last differ in memory
 
 
-def dry_run(config: JobConfig, world: World, journal: Journal, _watchdog: Watchdog) -> None:
+def dry_run(config: JobConfig, world: World, recorder: Recorder, _watchdog: Watchdog) -> None:
     shape = first_start(config, thorough=False).shape
     assert isinstance(shape, DecoderShape)
     trainer, peak = step_on_fake_tensors(config, world, shape)
-    journal.describe(trainer)
-    journal.record.applied["stands_for"] = "cpu" if config.job.device == "cpu" else "cuda"
-    memory = {"peak_memory_bytes": peak, "peak_memory_rank": world.rank}
-    counts = {"parameters": shape.parameters, "active_parameters": shape.active_parameters}
-    journal.record.summary = counts | {"steps": 0} | memory
+    recorder.describe(trainer)
+    recorder.record.applied["stands_for"] = "cpu" if config.job.device == "cpu" else "cuda"
+    recorder.record.summary = {
+        "parameters": shape.parameters,
+        "active_parameters": shape.active_parameters,
+        "steps": 0,
+        "peak_memory_bytes": peak,
+        "peak_memory_rank": world.rank,
+    }
     print(f"on fake tensors, rank {world.rank} peaks at {peak / GIB:,.2f} GiB of tensors; an allocator reserves more")
 
 
@@ -51,22 +59,23 @@ def track_step(trainer: Trainer, tracker: TensorTracker) -> int:
 
 
 def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -> tuple[Trainer, int]:
-    """The trainer after its step, and its peak bytes. Unless `job.device` is "cpu", it stands for a rank on a GPU."""
+    """Returns the trainer after one step, and its peak bytes. It models a GPU rank unless `job.device` is "cpu"."""
     gpu = config.job.device != "cpu"
     dtype = getattr(torch, config.training.compute_dtype(gpu))
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
     tracker = TensorTracker(fake_mode)
     layout = check_job(config, world.size, shape, gpu)
-    # Inductor's kernels need real memory; its stand-in goes where the backend's name would.
+    # Inductor's kernels need real memory, so a backend without kernels takes its place.
     backend = inductor_without_kernels(tracker) if config.compile.backend == "inductor" else config.compile.backend
     running = changed(config, {"compile.backend": backend})
     workload = DecoderWorkload(config, shape, "flash", layout=layout)
     model = parallelize(workload, running, Mesh(world, layout), dtype)
-    for part in model.parts if gpu else ():  # there, a window's kernel allocates as the causal one does
-        part.shape = shape.resized(sliding_window=0)  # type: ignore[assignment]
-    for module in (module for part in model.parts for module in part.modules()):
-        if gpu and isinstance(module, nn.RMSNorm):
-            module.__class__ = FusedNorm
+    if gpu:
+        for module in (module for part in model.parts for module in part.modules()):
+            if isinstance(module, Block):  # on a GPU, sliding-window attention allocates what causal attention does
+                module.spec = replace(module.spec, sliding_window=0)
+            elif isinstance(module, nn.RMSNorm):
+                module.__class__ = FusedNorm
     no_data = {"training.dataset": "synthetic", "training.dataset_path": "", "training.mixture": ()}
     no_data |= {"training.epochs": "", "validation.holdout": "0"}
     corpus = open_corpus(with_overrides(config, no_data), shape.vocab_size, "train")

@@ -1,4 +1,7 @@
-"""What a run on fake tensors puts in place of kernels that it cannot run, so that it allocates as they would."""
+"""Replacements for the kernels that a dry run on fake tensors cannot execute.
+
+They allocate what the real ones would.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +20,7 @@ _ALSO_GENERATED |= {_aten.cat, _prims.convert_element_type, _prims.iota, _prims.
 
 
 class FusedNorm(nn.RMSNorm):
-    """CUDA's kernel keeps its input and a number a row. The CPU's is a chain of operators that keeps float32 copies."""
+    """Allocates like CUDA's RMSNorm, which saves its input and one number per row. The CPU's saves float32 copies."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) if torch.compiler.is_compiling() else _NormAllocations.apply(x, self.weight)
@@ -35,7 +38,7 @@ class _NormAllocations(torch.autograd.Function):
 
 
 def inductor_without_kernels(tracker: TensorTracker) -> Callable[..., Any]:
-    """A backend that keeps for the backward pass what inductor keeps, and counts no result that it would fuse away."""
+    """Returns a compile backend that saves what inductor would save, and does not count results that it would fuse."""
 
     def compile_graph(graph: fx.GraphModule, _inputs: Any) -> Callable[[list[Any]], Any]:
         fused = _fused_away(graph.graph)
@@ -50,7 +53,7 @@ def inductor_without_kernels(tracker: TensorTracker) -> Callable[..., Any]:
 
 
 def _fused_away(graph: fx.Graph) -> set[fx.Node]:
-    """Pointwise results that only other generated kernels read, directly or through views."""
+    """Returns the pointwise results that only other generated kernels read, directly or through views."""
 
     def has(node: fx.Node, *tags: torch.Tag) -> bool:
         return any(tag in getattr(node.target, "tags", ()) for tag in tags)

@@ -1,45 +1,47 @@
-"""A few steps of training, recorded in full: once by the real trainer, and once by one plain process."""
+"""Records a few training steps in full: once with the real trainer, and once with a plain single-process reference."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from titan.batch import BatchInfo, loss_token_share
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader
 from titan.models.decoder import Decoder
-from titan.models.experts import stacked_matrices
-from titan.models.router import force_balance
+from titan.models.moe import stacked_matrices
+from titan.models.router import force_load_balance
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.parallel.float8 import convert_to_float8
 from titan.parallel.shards import draw_rows
+from titan.runtime.progress import note_progress
 from titan.spec.config import JobConfig, Optimizer
 from titan.spec.shapes import CustomShape, Shape
 from titan.train.trainer import Trainer
 from titan.verify.routing import FLOAT32_SLACK, follow_choices, take_choices, watch_choices
 from titan.workloads.choose import plain_model
 from titan.workloads.custom.workload import CustomWorkload
-from titan.workloads.decoder import model_inputs
 from titan.workloads.workload import Workload, seed_host_generators
 
 
 @dataclass
 class Trace:
-    """Every step's loss and gradient norm. Whole tensors, on the CPU, of the first step."""
+    """Each step's loss and gradient norm, and the first step's whole tensors, on the CPU."""
 
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
     weights: dict[str, Tensor] = field(default_factory=dict)
     gradients: dict[str, Tensor] = field(default_factory=dict)
     clipped: dict[str, Tensor] = field(default_factory=dict)
-    choices: list[Tensor] = field(default_factory=list)  # of experts, in every step of a trainer
+    choices: list[Tensor] = field(default_factory=list)  # the trainer's MoE routing in each step
 
 
 def trace_trainer(trainer: Trainer) -> Trace:
-    """Runs all the trainer's steps. Every rank calls it, and gets the same result."""
+    """Runs all the trainer's steps. Every rank must call it, and gets the same result."""
     trace, world = Trace(), trainer.world
 
     def whole(kind: str) -> dict[str, Tensor]:
@@ -53,6 +55,7 @@ def trace_trainer(trainer: Trainer) -> Trace:
     trace.weights = whole("weight")
     watch_choices(trainer)
     for step in range(trainer.config.training.steps):
+        note_progress()
         shares = world.gather([float(part) for part in trainer.backward(next(trainer.loader))])
         trace.losses.append(sum(total for total, _ in shares) / sum(tokens for _, tokens in shares))
         if (choices := take_choices(trainer)) is not None:
@@ -78,14 +81,14 @@ def trace_plainly(
     choices: Sequence[Tensor] = (),
     slack: float = FLOAT32_SLACK,
 ) -> Trace:
-    """The same training as a textbook writes it: eager, whole batches, whole logits, computed in `dtype`."""
+    """Trains the textbook way, as a reference: one process, eager mode, whole batches and whole logits, in `dtype`."""
     training, seed = config.training, config.debug.seed
     model, values, block_names = _plain_start(config, shape, device, dtype)
     if float8:
         unsharded = {"enable_fsdp_float8_all_gather": False}
         convert_to_float8(model, config.quantize.linear.float8.model_copy(update=unsharded))
     stored = getattr(torch, training.dtype)
-    kept = torch.float32 if dtype == torch.float64 else stored  # the exact reference rounds only its first weights
+    kept = torch.float32 if dtype == torch.float64 else stored  # the float64 reference rounds only its initial weights
     everything = {
         name: nn.Parameter(_cast(_cast(values(name, p.shape), stored), kept).to(device), p.requires_grad)
         for name, p in model.named_parameters()
@@ -98,15 +101,19 @@ def trace_plainly(
     )
     trace = Trace(weights=_copies(everything))
     for step in range(1, training.steps + 1):
-        inputs = model_inputs(batch := next(loader), config, corpus, device)
-        if batch.contents and isinstance(model, Decoder):
-            model.balance_scale = batch.contents.trained / batch.contents.real
+        note_progress()
+        batch = next(loader)
+        loss_tokens = int((batch.labels >= 0).sum())
+        inputs: dict[str, Any] = batch.to(device).tensors
+        tokens, labels = inputs.pop("tokens"), inputs.pop("labels")
+        if isinstance(model, Decoder) and not config.model.is_custom:
+            inputs["info"] = BatchInfo(1 / loss_tokens, loss_token_share(batch))
         if config.model.is_custom:
             seed_host_generators(seed, step)
         if choices:
             follow_choices(model, choices[step - 1], slack, device)
         cast = {name: _cast(weight, dtype) for name, weight in everything.items()}
-        loss = functional_call(model, cast, tuple(inputs)) / int((batch.labels >= 0).sum())
+        loss = functional_call(model, cast, (tokens, labels), inputs) / loss_tokens
         grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         gradients = dict(zip(weights, grads, strict=True))
         for name, weight in weights.items():
@@ -123,7 +130,7 @@ def trace_plainly(
 def _plain_start(
     config: JobConfig, shape: Shape, device: torch.device, dtype: torch.dtype
 ) -> tuple[nn.Module, Callable[[str, torch.Size], Tensor], tuple[str, ...]]:
-    """The model with its weights on the meta device, their initial values, and how its blocks' names begin."""
+    """Returns the model on the meta device, a function for its initial values, and its blocks' name prefixes."""
     std_of: Callable[[str], float | None]
     if isinstance(shape, CustomShape):
         own = CustomWorkload(config, shape, device, dtype)
@@ -133,10 +140,8 @@ def _plain_start(
             model.eval()
     else:
         (model, std_of), given, names = plain_model(shape), {}, Workload.block_names
-        if config.is_chat and isinstance(model, Decoder):
-            model.expect_conversations()
-        model.set_positions(range(config.training.seq_len), device, torch.promote_types(dtype, torch.float32))
-        force_balance(model, config.debug.moe_force_load_balance)
+        model.build_position_tables(range(config.training.seq_len), device, torch.promote_types(dtype, torch.float32))
+        force_load_balance(model, config.debug.moe_force_load_balance)
 
     def values(name: str, size: torch.Size) -> Tensor:
         return given[name] if name in given else draw_rows(name, size, range(size[0]), std_of(name), config.debug.seed)
@@ -154,7 +159,7 @@ def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 @dataclass
 class Whole:
-    """A parameter that is not split, as the optimizer sees one."""
+    """An unsharded parameter, with the interface that `ShardOptimizer` expects."""
 
     name: str
     weight: nn.Parameter
@@ -183,7 +188,7 @@ class Whole:
 def _plain_update(
     settings: Optimizer, stored: str, wholes: list[Whole], dtype: torch.dtype, block_names: tuple[str, ...]
 ) -> Callable[[int, float], None]:
-    if settings.name == "Muon" or settings.state_dtype != stored:  # torch.optim has no twin for these
+    if settings.name == "Muon" or settings.state_dtype != stored:  # torch.optim has no equivalent of these
         ours = ShardOptimizer(wholes, settings, dtype, block_names)
         return lambda step, lr: ours.step(step, lr, torch.ones(()))
     theirs = getattr(torch.optim, settings.name)(

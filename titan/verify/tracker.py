@@ -1,6 +1,6 @@
 """Counts the bytes of live tensors, real or fake, operator by operator.
 
-PyTorch's own trackers refuse a second micro-batch and overcount fused optimizers. This one knows only storages.
+PyTorch's own memory trackers refuse a second micro-batch and overcount fused optimizers. This one tracks only storages.
 """
 
 import weakref
@@ -16,7 +16,7 @@ from titan.torch_private.patches import watching_resizes
 
 
 class TensorTracker(TorchDispatchMode):
-    """Counts what is made while it is active, and what is handed to `add`. A kernel's own scratch space is unseen."""
+    """Counts tensors made while it is active, and those passed to `add`. It cannot see a kernel's scratch space."""
 
     supports_higher_order_operators = True
 
@@ -28,11 +28,11 @@ class TensorTracker(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        return True  # or torch.compile would decline to run under this mode
+        return True  # otherwise torch.compile would not run under this mode
 
     def add(self, tensors: Any) -> None:
         for tensor in tree_leaves(tensors):
-            # The compiler and DTensor reason with fake and meta tensors of their own.
+            # The compiler and DTensor make fake and meta tensors of their own, which do not count.
             ours = isinstance(tensor, Tensor) and getattr(tensor, "fake_mode", None) is self._fake_mode
             if ours and not tensor.is_meta and id(storage := tensor.untyped_storage()) not in self._sizes:
                 self._set(id(storage), storage.nbytes() if self._counting else 0)
@@ -69,9 +69,9 @@ class TensorTracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_wrapper_type, types)):
-            return NotImplemented  # it comes back as operators on the plain tensors inside
+            return NotImplemented  # the subclass calls back with operators on its plain inner tensors
         if func is wait_op.default and self._fake_mode is not None:
-            return args[0]  # as the real one does; the fake one makes a copy
+            return args[0]  # as the real operator does; the fake one makes a copy
         result = func(*args, **(kwargs or {}))
         self.add(result)
         return result

@@ -1,1 +1,1 @@
-"""Where a model, its data and its sharding meet."""
+"""A workload tells the trainer how to build, split and initialize one kind of model. Start at `workload.py`."""

@@ -1,4 +1,4 @@
-"""The one place that picks the workload for a shape."""
+"""Picks the workload for a model shape, and fits the vocabulary to the data."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -43,12 +43,12 @@ def choose_workload(config: JobConfig, shape: Shape, mesh: Mesh, dtype: torch.dt
     float8, mode = bool(config.model.converters), config.activation_checkpoint.mode
     matmul = choose_matmul(config.training.matmul_backend, mesh.world.device, dtype, float8, mode)
     if isinstance(shape, WordShape):
-        # The stock layer leaves the kernel to `scaled_dot_product_attention`.
+        # PyTorch's own layer lets `scaled_dot_product_attention` choose the kernel.
         return WordWorkload(config, shape, None if shape.recurrent else "sdpa", matmul)
     if shape.n_active_experts == 1 and shape.moe_renormalize:
         log.warning(
-            "with model.n_active_experts=1 the chosen expert's weight is always one, so only the balance loss trains "
-            "the router; use 2 or more, unless the run is for timing"
+            "with model.n_active_experts=1 the chosen expert's score is always one, so only the auxiliary loss trains "
+            "the router; use 2 or more, unless the run is only for timing"
         )
     attention = choose_attention(config, shape, mesh.layout, mesh.world, dtype)
     return DecoderWorkload(config, shape, attention, matmul, layout=mesh.layout)
@@ -61,7 +61,7 @@ def count_model(workload: Workload) -> Counts:
     assert not isinstance(shape, CustomShape)
     if isinstance(shape, WordShape):
         return checked_counts(shape, plain_model(shape)[0], workload.config.training.seq_len)
-    # What a kernel computes under a window depends on its blocks, so the count is checked without one.
+    # Under a sliding window, a kernel's FLOPs depend on its block size. So the formula is checked without one.
     whole = replace(shape, sliding_window=0)
     counts = checked_counts(whole, plain_model(whole)[0], workload.config.training.seq_len)
     idle = shape.parameters - shape.active_parameters
@@ -72,7 +72,7 @@ def count_model(workload: Workload) -> Counts:
 def plain_model(
     shape: DecoderShape | WordShape,
 ) -> tuple[decoder.Decoder | word.WordModel, Callable[[str], float | None]]:
-    """The whole model on the meta device with no optimization, and its `initial_std`."""
+    """Returns the whole model on the meta device, with no parallelism or optimization, and its `initial_std`."""
     with torch.device("meta"):
         if isinstance(shape, WordShape):
             return word.WordModel(shape), partial(word.initial_std, shape)

@@ -1,4 +1,4 @@
-"""Counts a module's parameters, and its FLOPs by watching one forward and backward pass."""
+"""Counts a module's parameters, and counts its FLOPs by intercepting the operators of one forward and backward pass."""
 
 import logging
 from contextlib import ExitStack
@@ -13,13 +13,13 @@ from titan.torch_private import TorchDispatchMode
 
 log = logging.getLogger(__name__)
 
-# Where the first of the two factors stands among an operator's arguments.
+# For each matmul operator, the index of its first operand among its arguments.
 _PRODUCTS = dict.fromkeys(("mm", "bmm", "mv", "grouped_mm", "scaled_mm"), 0)
 _PRODUCTS |= dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 1)
 
 
 class PassCounter(TorchDispatchMode):
-    """By the usual convention: products only, attention as if it had no mask, and nothing for what a kernel repeats."""
+    """Counts FLOPs by the usual MFU convention: only matmuls, attention as if unmasked, and no recomputation."""
 
     supports_higher_order_operators = True
 
@@ -27,11 +27,11 @@ class PassCounter(TorchDispatchMode):
         super().__init__()
         self.seq_len, self.fixed, self.attention = seq_len, 0, 0
         self.draws_random = self.in_backward = False
-        self.unknown: set[str] = set()  # other libraries' operators, which may hide products
+        self.unknown: set[str] = set()  # other libraries' operators, which may contain matmuls
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (self.in_backward and torch.is_grad_enabled()):  # as in the module's own activation checkpointing
+        if not (self.in_backward and torch.is_grad_enabled()):  # skip the module's own activation checkpointing
             self._add(func, args, kwargs or {}, result)
         return result
 
@@ -42,7 +42,7 @@ class PassCounter(TorchDispatchMode):
             backward = "backward" in name
             q, k, v = args[backward and "flex" not in name :][:3]
             self.attention += 2 * (1 + backward) * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
-            # Of a kernel's arguments that are given by position, the only fraction is the dropout.
+            # The only float among an attention kernel's positional arguments is the dropout probability.
             self.draws_random |= "flex" not in name and any(isinstance(one, float) and one > 0 for one in args)
         elif func.namespace not in ("aten", "prim", "prims", "profiler"):
             if formula := flop_registry.get(packet):
@@ -79,10 +79,10 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def count_pass(module: nn.Module, vocab_size: int, seq_len: int, device: torch.device) -> PassCounter:
-    """Of one sequence. On the meta device it takes no memory and no arithmetic."""
+    """Counts a pass over one sequence. On the meta device this takes no memory and does no arithmetic."""
     ids = torch.randint(vocab_size, (2, 1, seq_len), generator=torch.Generator().manual_seed(0)).to(device)
     with ExitStack() as undo:
-        for library in (torch.backends.mkldnn, torch.backends.cudnn):  # their recurrent kernels would hide the products
+        for library in (torch.backends.mkldnn, torch.backends.cudnn):  # their RNN kernels would hide the matmuls
             undo.callback(setattr, library, "enabled", library.enabled)
             library.enabled = False  # type: ignore[attr-defined]
         with device, torch.compiler.set_stance("force_eager"), PassCounter(seq_len) as counter:
@@ -93,17 +93,17 @@ def count_pass(module: nn.Module, vocab_size: int, seq_len: int, device: torch.d
 
 
 def checked_counts(shape: DecoderShape | WordShape, model: Any, seq_len: int) -> Counts:
-    """The shape's own, unless the model, which is on the meta device, is not what its formulas describe."""
-    # An LSTM is followed word by word, and its first word has no earlier state to send a gradient to.
+    """Returns the counts from the shape's formulas, unless a count of the meta-device `model` disagrees with them."""
+    # An LSTM is traced token by token, so count a short sequence. Its first token has no earlier state to train.
     recurrent = isinstance(shape, WordShape) and shape.recurrent
     length, meta = min(seq_len, 16) if recurrent else seq_len, torch.device("meta")
-    model.set_positions(range(length), meta)
+    model.build_position_tables(range(length), meta)
     counted = count_pass(model, shape.vocab_size, length, meta).counts(model, "counted")
     fixed, expected, found = shape.flops_per_token(0), shape.flops_per_token(length), counted.flops_per_token(length)
     if counted.parameters == shape.parameters and abs(found - expected) <= recurrent * expected / length:
         return Counts(shape.parameters, fixed, shape.flops_per_token(1) - fixed, "formula", found)
     log.warning(
-        f"the model has {counted.parameters:,} parameters and takes {found:,} FLOPs a token, where its shape's "
-        f"formulas give {shape.parameters:,} and {expected:,}; the record and MFU use the former"
+        f"the model has {counted.parameters:,} parameters and takes {found:,} FLOPs per token, but the formulas for "
+        f"its shape give {shape.parameters:,} and {expected:,}; the record and MFU use the counted values"
     )
     return counted

@@ -1,27 +1,27 @@
-"""The decoder as a workload: its shape and data for a config, and how `titan.parallel` may take it apart."""
+"""The decoder as a workload: how to build it for a config, and how `titan.parallel` may split it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from titan.data.corpus import Corpus
-from titan.data.loader import AnyBatch, ChatBatch
 from titan.kernels import onednn, swiglu
 from titan.kernels.attention import CausalAttention
+from titan.models.block import DenseBlock, MoEBlock
 from titan.models.decoder import Decoder, initial_std
-from titan.models.experts import Experts
 from titan.models.lm_head import LMHead
-from titan.models.router import force_balance
+from titan.models.moe import Experts
+from titan.models.projection import Projection
+from titan.models.router import force_load_balance
+from titan.parallel.activation_checkpoint import Region
 from titan.parallel.mesh import Mesh
-from titan.spec.config import JobConfig
-from titan.spec.exchange import experts_keep
+from titan.spec.exchange import expert_activations_saved
 from titan.spec.layout import Layout
 from titan.spec.pipeline import Stage, split_stages, splits_backward
 from titan.spec.shapes import DecoderShape
-from titan.workloads.sharding import split_context, split_experts, split_tensors
+from titan.workloads.sharding import apply_context_parallel, apply_expert_parallel, apply_tensor_parallel
 from titan.workloads.workload import Workload
 
 
@@ -30,6 +30,8 @@ class DecoderWorkload(Workload):
     shape: DecoderShape
     attention_backend: str
     layout: Layout = field(kw_only=True)
+
+    takes_batch_info = True
 
     @property
     def name(self) -> str:
@@ -40,73 +42,62 @@ class DecoderWorkload(Workload):
         return split_stages(self.shape, self.config.parallelism, self.layout)
 
     def build(self, stage: Stage | None) -> Decoder:
-        model = Decoder(self.shape, stage, self.config.training.loss_chunks, self.attention_backend)
-        force_balance(model, self.config.debug.moe_force_load_balance)
-        if self.config.is_chat:
-            model.expect_conversations()
-        if self.config.compile.covers("model") and not self.shape.n_experts:
-            from titan.kernels.stored import Stored  # it loads the compiler
+        model = Decoder(self.shape, stage, self.config.training.loss_chunks, self.attention_backend, self.layout.cp)
+        force_load_balance(model, self.config.debug.moe_force_load_balance)
+        use_onednn = self.matmul_backend == "onednn"
+        for module in list(model.modules()):
+            if isinstance(module, DenseBlock) and self.config.compile.covers("model"):
+                from titan.kernels.materialize import Materialize  # importing it loads the compiler
 
-            # Left to itself, the compiler adds the attention to the stream anew in each kernel that reads that sum.
-            for block in model.layers.values():
-                block.halfway = Stored()
-        for module in model.modules():
-            if isinstance(module, nn.Linear) and self.matmul_backend == "onednn":
-                module.__class__ = onednn.Linear
-            elif isinstance(module, LMHead) and self.matmul_backend == "onednn":
+                # Otherwise the compiler repeats the residual addition in each kernel that reads the sum.
+                module.after_attention = Materialize()
+            elif isinstance(module, Projection | LMHead) and use_onednn:
                 module.mm = onednn.mm
             elif isinstance(module, Experts):
-                module.use_onednn = self.matmul_backend == "onednn"
+                module.options = replace(module.options, use_onednn=use_onednn)
             elif isinstance(module, CausalAttention) and self.config.activation_checkpoint.mode == "memory_budget":
-                module.repeats_kv = True  # torch 2.11 fails when it counts the FLOPs of grouped queries
+                module.repeats_kv = True  # torch 2.11 fails when it counts the FLOPs of grouped-query attention
         return model
 
     def split(self, part: Decoder, mesh: Mesh) -> dict[str, int]:
         if mesh.layout.cp > 1:
-            split_context(part, mesh.cp)
-        dims = split_experts(part, mesh) if self.shape.n_experts else {}
-        if mesh.splits_tensors:
-            dims |= split_tensors(part, self.config, mesh, onednn.mm if self.matmul_backend == "onednn" else torch.mm)
+            apply_context_parallel(part, mesh.cp)
+        dims = apply_expert_parallel(part, mesh)
+        if mesh.has_tensor_parallel:
+            mm = onednn.mm if self.matmul_backend == "onednn" else torch.mm
+            dims |= apply_tensor_parallel(part, self.config, mesh, mm)
         return dims
 
+    def region(self, block: nn.Module) -> Region:
+        if isinstance(block, MoEBlock):
+            return Region(block, "attend_and_route", has_router=True)
+        return Region(block)
+
     def experts(self, part: Decoder) -> dict[nn.Module, nn.Module]:
-        return {block: one for block in part.layers.values() for one in block.modules() if isinstance(one, Experts)}
+        return {block: block.feed_forward.experts for block in _moe_blocks(part)}
 
-    def tune_experts(self, part: Decoder, keep_casts: bool, compiler: Callable[..., Any] | None) -> None:
+    def configure_experts(self, part: Decoder, cache_casts: bool, compiler: Callable[..., Any] | None) -> None:
         kernels = swiglu.RowKernels(compiler and compiler(swiglu.INDUCTOR_OPTIONS))
-        for number, block in self.blocks(part).items():
-            experts = block.get_submodule("feed_forward.experts")
-            assert isinstance(experts, Experts)
-            recomputation = self.config.activation_checkpoint.kind_of(number, self.shape.n_layers)
-            experts.keeps_rows, experts.keeps_gates = experts_keep(recomputation, self.layout.ep > 1)
-            experts.keeps_casts, experts.kernels = keep_casts, kernels
-            experts.defers_weight_gradients = splits_backward(self.config.parallelism, self.layout)
-
-    def weigh_balance(self, parts: Sequence[Decoder], scale: float) -> None:
-        for part in parts:
-            part.balance_scale = scale
+        for block in _moe_blocks(part):
+            ac_kind = self.config.activation_checkpoint.kind_of(block.index, self.shape.n_layers)
+            saves_rows, saves_gates = expert_activations_saved(ac_kind, self.layout.ep > 1)
+            block.feed_forward.experts.options = replace(
+                block.feed_forward.experts.options,
+                kernels=kernels,
+                saves_rows=saves_rows,
+                saves_gates=saves_gates,
+                caches_casts=cache_casts,
+                defers_weight_gradients=splits_backward(self.config.parallelism, self.layout),
+            )
 
     def take_routing(self, parts: Sequence[Decoder]) -> Tensor | None:
-        totals = [part.routing_totals for part in parts if part.routing_totals is not None]
-        for part in parts:
-            part.routing_totals = None
+        by_stage = [part.routing_statistics.take() for part in parts]
+        totals = [total for total in by_stage if total is not None]
         return torch.stack(totals).sum(0) if totals else None
 
     def initial_std(self, name: str) -> float | None:
         return initial_std(self.shape, name)
 
 
-def model_inputs(batch: AnyBatch, config: JobConfig, corpus: Corpus, device: torch.device) -> list[Tensor]:
-    """Tokens, labels and, if attention keeps within documents, their numbers."""
-    packed = [batch.documents] if isinstance(batch, ChatBatch) and config.packs_conversations else []
-    columns = [tensor.to(device, non_blocking=True) for tensor in (batch.tokens, batch.labels, *packed)]
-    return [*columns, number_documents(columns[0], corpus)] if config.masks_documents and not packed else columns
-
-
-def number_documents(tokens: Tensor, corpus: Corpus) -> Tensor:
-    """[batch, seq] -> for each token, the number of its document within the row."""
-    if corpus.document_start_id is not None:
-        return (tokens == corpus.document_start_id).cumsum(1)
-    assert corpus.document_end_id is not None
-    ends = tokens.eq(corpus.document_end_id).long()
-    return ends.cumsum(1) - ends
+def _moe_blocks(part: Decoder) -> list[MoEBlock]:
+    return [block for block in part.layers.values() if isinstance(block, MoEBlock)]

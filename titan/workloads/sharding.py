@@ -1,98 +1,124 @@
-"""How the decoder is cut for tensor, context and expert parallelism."""
+"""The decoder's plan for tensor parallelism (TP), context parallelism (CP) and expert parallelism (EP)."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch.distributed as dist
 from torch import nn
 
 from titan.models.attention import Attention
-from titan.models.decoder import Block, Decoder, FeedForward
-from titan.models.experts import MixtureOfExperts
-from titan.parallel.collectives import Collective, SumOver, all_gather
-from titan.parallel.context import HeadExchange
-from titan.parallel.expert import ExpertExchange
+from titan.models.block import FeedForward
+from titan.models.decoder import Decoder
+from titan.models.moe import MoE
+from titan.models.projection import Projection
+from titan.models.router import TokenSplit
+from titan.parallel.collectives import AllReduceSum, Collective, all_gather
+from titan.parallel.column_row_parallel import (
+    AllGatherColumnParallel,
+    Matmul,
+    OverlappedColumnParallel,
+    ReduceScatterRowParallel,
+)
+from titan.parallel.context_parallel import UlyssesAttention
+from titan.parallel.expert_parallel import AllToAllTokenDispatcher
 from titan.parallel.mesh import Mesh
-from titan.parallel.projections import GatherThenProject, Matmul, OverlappedProjections, ProjectThenScatter
-from titan.parallel.shards import share
-from titan.parallel.tensor import SplitVocabularyEmbedding, keep_slice, merge_vocabulary_statistics, take_own_tokens
+from titan.parallel.shards import split_range
+from titan.parallel.tensor_parallel import (
+    VocabParallelEmbedding,
+    keep_slice,
+    merge_vocabulary_statistics,
+    take_own_tokens,
+)
 from titan.spec.config import JobConfig
-from titan.spec.exchange import Exchange, choose_exchange
+from titan.spec.exchange import ProjectionPlan, plan_projections
 
-# Weights are [out, in]. Cutting one layer's outputs and the next one's inputs needs no exchange between them.
-_LAYER_DIMS = {"wq": 0, "wk": 0, "wv": 0, "wo": 1, "w1": 0, "w3": 0, "w2": 1, "bq": 0, "bk": 0, "bv": 0}
+# Weights are [out, in]. Column-parallel layers are split by output, and row-parallel layers by input.
+_COLUMN_PARALLEL, _ROW_PARALLEL = 0, 1
+_LAYER_DIMS = {
+    **dict.fromkeys(("wq", "wk", "wv", "bq", "bk", "bv", "w1", "w3"), _COLUMN_PARALLEL),
+    **dict.fromkeys(("wo", "w2"), _ROW_PARALLEL),
+}
 _VOCABULARY_DIMS = {"tok_embeddings": 0, "output": 0}
 
 
-def _blocks(model: Decoder) -> list[Block]:
-    return [module for module in model.modules() if isinstance(module, Block)]
+def apply_tensor_parallel(model: Decoder, config: JobConfig, mesh: Mesh, mm: Matmul) -> dict[str, int]:
+    """Splits the weights, and returns the dimension along which each split parameter was cut."""
+    group, loss_parallel = mesh.tp, not config.parallelism.disable_loss_parallel
+    dims_by_module = _LAYER_DIMS | (_VOCABULARY_DIMS if loss_parallel else {})
+    dims = {}
+    for name, _ in list(model.named_parameters()):
+        module_name = name.split(".")[-2]
+        if module_name in dims_by_module:
+            dims[name] = dims_by_module[module_name]
+            keep_slice(model, name, dims[name], group)
+    for path, module in list(model.named_modules()):
+        if isinstance(module, Attention | FeedForward):
+            column_plan = plan_projections(config, mesh.layout, _sizes(module, path, _COLUMN_PARALLEL))
+            row_plan = plan_projections(config, mesh.layout, _sizes(module, path, _ROW_PARALLEL))
+            module.column_parallel = _column_parallel(column_plan, group, mm)
+            module.row_parallel = _row_parallel(row_plan, group)
 
-
-def split_tensors(model: Decoder, config: JobConfig, mesh: Mesh, mm: Matmul) -> dict[str, int]:
-    group, split_vocabulary = mesh.tp, not config.parallelism.disable_loss_parallel
-    by_module = _LAYER_DIMS | (_VOCABULARY_DIMS if split_vocabulary else {})
-    dims = {name: by_module[key] for name, _ in model.named_parameters() if (key := name.split(".")[-2]) in by_module}
-    for name, dim in dims.items():
-        keep_slice(model, name, dim, group)
-    for path, half in list(model.named_modules()):
-        if isinstance(half, Attention | FeedForward):
-            entering, leaving = (choose_exchange(config, mesh.layout, _sizes(half, path, dim)) for dim in (0, 1))
-            half.enter, half.leave = _way_in(entering, group, mm), _way_out(leaving, group)
-
-    first_row = share(range(model.shape.vocab_size), group.size(), group.rank()).start
-    if model.stage.first and split_vocabulary:
-        model.tok_embeddings = SplitVocabularyEmbedding(model.get_parameter("tok_embeddings.weight"), first_row, group)
+    first_row = split_range(range(model.shape.vocab_size), group.size(), group.rank()).start
+    if model.stage.first and loss_parallel:
+        model.tok_embeddings = VocabParallelEmbedding(model.get_parameter("tok_embeddings.weight"), first_row, group)
     elif model.stage.first:
         take_own_tokens(model.tok_embeddings, 0, group)
-    if model.stage.last and split_vocabulary:
-        model.enter = Collective(all_gather, group)
+    if model.stage.last and loss_parallel:
+        model.gather_tokens = Collective(all_gather, group)
         model.output.first_row, model.output.merge = first_row, partial(merge_vocabulary_statistics, group=group)
     elif model.stage.last:
         take_own_tokens(model.output, 1, group)
     return dims
 
 
-def _sizes(half: nn.Module, path: str, dim: int) -> dict[str, tuple[int, int]]:
-    """Of the layers that are cut along `dim`."""
-    layers = {name: layer for name, layer in half.named_children() if isinstance(layer, nn.Linear)}
-    return {f"{path}.{n}": (one.out_features, one.in_features) for n, one in layers.items() if _LAYER_DIMS[n] == dim}
+def _sizes(module: nn.Module, path: str, dim: int) -> dict[str, tuple[int, int]]:
+    """Returns the [out, in] of the module's projections that are split along `dim`, by their full names."""
+    return {
+        f"{path}.{name}": (child.out_features, child.in_features)
+        for name, child in module.named_children()
+        if isinstance(child, Projection) and _LAYER_DIMS[name] == dim
+    }
 
 
-def _way_in(exchange: Exchange, group: dist.ProcessGroup, mm: Matmul) -> nn.Module:
-    if exchange.in_float8:
-        from titan.parallel.float8_exchange import CastThenGather  # it needs torchao
+def _column_parallel(plan: ProjectionPlan, group: dist.ProcessGroup, mm: Matmul) -> nn.Module:
+    if plan.in_float8:
+        from titan.parallel.float8_tensor_parallel import Float8ColumnParallel  # it needs torchao
 
-        return CastThenGather(group)
-    return OverlappedProjections(group, exchange, mm) if exchange.overlapped else GatherThenProject(group)
-
-
-def _way_out(exchange: Exchange, group: dist.ProcessGroup) -> nn.Module:
-    if exchange.in_float8:
-        from titan.parallel.float8_exchange import ScatterWithCastGradient
-
-        return ScatterWithCastGradient(group)
-    return ProjectThenScatter(group)
+        return Float8ColumnParallel(group)
+    return OverlappedColumnParallel(group, plan, mm) if plan.overlapped else AllGatherColumnParallel(group)
 
 
-def split_context(model: Decoder, group: dist.ProcessGroup) -> None:
-    model.context_ranks = group.size()
-    for block in _blocks(model):
-        block.attention.attend = HeadExchange(block.attention.attend, group)
+def _row_parallel(plan: ProjectionPlan, group: dist.ProcessGroup) -> nn.Module:
+    if plan.in_float8:
+        from titan.parallel.float8_tensor_parallel import Float8RowParallel
+
+        return Float8RowParallel(group)
+    return ReduceScatterRowParallel(group)
 
 
-def split_experts(model: Decoder, mesh: Mesh) -> dict[str, int]:
-    """An expert is never cut: each tensor-parallel rank routes its own slice of the tokens."""
+def apply_context_parallel(model: Decoder, group: dist.ProcessGroup) -> None:
+    for module in list(model.modules()):
+        if isinstance(module, Attention):
+            module.attend = UlyssesAttention(module.attend, group)
+
+
+def apply_expert_parallel(model: Decoder, mesh: Mesh) -> dict[str, int]:
+    """Gives each rank its experts, and returns the dimension along which their parameters were cut.
+
+    Tensor parallelism never splits an expert: each tensor-parallel rank routes its own slice of the tokens.
+    """
     layout = mesh.layout
     dims: dict[str, int] = {}
-    for path, layer in list(model.named_modules()):
-        if not isinstance(layer, MixtureOfExperts):
+    for path, moe in list(model.named_modules()):
+        if not isinstance(moe, MoE):
             continue
-        router = layer.router
-        router.context_share, router.tensor_share = (mesh.cp_rank, layout.cp), (mesh.tp_rank, layout.tp)
-        router.sum_over_shares = SumOver(mesh.tp, mesh.cp)
-        dims |= {name: 0 for name, _ in layer.experts.named_parameters(f"{path}.experts")}
+        moe.router.token_split = TokenSplit(mesh.cp_rank, layout.cp, mesh.tp_rank, layout.tp)
+        moe.router.all_reduce_counts = AllReduceSum(mesh.tp, mesh.cp)
+        dims |= {name: 0 for name, _ in moe.experts.named_parameters(f"{path}.experts")}
         if layout.ep > 1:
-            layer.experts.dispatcher = partial(ExpertExchange, group=mesh.experts.group, simulated=mesh.world.simulated)
-            layer.experts.uneven = not router.forced
+            dispatcher = partial(AllToAllTokenDispatcher, group=mesh.experts.group, simulated=mesh.world.simulated)
+            uneven_load = not moe.router.force_load_balance
+            moe.experts.options = replace(moe.experts.options, dispatcher=dispatcher, uneven_load=uneven_load)
     for name in dims:
         keep_slice(model, name, 0, mesh.experts.group)
     return dims

@@ -1,4 +1,4 @@
-"""The word models as a workload. Each is one stage, and only data parallelism splits it."""
+"""The word-level models as a workload. They support only data parallelism."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from titan.workloads.workload import Workload, seed_dropout
 
 @dataclass
 class WordWorkload(Workload):
-    """`matmul_backend` is that of the head, which is most of the work."""
+    """`matmul_backend` applies only to the output projection, which is most of the work."""
 
     shape: WordShape
 
@@ -38,7 +38,7 @@ class WordWorkload(Workload):
 
 
 def fit_word_vocabulary(shape: WordShape, config: JobConfig, corpora: Sequence[Corpus]) -> WordShape:
-    """A new model is as large as the vocabulary. Bare token ids have none, so they can only make it grow."""
+    """Sizes a new model's vocabulary to the data's. Token ids without a tokenizer can only make it larger."""
     widest = max(corpora, key=lambda corpus: corpus.needed_vocab_size)
     needed, source = widest.needed_vocab_size, config.checkpoint.initial_load_path
     if needed > shape.vocab_size and (source or config.model.vocab_size):

@@ -1,9 +1,10 @@
-"""On PYTHONPATH, it gives one rank of `titan machine` the fault that FAULT describes as JSON."""
+"""With this folder on PYTHONPATH, one rank of `titan machine` gets the fault that FAULT describes as JSON."""
 
 import json
 import os
 import runpy
 import sys
+import time
 
 # Python runs only the first sitecustomize on its path, and this one hides that of run_tests.sh.
 _STARTUP = os.path.realpath(os.path.join(__file__, "../../../startup"))
@@ -23,6 +24,10 @@ def _break_matmul():
         result, calls = multiply(*args), calls + 1
         if calls == FAULT["call"] and FAULT["fate"] == "raise":
             raise RuntimeError("uncorrectable ECC error")
+        if calls == FAULT["call"] and FAULT["fate"] == "out of memory":
+            torch.ones(2**50)
+        if calls == FAULT["call"] and FAULT["fate"] == "hang":
+            time.sleep(600)
         if calls == FAULT["call"] and not os.path.exists(FAULT["once"]):
             open(FAULT["once"], "x").close()
             data = result.view(-1).view(torch.uint8)
@@ -32,7 +37,9 @@ def _break_matmul():
     torch.mm = faulty
 
 
-_words = " ".join(sys.orig_argv)
-_stage = "machine" if '"burn_in": null' in _words else "burn_in" if '"burn_in": ' in _words else None
-if FAULT and (os.environ.get("RANK"), _stage) == (str(FAULT["rank"]), FAULT["stage"]):
+_is_rank = "titan.cli.worker" in sys.orig_argv or "--nproc=1" in sys.orig_argv  # a single rank has no launcher
+_is_machine = _is_rank and "machine" in sys.orig_argv
+_is_burn_in = any(word.startswith("--burn-in") for word in sys.orig_argv)
+_stage = "burn_in" if _is_burn_in else "machine"
+if _is_machine and FAULT and (os.environ.get("RANK", "0"), _stage) == (str(FAULT["rank"]), FAULT["stage"]):
     _break_matmul()

@@ -1,1 +1,1 @@
-"""Tokenizers: finding, reading, counting and exporting them."""
+"""Tokenizers: finds, loads, builds and exports them. Stage 3 (`encoding`) runs them on records."""

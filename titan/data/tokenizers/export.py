@@ -1,4 +1,4 @@
-"""Rewrites a SentencePiece or tiktoken vocabulary as a `tokenizer.json` that gives the same ids."""
+"""Converts a SentencePiece or tiktoken vocabulary to a `tokenizer.json` that gives the same ids."""
 
 import json
 import re
@@ -7,10 +7,13 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from titan.data.tokenizers.settings import GENERIC_CLASS, Settings, apply_settings, is_llama, numbered_tokens, spelling
+from titan.data.tokenizers.settings import GENERIC_CLASS, Settings, added_tokens_by_id
 from titan.spec.errors import InputError
 
 SPACE = "\u2581"
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 PROBES = (
     "Hello, world! It's 1984.",
     " a space first,  two inside and one last ",
@@ -22,7 +25,7 @@ PROBES = (
 def hf_files(
     converted: Tokenizer, bos_id: int | None, eos_id: int, encode: Callable[[str], list[int]]
 ) -> dict[str, bytes]:
-    """`encode` is the original's; a conversion that differs from it on a few texts is refused."""
+    """Returns the files that AutoTokenizer loads. Raises if `converted` differs from the original's `encode`."""
     for text in PROBES:
         if converted.encode(text, add_special_tokens=False).ids != encode(text):
             raise InputError(
@@ -30,7 +33,7 @@ def hf_files(
                 "use a tokenizer.json from its makers"
             )
     bos = None if bos_id is None else converted.id_to_token(bos_id)
-    _surround(converted, bos, None)
+    add_markers_to_texts(converted, bos, None)
     settings = {
         "tokenizer_class": GENERIC_CLASS,
         "bos_token": bos,
@@ -44,38 +47,53 @@ def hf_files(
     }
 
 
-def with_markers(converted: Tokenizer, settings: Settings) -> tuple[str, Settings]:
-    """Beside a tokenizer.json, transformers ignores add_bos_token and add_eos_token, so they go into it."""
-    settings = apply_settings(converted, settings)
-    wanted = {"bos_token": settings.get("add_bos_token"), "eos_token": settings.get("add_eos_token")}
-    _surround(converted, *(spelling(settings.get(role)) if on else None for role, on in wanted.items()))
-    return converted.to_str(), settings
-
-
-def _surround(converted: Tokenizer, bos: str | None, eos: str | None) -> None:
-    if markers := [(marker, converted.token_to_id(marker)) for marker in (bos, eos) if marker]:
-        first, second = ([part for part in (bos, text, eos) if part] for text in ("$A", "$B"))
+def add_markers_to_texts(converted: Tokenizer, bos: str | None, eos: str | None) -> None:
+    """Sets a post-processor, so that transformers puts these markers around each text that it encodes."""
+    markers = [(marker, converted.token_to_id(marker)) for marker in (bos, eos) if marker]
+    if markers:
+        first = [part for part in (bos, "$A", eos) if part]
+        second = [part for part in (bos, "$B", eos) if part]
         converted.post_processor = processors.TemplateProcessing(first, first + second, special_tokens=markers)
 
 
+def splits_as_qwen(description: dict[str, Any]) -> bool:
+    """Whether Qwen's class in transformers gives the ids of this tokenizer.json. It keeps only tokens and merges."""
+    steps = [step.get("pattern", step["type"]) for step in splitting_steps(description)]
+    return (
+        description["model"].get("type") == "BPE"
+        and description.get("normalizer") == {"type": "NFC"}
+        and steps == [{"Regex": QWEN_PATTERN}, "ByteLevel"]
+    )
+
+
+def splitting_steps(description: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the pre-tokenizers of a tokenizer.json."""
+    pre_tokenizer = description.get("pre_tokenizer")
+    return pre_tokenizer.get("pretokenizers", [pre_tokenizer]) if pre_tokenizer else []
+
+
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Both libraries join any two neighbours that make a piece, lowest rank first."""
+    """Derives the BPE merges.
+
+    SentencePiece and tiktoken join any two neighbours that form a piece, lowest rank first.
+    """
     pairs = [
         (piece[:cut], piece[cut:])
         for piece in ranks
         for cut in range(1, len(piece))
         if piece[:cut] in ranks and piece[cut:] in ranks
     ]
-    # Among equals the originals take the leftmost pair, which in a run of spaces has the longest left side.
+    # On a tie, the originals take the leftmost pair, which in a run of spaces has the longest left side.
     return sorted(pairs, key=lambda pair: (ranks[pair[0] + pair[1]], -len(pair[0])))
 
 
 def from_ranks(ranks: Mapping[bytes, int], pattern: str, special_tokens: Sequence[str]) -> Tokenizer:
+    """Converts the ranks of a tiktoken file to byte-level BPE."""
     # Byte-level BPE spells a byte as itself if it is visible, else as the next free character from U+0100.
     visible = set(pre_tokenizers.ByteLevel.alphabet())
     hidden = [byte for byte in range(256) if chr(byte) not in visible]
-    spelling = {byte: 256 + place for place, byte in enumerate(hidden)}
-    vocab = {token.decode("latin-1").translate(spelling): rank for token, rank in ranks.items()}
+    escapes = {byte: 256 + index for index, byte in enumerate(hidden)}
+    vocab = {token.decode("latin-1").translate(escapes): rank for token, rank in ranks.items()}
     converted = Tokenizer(models.BPE(vocab, _merges(vocab), ignore_merges=True))
     converted.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -88,28 +106,30 @@ def from_ranks(ranks: Mapping[bytes, int], pattern: str, special_tokens: Sequenc
     return converted
 
 
-def from_sentencepiece(model: bytes, settings: Settings) -> Tokenizer:
+def from_sentencepiece(model: bytes, settings: Settings, as_llama: bool = False) -> Tokenizer:
+    """Converts a BPE or unigram SentencePiece model. `as_llama` says that Llama's class applies to its folder."""
     from sentencepiece import sentencepiece_model_pb2
 
     schema: Any = sentencepiece_model_pb2
     proto = schema.ModelProto.FromString(model)
     trainer, kinds = proto.trainer_spec, proto.SentencePiece
-    if not is_llama(settings):  # the generic class lets settings give a spare piece another name
+    if not as_llama:  # Under the generic class, the settings may give a spare piece another name.
         taken = {piece.piece for piece in proto.pieces}
-        for number, token in numbered_tokens(settings).items():
-            if number < len(proto.pieces) and spelling(token) not in taken:
-                proto.pieces[number].piece = spelling(token)
-    unknown_id = next(place for place, piece in enumerate(proto.pieces) if piece.type == kinds.UNKNOWN)
+        for token_id, token in added_tokens_by_id(settings).items():
+            if token_id < len(proto.pieces) and token not in taken:
+                proto.pieces[token_id].piece = token
+    unknown_id = next(index for index, piece in enumerate(proto.pieces) if piece.type == kinds.UNKNOWN)
     symbols = sorted((piece.piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
-    # Llama's class matches user-defined symbols as it does special tokens.
-    tokens, symbols = (symbols, []) if is_llama(settings) and trainer.model_type == trainer.BPE else ([], symbols)
+    added_tokens: list[str] = []
+    if as_llama and trainer.model_type == trainer.BPE:  # Llama's class matches user-defined symbols as added tokens.
+        added_tokens, symbols = symbols, []
     if trainer.model_type == trainer.UNIGRAM:
         scores = [(piece.piece, piece.score) for piece in proto.pieces]
         converted = Tokenizer(models.Unigram(scores, unknown_id, trainer.byte_fallback))
     elif trainer.model_type == trainer.BPE:
         converted = Tokenizer(
             models.BPE(
-                {piece.piece: place for place, piece in enumerate(proto.pieces)},
+                {piece.piece: index for index, piece in enumerate(proto.pieces)},
                 _merges({piece.piece: -piece.score for piece in proto.pieces if piece.type == kinds.NORMAL}),
                 unk_token=proto.pieces[unknown_id].piece,
                 fuse_unk=True,
@@ -122,8 +142,11 @@ def from_sentencepiece(model: bytes, settings: Settings) -> Tokenizer:
     # A space goes before each run of text between special tokens or, unless it is `legacy`, only before the first.
     prefixed = proto.normalizer_spec.add_dummy_prefix
     once = prefixed and settings.get("legacy") is False
-    splits: list[Any] = [pre_tokenizers.Metaspace(prepend_scheme="first", split=False)] if once else []
-    splits += [pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated")] if symbols else []
+    splits: list[Any] = []
+    if once:
+        splits.append(pre_tokenizers.Metaspace(prepend_scheme="first", split=False))
+    if symbols:
+        splits.append(pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
     if splits:
         converted.pre_tokenizer = pre_tokenizers.Sequence(splits)
     converted.normalizer = _normalizer(proto.normalizer_spec, prefixed and not once)
@@ -133,7 +156,7 @@ def from_sentencepiece(model: bytes, settings: Settings) -> Tokenizer:
     converted.decoder = decoders.Sequence(undo)
     markers = [piece.piece for piece in proto.pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
     converted.add_special_tokens([AddedToken(marker, normalized=False, special=True) for marker in markers])
-    converted.add_tokens([AddedToken(token, normalized=False) for token in tokens])
+    converted.add_tokens([AddedToken(token, normalized=False) for token in added_tokens])
     return converted
 
 

@@ -1,9 +1,9 @@
-"""Which tokenizer a config asks for, and where its file is."""
+"""Finds the tokenizer that a config asks for, and downloads its files if it is on the hub."""
 
 from pathlib import Path
 
-from titan.data.hub_files import HubError, first_hub_file, hub_extras, hub_file, hub_folder
-from titan.data.sources import MANIFEST, configured_sources, is_hub_name
+from titan.data.sources.hub_files import HubError, first_hub_file, hub_extras, hub_file, hub_folder
+from titan.data.sources.resolve import MANIFEST, configured_sources, is_hub_name
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 
@@ -17,7 +17,7 @@ REMEDY = 'set model.tokenizer_path to a tokenizer file, its folder, a hub name o
 
 
 def named_tokenizer(config: JobConfig) -> str | None:
-    """The tokenizer that the config names, itself or through the Hugging Face model that it starts from."""
+    """Returns the tokenizer that the config names, directly or through the Hugging Face model that it starts from."""
     if named := config.model.tokenizer_path or config.model.hf_assets_path:
         return named
     start = config.checkpoint.initial_load_path
@@ -32,17 +32,22 @@ def named_tokenizer(config: JobConfig) -> str | None:
 
 
 def is_stored(folder: Path) -> bool:
-    """Whether titan saved it, with tokens or weights. Its tokenizer.json is then what ran, with the settings in it."""
+    """Whether titan saved this tokenizer in a prepared folder or a checkpoint.
+
+    Its settings are then applied already.
+    """
     return folder.name == "tokenizer" and any(
         (folder.parent / name).is_file() for name in (MANIFEST, "checkpoint.json")
     )
 
 
 def find_tokenizer_file(source: str) -> Path:
+    """Returns the tokenizer file of a path or a hub name."""
     return local_tokenizer_file(_download(source) if is_hub_name(source) else source)
 
 
 def local_tokenizer_file(source: str) -> Path:
+    """Returns `source` if it is a file, and the preferred tokenizer file in it if it is a folder."""
     path = Path(source).expanduser()
     if path.is_file():
         return path
@@ -67,7 +72,7 @@ def _download(name: str) -> str:
 
 
 def _download_settings(name: str) -> None:
-    """The files beside a tokenizer. Any of them can change its ids or its template, so a failed request raises."""
+    """Downloads the files beside a tokenizer. Each can change its ids or its template, so a failed request raises."""
     hub_file(name, CONFIG)
     templates = [CHAT_TEMPLATE, TOOL_TEMPLATE, *hub_folder(name, MORE_CHAT_TEMPLATES)]
     hub_extras(name, [SPECIAL_TOKENS, ADDED_TOKENS, *dict.fromkeys(templates), MODEL_CONFIG])

@@ -1,4 +1,4 @@
-"""Whether two tokenizers, perhaps of different file formats, give ordinary text the same ids."""
+"""Compares two tokenizers, which may have different file formats."""
 
 from titan.data.tokenizers.tokenizer import Tokenizer
 
@@ -6,17 +6,22 @@ _SAMPLE = "So, in 1969 the crew's lander didn't stop: it flew 384,400 km.\nThe E
 
 
 def gives_same_ids(trained_with: Tokenizer, other: Tokenizer) -> bool:
-    """Special tokens may differ and tokens may be added, as between a base model and its instruct version."""
+    """Whether `other` gives ordinary text the same ids as `trained_with`.
+
+    It may have other special tokens and more tokens, as an instruct model has compared with its base model.
+    """
     if trained_with.fingerprint == other.fingerprint:
         return True
-    for number, size in enumerate(trained_with.token_bytes()):
-        if size and (number >= other.vocab_size or _spelling(trained_with, number) != _spelling(other, number)):
+    for token_id, size in enumerate(trained_with.token_bytes()):
+        if size and (
+            token_id >= other.vocab_size or _decoded_token(trained_with, token_id) != _decoded_token(other, token_id)
+        ):
             return False
     first, second = trained_with.encode(_SAMPLE), other.encode(_SAMPLE)
     shared = len(first) - 2  # formats differ on a space before the first word
     return first[-shared:] == second[-shared:]
 
 
-def _spelling(tokenizer: Tokenizer, number: int) -> str:
-    """Libraries decode a leading space, and a part of a character, in their own ways."""
-    return tokenizer.decode([number]).replace("\ufffd", "").strip()
+def _decoded_token(tokenizer: Tokenizer, token_id: int) -> str:
+    """Decodes one token, ignoring a leading space and partial characters, which each library decodes differently."""
+    return tokenizer.decode([token_id]).replace("\ufffd", "").strip()

@@ -1,1 +1,1 @@
-"""Where a launch starts from, and what it saves."""
+"""Resuming a run, loading initial weights, and saving checkpoints."""

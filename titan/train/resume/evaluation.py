@@ -1,4 +1,4 @@
-"""Which weights `titan validate` takes, and what is left of the job without its training. No torch."""
+"""Finds the weights that `titan validate` evaluates, and drops the job's training settings. It imports no torch."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
 from titan.checkpoint.store import find_last_weights, latest_of
-from titan.data.chat.templates import AUTO, named_templates, templates_in
 from titan.data.precheck import check_validation_data
-from titan.runtime.agreement import ALONE
+from titan.data.sft.templates import AUTO, named_templates, templates_in
+from titan.runtime.agreement import SINGLE_RANK
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
@@ -29,9 +29,9 @@ _SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "n_experts")
 
 
 def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[str], names_job: bool) -> Start:
-    """`overridden` are the keys that the command line gave, and `names_job` says whether it gave a job file.
+    """`overridden` are the keys given on the command line, and `names_job` says whether a job file was given.
 
-    A job file's `checkpoint.initial_load_path` is only where the job began, so it yields to the job's checkpoints.
+    A job file's `checkpoint.initial_load_path` is only where the job began, so the job's own checkpoints have priority.
     """
     settings, notices = config.checkpoint, []
     source = settings.initial_load_path if settings.initial_load_weights else None
@@ -71,9 +71,9 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
 
 
 def _newest_weights(config: JobConfig, may_be_damaged: bool = False) -> Checkpoint | None:
-    """A checkpoint of the job, or the last weights that a launch without checkpoints has kept."""
+    """Returns the job's checkpoint, or the last weights that a launch without checkpoints has saved."""
     try:
-        checkpoint = own_checkpoint(config, ALONE, thorough=False)
+        checkpoint = own_checkpoint(config, SINGLE_RANK, thorough=False)
         if checkpoint and (config.checkpoint.enable or config.checkpoint.load_step >= 0):
             return checkpoint
         return latest_of(checkpoint, find_last_weights(Path(config.job.dump_folder)))
@@ -84,7 +84,7 @@ def _newest_weights(config: JobConfig, may_be_damaged: bool = False) -> Checkpoi
 
 
 def _require_the_jobs_model(config: JobConfig, checkpoint: Checkpoint) -> None:
-    """Jobs that leave `job.dump_folder` at its default share it, so what lies there may be another job's."""
+    """Refuses another job's checkpoint. All jobs that leave `job.dump_folder` at its default share that folder."""
     saved = checkpoint.manifest
     then, now = saved.config["model"], config.model.model_dump(mode="json")
     found = [f"model.{key}={then[key]}" for key in ("name", "flavor") if then[key] != now[key]]
@@ -94,20 +94,20 @@ def _require_the_jobs_model(config: JobConfig, checkpoint: Checkpoint) -> None:
         found = found or [f"model.{key}={getattr(saved.shape, key)}" for key in sizes]
     if found:
         raise ConfigError(
-            f"{checkpoint.folder} is of another model than this job's: it has {', '.join(found)}. Correct "
+            f"{checkpoint.folder} holds a different model from this job's: it has {', '.join(found)}. Correct "
             "job.dump_folder, repeat the overrides of that run, or name the folder in checkpoint.initial_load_path"
         )
 
 
 def _read_as_in_training(config: JobConfig, checkpoint: Checkpoint, overridden: Collection[str]) -> JobConfig:
-    """With the checkpoint's template, and unless the job sets them its markers. They may have come with its data."""
+    """Takes the checkpoint's chat template, and its BOS and EOS settings unless the job sets them."""
     saved, training = checkpoint.manifest.config["training"], config.training
-    settings = {key: saved.get(key, True) for key in {"add_bos", "add_eos"} - training.model_fields_set}
+    settings = {key: saved[key] for key in {"add_bos", "add_eos"} - training.model_fields_set}
     folder = checkpoint.folder / TOKENIZER_FOLDER
-    was_chat = saved.get("dataset_format") == "chat"
+    was_chat = saved["dataset_format"] == "chat"
     if config.is_chat and (was_chat or not training.chat_template) and (own := templates_in(folder, str(folder))):
         named = training.chat_template if "training.chat_template" in overridden else None
-        if named and named not in (AUTO, saved.get("chat_template")) and named_templates(named).sources != own.sources:
+        if named and named not in (AUTO, saved["chat_template"]) and named_templates(named).sources != own.sources:
             raise ConfigError(
                 f"{checkpoint.folder} was trained with another chat template than {named}; leave out "
                 "training.chat_template to use the checkpoint's"
@@ -117,7 +117,7 @@ def _read_as_in_training(config: JobConfig, checkpoint: Checkpoint, overridden: 
 
 
 def _without_training(config: JobConfig, world_size: int) -> JobConfig:
-    """Drops the settings that only a step has, and that could refuse these ranks. The batch stays that of training."""
+    """Drops the settings that only training needs and that could refuse these ranks. The local batch stays the same."""
     local = config.training.local_batch_size
     with suppress(ConfigError):
         local = resolve_layout(config, world_size).local_batch_size
@@ -133,7 +133,7 @@ def _without_training(config: JobConfig, world_size: int) -> JobConfig:
         "validation.enable": True,
     }
     if not (validation := config.validation).reads_holdout:
-        # The training data may be gone. What it would settle, as a prepared folder does its tokenizer, this now does.
+        # The training data may be gone. What it would decide, such as a prepared folder's tokenizer, this data decides.
         data = {"dataset": validation.dataset, "dataset_path": validation.dataset_path, "mixture": ()}
         data["text_column"] = validation.text_column or config.training.text_column
         settings |= {f"training.{key}": value for key, value in data.items()} | {"validation.holdout": 0.0}

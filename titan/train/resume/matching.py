@@ -1,14 +1,15 @@
-"""Refuses to pair trained weights with a tokenizer that they do not know, or to score them on data that they do."""
+"""Refuses to use trained weights with a different tokenizer, or to validate them on their own training data."""
 
 import logging
 from contextlib import suppress
 from pathlib import Path
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
-from titan.data.sources import any_source, path_source
+from titan.data.sources.resolve import any_source, path_source
 from titan.data.tokenizers.files import TOKENIZER_FILES, named_tokenizer
+from titan.data.tokenizers.load import load_tokenizer
 from titan.data.tokenizers.same_ids import gives_same_ids
-from titan.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import JobConfig, Training
 from titan.spec.errors import ConfigError, InputError
 from titan.train.resume.start import Start
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def check_tokenizer(start: Start, tokenizer: Tokenizer) -> None:
-    """`tokenizer` is the one that the job reads its data with."""
+    """Refuses the job's `tokenizer` if it gives other ids than the one that the initial weights were trained with."""
     named = named_tokenizer(start.config)
     if isinstance(start.initial, Checkpoint):
         saved, weights = start.initial.manifest, str(start.initial.folder)
@@ -50,27 +51,29 @@ def _has_tokenizer(source: str) -> bool:
     try:
         return any(optional_file(source, name) for name in TOKENIZER_FILES)
     except InputError:  # offline, with only its weights in the cache
-        log.info(f"the tokenizer of {source} is not at hand, so the named one is not compared with it")
+        log.info(f"the tokenizer of {source} is not available offline, so the named one is not compared with it")
         return False
 
 
 def trained_on(checkpoint: Checkpoint) -> set[str]:
-    """The names and paths of its run's training data."""
+    """Returns the names and paths of the data that the checkpoint's run trained on."""
     return Training.model_construct(**checkpoint.manifest.config["training"]).data_names
 
 
 def holdout_of(checkpoint: Checkpoint) -> float:
-    return float(checkpoint.manifest.config["validation"].get("holdout", 0))
+    return float(checkpoint.manifest.config["validation"]["holdout"])
 
 
 def holds_out_more(config: JobConfig, checkpoint: Checkpoint) -> bool:
-    """A smaller share lies within a larger one, so only a larger one has documents that the checkpoint's run read."""
+    """Whether the holdout includes documents that the checkpoint's run trained on. A larger holdout contains a smaller
+    one.
+    """
     validation = config.validation
     return validation.enable and validation.reads_holdout and validation.holdout > holdout_of(checkpoint)
 
 
 def names_same_data(config: JobConfig, checkpoint: Checkpoint) -> bool:
-    """Also where one names a folder, and the other a file in it."""
+    """Whether the job and the checkpoint share training data, even if one names a folder and the other a file in it."""
     then, now = trained_on(checkpoint), config.training.data_names
     return not (then.isdisjoint(now) and _files_of(then).isdisjoint(_files_of(now)))
 

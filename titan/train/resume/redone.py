@@ -1,4 +1,4 @@
-"""How many steps a resumed launch repeats, from the logs that the same run's earlier launches left."""
+"""Counts the steps that a resumed launch has to repeat, from the logs of the same run's earlier launches."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,7 @@ from titan.train.resume.start import Start
 
 
 def steps_to_redo(start: Start) -> int:
-    """A lower bound: steps after a launch's last log window leave no trace."""
+    """Returns a lower bound, because steps after a launch's last log window leave no trace."""
     if start.resumed is None:
         return 0
     saved, folder = start.resumed.manifest, start.resumed.folder.parent

@@ -1,4 +1,4 @@
-"""When and how a run saves: at once, or from a copy in host memory while training goes on."""
+"""Saves a run's checkpoints: synchronously, or asynchronously from a copy in host memory while training goes on."""
 
 import logging
 import time
@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import CheckpointException
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint, Checksum, Damaged, Manifest, checksum_of
 from titan.checkpoint.retention import Retention
 from titan.checkpoint.tensors import DTYPES, Piece, write_pieces
-from titan.data.chat.templates import templates_in
+from titan.data.sft.templates import templates_in
 from titan.metrics.spikes import SpikeDetector
 from titan.spec.errors import TitanError
 from titan.train.resume.start import Start, saving_store
@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """Every rank makes the same calls. At most one save is under way."""
+    """Every rank must make the same calls. At most one save is in progress."""
 
     def __init__(self, trainer: Trainer, start: Start, run_id: str) -> None:
         self.series = start.resumed.manifest.series if start.resumed else run_id
         self._trainer, self._settings = trainer, trainer.config.checkpoint
         self._store = saving_store(trainer.config, run_id)
-        # A run on text passes on the template of its first weights. Their folder may be pruned before the first save.
+        # A run on text passes on its initial weights' chat template. Read it now: their folder may be pruned later.
         learnt = start.trained and start.trained.folder / TOKENIZER_FOLDER
         self._learnt_templates = templates_in(learnt, str(learnt)) if learnt and learnt.is_dir() else None
         self._retention = Retention(self._store)
@@ -47,7 +47,7 @@ class Saver:
         return last or bool(self._settings.enable and step % self._settings.interval == 0)
 
     def save(self, last: bool, spikes: SpikeDetector) -> None:
-        """A launch's last save has nothing to overlap with, so it is complete on return."""
+        """Saves the current step. A launch's last save has nothing to overlap with, so it is always synchronous."""
         self.wait()
         trainer = self._trainer
         pieces = weight_pieces(trainer)
@@ -56,8 +56,10 @@ class Saver:
         if resumable:
             pieces |= moment_pieces(trainer)
         self._require_finite(pieces, resumable)
-        pieces |= buffer_pieces(trainer) if trainer.world.rank == 0 else {}  # they may differ, and hold infinities
-        pieces |= random_pieces(trainer) if resumable else {}
+        if trainer.world.rank == 0:  # buffers may differ between ranks, and may rightly hold infinities
+            pieces |= buffer_pieces(trainer)
+        if resumable:
+            pieces |= random_pieces(trainer)
         history = {"saved_by": self._run_id, "recent_losses": list(spikes.recent), "loss_spikes": list(spikes.spikes)}
         manifest = describe(trainer, self.series, self._start, resumable).model_copy(update=history)
         if last or self._settings.async_mode == "disabled":
@@ -78,13 +80,19 @@ class Saver:
             pending.result()
 
     def _require_finite(self, pieces: dict[str, Piece], resumable: bool) -> None:
-        """The loss shows a broken update only one step later, and by then this save could have displaced a good one."""
+        """Refuses to save NaN. The loss would show it only a step later, after this save could have replaced a good
+        one.
+        """
         dtype = self._stored_dtype(resumable)
         ends = (value for piece in pieces.values() if piece.values.numel() for value in piece.values.aminmax())
         extremes = [value.to(dtype=dtype).float() for value in ends]
-        if self._trainer.world.largest(int(bool(extremes) and not torch.stack(extremes).isfinite().all())):
+        if self._trainer.world.max(int(bool(extremes) and not torch.stack(extremes).isfinite().all())):
             remedy = "lower optimizer.lr" + ("" if resumable else ", or use a wider checkpoint.export_dtype")
-            raise TitanError(f"step {self._trainer.step} is not saved: it holds NaN or infinite values; {remedy}")
+            raise TitanError(
+                f"step {self._trainer.step} is not saved: it holds NaN or infinite values",
+                remedy=remedy,
+                kind="not_finite",
+            )
 
     def _stored_dtype(self, resumable: bool) -> torch.dtype | None:
         return None if resumable else DTYPES[self._settings.export_dtype]
@@ -102,7 +110,7 @@ class Saver:
     def _write(self, pieces: dict[str, Piece], manifest: Manifest, last: bool) -> None:
         began, step, first = time.perf_counter(), manifest.step, self._trainer.world.rank == 0
         problem, keep = None, self._settings.keep_latest_k
-        # Only the next step's loss shows whether a save is sound, so the one before it stays until the next save.
+        # Only the next step's loss shows whether a checkpoint is good, so the one before it stays until the next save.
         if first and keep == 1 and self._has_saved:
             self._prune(1, manifest)
         try:
@@ -113,7 +121,7 @@ class Saver:
                 self._prune(2 if keep == 1 and not last else keep, manifest)
         except CheckpointException as error:
             rank, (cause, _) = min(error.failures.items())
-            if not isinstance(cause, OSError):  # no fault of the disk, so its traceback is wanted
+            if not isinstance(cause, OSError):  # not a disk problem, so show its traceback
                 raise
             problem = f"rank {rank}: {_reason(cause)}"
         except (OSError, Damaged) as error:

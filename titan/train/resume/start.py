@@ -1,42 +1,41 @@
-"""Where a launch starts: from its own checkpoint, from a model's weights, or afresh. No torch."""
+"""Finds what a launch starts from: its own checkpoint, a pretrained model, or random weights. It imports no torch."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
 from titan.checkpoint.store import Store, find_checkpoint, is_checkpoint, last_weights_store, require_whole
-from titan.data.chat.templates import AUTO
+from titan.data.sft.templates import AUTO
 from titan.data.tokenizers.files import CHAT_TEMPLATE, named_tokenizer
-from titan.data.tokenizers.tokenizer import load_tokenizer, read_bare
 from titan.runtime import torchrun
-from titan.runtime.agreement import ALONE, Ranks, require_same
-from titan.spec.config import Checkpointing, JobConfig
+from titan.runtime.agreement import SINGLE_RANK, Ranks, require_same
+from titan.spec.config import Checkpointing, JobConfig, LrScheduler
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.families import FLAVORS
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed, flatten
 from titan.spec.model import model_shape, shape_overrides, word_shape
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape, divisors
+from titan.train.resume.earlier_releases import generation_settings, ignored_tokenizer_settings
 from titan.workloads.hf.config import read_hf_shape
-from titan.workloads.hf.files import check_weights, is_hf_folder, is_hf_model, required_file
+from titan.workloads.hf.files import check_weights, is_hf_model, required_file
 from titan.workloads.hf.generation import Generation, read_generation
 
-# What may change on resume, and changes the run's course.
-STEERING = {
+# The keys that change what a run learns, and may change on resume. Listing a key here gets its change reported.
+CHANGEABLE_ON_RESUME = {
     "training": ("steps", "max_norm", "mixed_precision_param"),
     "optimizer": ("lr", "beta1", "beta2", "eps", "weight_decay"),
-    "lr_scheduler": ("warmup_steps", "total_steps", "decay_ratio", "decay_type", "min_lr_factor"),
+    "lr_scheduler": tuple(LrScheduler.model_fields),
     "model": ("document_masking", "moe_aux_loss_weight", "converters"),
     "debug": ("moe_force_load_balance",),
 }
 _LENGTHS = ("training.steps", "lr_scheduler.total_steps")
-_FREE_OF_WEIGHTS = ("rope_theta", "norm_eps", "sliding_window", "n_active_experts", "moe_aux_loss_weight")
+_INDEPENDENT_OF_WEIGHTS = ("rope_theta", "norm_eps", "sliding_window", "n_active_experts", "moe_aux_loss_weight")
 
 
 @dataclass(frozen=True)
 class Start:
-    config: JobConfig  # with what the checkpoint settles filled in
+    config: JobConfig  # completed with the values that the checkpoint decides
     shape: Shape
     context_length: int = 0  # the longest sequence that the weights were trained on
     resumed: Checkpoint | None = None
@@ -59,17 +58,23 @@ def saving_store(config: JobConfig, run_id: str) -> Store:
 
 
 def find_start(
-    config: JobConfig, world_size: int, ranks: Ranks = ALONE, thorough: bool = True, first_node: bool = True
+    config: JobConfig, world_size: int, ranks: Ranks = SINGLE_RANK, thorough: bool = True, first_node: bool = True
 ) -> Start:
-    """All of `ranks` call it together. Unless `thorough`, it reads no tensors, as befits a check before the launch."""
+    """Returns where this launch starts. All of `ranks` must call it.
+
+    Without `thorough` it reads no tensors, which suits a check before the launch.
+    """
     settings = config.checkpoint
     later = _saved_since_load_step(config, ranks, thorough) if settings.enable else None
     if settings.enable and (checkpoint := later or own_checkpoint(config, ranks, thorough)):
         start = _resume(config, checkpoint, world_size, first_node)
         if thorough:
-            start = _with_its_own_reading(start, checkpoint, ranks)
+            start = _with_saved_tokenizer(start, checkpoint, ranks)
         if later:
-            notice = f"this job has loaded step {settings.load_step} before and saved since, so it goes on from there"
+            notice = (
+                f"this job has already loaded step {settings.load_step} and saved later steps, so it resumes from the "
+                "newest"
+            )
             start = replace(start, notices=(*start.notices, notice))
         return start
     start = first_start(config, ranks, thorough)
@@ -81,14 +86,14 @@ def find_start(
     return start
 
 
-def first_start(config: JobConfig, ranks: Ranks = ALONE, thorough: bool = True) -> Start:
-    """The start of a run that has saved nothing yet."""
+def first_start(config: JobConfig, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Start:
+    """Returns the start of a run that has no checkpoint of its own yet."""
     source, loads = config.checkpoint.initial_load_path, config.checkpoint.initial_load_weights
-    # Each kind takes other steps, in which the ranks would wait for each other in vain.
+    # Each kind of source takes different collectives, so ranks that disagree would hang.
     require_same(ranks.gather({"checkpoint.initial_load_path": _kind_of(source)}), "Give every node the same kind")
     if not source:
         return Start(config, model_shape(config.model))
-    same_ids = loads or named_tokenizer(config) == source  # new weights may get another vocabulary
+    same_ids = loads or named_tokenizer(config) == source  # random weights may use another vocabulary
     if is_hf_model(source):
         if config.model.name not in FLAVORS:
             raise ConfigError(
@@ -122,7 +127,9 @@ def _kind_of(source: str | None) -> str:
 
 
 def check_initial_weights(start: Start) -> None:
-    """Finds a missing file before the model is built. One process a node looks, which spares the hub's rate limit."""
+    """Finds a missing weight file before the model is built. Only one process per node asks, to spare the hub's rate
+    limit.
+    """
     if isinstance(start.initial, str) and torchrun.place().local_rank == 0:
         check_weights(start.initial)
 
@@ -135,6 +142,7 @@ def check_saving(settings: Checkpointing, device: str) -> None:
 
 
 def own_checkpoint(config: JobConfig, ranks: Ranks, thorough: bool) -> Checkpoint | None:
+    """Returns the job's own checkpoint that `checkpoint.load_step` selects, or None if it has none."""
     store, step = store_of(config), config.checkpoint.load_step
     if step < 0:
         return store.newest(ranks, thorough)
@@ -145,17 +153,18 @@ def own_checkpoint(config: JobConfig, ranks: Ranks, thorough: bool) -> Checkpoin
 
 
 def _saved_since_load_step(config: JobConfig, ranks: Ranks, thorough: bool) -> Checkpoint | None:
-    """The newest checkpoint, if the same job has gone back to `checkpoint.load_step` already, as before a requeue.
+    """Returns the newest checkpoint if this job has already gone back to `checkpoint.load_step` once, as before a
+    requeue.
 
-    With other settings than its length it is a new attempt from that step.
+    If a setting other than the length has changed, this is a new attempt from that step, and it returns None.
     """
     step = config.checkpoint.load_step
     newest = store_of(config).newest(ranks, thorough=False) if step >= 0 else None
     if newest is None or newest.manifest.step <= step or newest.manifest.config["checkpoint"]["load_step"] != step:
         return None
     then, now = flatten(newest.manifest.config), flatten(config.model_dump(mode="json"))
-    keys = [f"{section}.{key}" for section, names in STEERING.items() for key in names]
-    has_changed = any(then.get(key, now[key]) != now[key] for key in keys if key not in _LENGTHS)
+    keys = [f"{section}.{key}" for section, names in CHANGEABLE_ON_RESUME.items() for key in names]
+    has_changed = any(then[key] != now[key] for key in keys if key not in _LENGTHS)
     if has_changed or config.training.global_batch_size not in (-1, newest.manifest.global_batch_size):
         return None
     return store_of(config).newest(ranks, thorough)
@@ -163,7 +172,7 @@ def _saved_since_load_step(config: JobConfig, ranks: Ranks, thorough: bool) -> C
 
 def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_node: bool) -> Start:
     saved, steps, folder = checkpoint.manifest, config.training.steps, checkpoint.folder
-    counts_steps = config.training.epochs is None  # or the same is checked once the data has given the length
+    counts_steps = config.training.epochs is None  # with epochs, this is checked once the data has given the length
     if counts_steps and saved.step > steps:
         raise ConfigError(
             f"{folder} is already past training.steps={steps}; raise that, pick an earlier checkpoint.load_step, "
@@ -178,15 +187,11 @@ def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_no
             f"{folder} belongs to a run that began with {saved_source or 'random weights'}, not with "
             f"checkpoint.initial_load_path={source!r}; set it back to resume, or choose another job.dump_folder"
         )
-    # The first weights may be long gone: all that is needed of them is in the checkpoint.
+    # The initial weights may have been deleted since. The checkpoint has all that is needed of them.
     shape = _overridden(saved.shape, config) if source else model_shape(config.model)
     if source:
         config = _with_template(_with_tokenizer(config, checkpoint), checkpoint)
-    start = Start(config, shape, saved.context_length, checkpoint)
-    generation = saved.generation
-    if not generation and source and config.checkpoint.initial_load_weights and is_hf_folder(source):
-        generation = read_generation(source)  # the checkpoint is from before they were kept
-    start = replace(start, generation=generation)
+    start = Start(config, shape, saved.context_length, checkpoint, generation=generation_settings(saved, config))
     return _with_batch(start, saved.global_batch_size, world_size) if config.training.global_batch_size < 0 else start
 
 
@@ -199,22 +204,20 @@ def require_resumable(checkpoint: Checkpoint, steps: int) -> None:
         )
 
 
-def _with_its_own_reading(start: Start, checkpoint: Checkpoint, ranks: Ranks) -> Start:
-    """A run that read its tokenizer's file without the settings beside it goes on with the copy that it saved."""
-    named, saved, folder = named_tokenizer(start.config), checkpoint.manifest.tokenizer, checkpoint.folder
-    bare = False
-    if ranks.rank == 0 and named and saved:
-        with suppress(InputError):  # every rank meets it again, on opening the data
-            bare = read_bare(load_tokenizer(named, start.shape.vocab_size), saved.fingerprint) is not None
-    if not ranks.gather(bare)[0]:
+def _with_saved_tokenizer(start: Start, checkpoint: Checkpoint, ranks: Ranks) -> Start:
+    """Switches to the checkpoint's copy of the tokenizer, if the named one would be read differently today."""
+    if not ignored_tokenizer_settings(checkpoint.manifest, start.config, start.shape.vocab_size, ranks):
         return start
-    notice = f"{folder} was trained with {named} without the settings beside it, and goes on with its own copy"
-    config = changed(start.config, {"model.tokenizer_path": str(folder / TOKENIZER_FOLDER)})
+    notice = (
+        f"{checkpoint.folder} was trained with {named_tokenizer(start.config)} without the settings beside it, so the "
+        "run continues with the checkpoint's own copy of the tokenizer"
+    )
+    config = changed(start.config, {"model.tokenizer_path": str(checkpoint.folder / TOKENIZER_FOLDER)})
     return replace(start, config=config, notices=(*start.notices, notice))
 
 
 def _with_batch(start: Start, rows: int, world_size: int) -> Start:
-    """Keeps the checkpoint's global batch, if need be in smaller parts."""
+    """Keeps the checkpoint's global batch size, with a smaller local batch if necessary."""
     layout = resolve_layout(start.config, world_size)
     dp, asked = layout.dp, layout.local_batch_size
     if rows % dp:
@@ -229,8 +232,9 @@ def _with_batch(start: Start, rows: int, world_size: int) -> Start:
 
 
 def _overridden(shape: Shape, config: JobConfig) -> Shape:
+    """Applies the config's explicit sizes to the shape of loaded weights, and refuses those that do not fit."""
     name, overrides = config.model.name, shape_overrides(config.model)
-    # Weights bring their family along, so any decoder's name will do for a decoder.
+    # Decoder weights carry their own family, so `model.name` may be that of any decoder.
     if not (name in FLAVORS if isinstance(shape, DecoderShape) else model_shape(config.model).family == shape.family):
         raise ConfigError(
             f"model.name={name!r} does not fit the weights of {config.checkpoint.initial_load_path}, which are of a "
@@ -238,10 +242,10 @@ def _overridden(shape: Shape, config: JobConfig) -> Shape:
         )
     if isinstance(shape, CustomShape):  # the tensors themselves are compared on loading
         overrides = {key: value for key, value in overrides.items() if key == "vocab_size"}
-    if isinstance(shape, WordShape):  # dropout is no property of the weights
+    if isinstance(shape, WordShape):  # dropout is not a property of the weights
         shape = replace(shape, dropout=word_shape(config.model).dropout)
     for key, value in overrides.items():
-        if key not in _FREE_OF_WEIGHTS and value != getattr(shape, key):
+        if key not in _INDEPENDENT_OF_WEIGHTS and value != getattr(shape, key):
             raise ConfigError(
                 f"model.{key}={value} does not fit the weights of {config.checkpoint.initial_load_path}, "
                 f"which have {getattr(shape, key)}; leave it unset"
@@ -250,7 +254,7 @@ def _overridden(shape: Shape, config: JobConfig) -> Shape:
 
 
 def _with_template(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
-    """Weights keep the chat template that they were trained with, unless the job names another."""
+    """Uses the chat template that the weights were trained with, unless the job names another."""
     folder = checkpoint.folder / TOKENIZER_FOLDER
     if config.is_chat and config.training.chat_template in (None, AUTO) and (folder / CHAT_TEMPLATE).is_file():
         return changed(config, {"training.chat_template": str(folder)})

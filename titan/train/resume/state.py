@@ -1,4 +1,4 @@
-"""A trainer's state as a checkpoint holds it, and the way back."""
+"""Converts a trainer's state to the pieces and manifest of a checkpoint, and restores it from them."""
 
 import logging
 from dataclasses import asdict
@@ -12,7 +12,7 @@ from titan.data.corpus import Corpus, open_corpus
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import Model
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.load import DEFAULTS, changed
+from titan.spec.load import changed
 from titan.spec.secrets import redact_values
 from titan.spec.shapes import DecoderShape
 from titan.train.loaders import host_peers
@@ -23,7 +23,7 @@ from titan.train.resume.matching import (
     names_same_data,
     trained_holdout_error,
 )
-from titan.train.resume.start import STEERING, Start, require_resumable
+from titan.train.resume.start import CHANGEABLE_ON_RESUME, Start, require_resumable
 from titan.train.trainer import Evaluator, Trainer
 from titan.workloads.hf.generation import stop_ids_in
 from titan.workloads.hf.weights import load_hf_weights
@@ -54,7 +54,9 @@ def random_pieces(trainer: Trainer) -> dict[str, Piece]:
 
 
 def describe(trainer: Trainer, series: str, start: Start, resumable: bool) -> Manifest:
-    """The optimizer's step count and the learning rate follow from `step`."""
+    """Returns the manifest for the trainer's state. The optimizer's step count and the learning rate follow from
+    `step`.
+    """
     return Manifest(
         step=trainer.step,
         tokens_seen=trainer.tokens_seen,
@@ -75,6 +77,7 @@ def describe(trainer: Trainer, series: str, start: Start, resumable: bool) -> Ma
 
 
 def restore(trainer: Trainer, start: Start) -> None:
+    """Loads what `start` says into a new trainer: a whole checkpoint, initial weights, or nothing."""
     for notice in start.notices:
         log.warning(notice)
     if start.resumed:
@@ -88,21 +91,21 @@ def restore(trainer: Trainer, start: Start) -> None:
 
 
 def _warn_of_new_marker(corpus: Corpus, start: Start) -> None:
-    """A base model's vocabulary may have chat markers that its training never saw."""
+    """Warns if the answers end with a chat token that the base model has never been trained to stop at."""
     if not (corpus.stop_ids and corpus.tokenizer):
         return
     known = [corpus.tokenizer.eos_id, *(one for said in start.generation.values() for one in stop_ids_in(said))]
     known += start.initial.manifest.stop_ids if isinstance(start.initial, Checkpoint) else []
     if corpus.stop_ids[0] not in known:
         log.warning(
-            f"the first model does not stop at {corpus.tokenizer.decode(corpus.stop_ids[:1])!r}, which ends these "
+            f"the initial model does not stop at {corpus.tokenizer.decode(corpus.stop_ids[:1])!r}, which ends these "
             'answers, and may not learn to in a short run; training.chat_template="plain" ends them with its own EOS'
         )
 
 
 def load_initial(target: Evaluator, start: Start, tokenizer: Tokenizer | None) -> None:
     if tokenizer:
-        host_peers(target.world).once(lambda: check_tokenizer(start, tokenizer))
+        host_peers(target.world).on_rank_zero(lambda: check_tokenizer(start, tokenizer))
     if isinstance(start.initial, Checkpoint):
         _check_holdout(target, start.initial)
         _fill(start.initial, target, "model.", weight_pieces(target) | buffer_pieces(target))
@@ -114,7 +117,10 @@ def load_initial(target: Evaluator, start: Start, tokenizer: Tokenizer | None) -
 
 
 def _check_holdout(target: Evaluator, checkpoint: Checkpoint) -> None:
-    """Under another path, the checkpoint's data is recognized by its fingerprint."""
+    """Refuses a holdout that the checkpoint was trained on.
+
+    Data under another path is recognized by its fingerprint.
+    """
     config = target.config
     if not holds_out_more(config, checkpoint):
         return
@@ -125,8 +131,8 @@ def _check_holdout(target: Evaluator, checkpoint: Checkpoint) -> None:
 
 
 def _finish_loading(target: Evaluator) -> None:
-    # Ranks download and read at their own pace. They meet in the host group, since only that waits without a timeout.
-    target.world.largest(0)
+    # Ranks download and read at their own pace. They meet in the host group, because only that has no timeout.
+    target.world.barrier()
     target.model.weights_changed()
 
 
@@ -134,8 +140,8 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
     saved = checkpoint.manifest
     if differences := _differences(trainer, saved):
         raise InputError(
-            f"cannot resume from {checkpoint.folder}, which is of another run: {'; '.join(differences)}. Set that "
-            "back, or choose another job.dump_folder (checkpoint.initial_load_path carries over weights that fit)"
+            f"cannot resume from {checkpoint.folder}, which belongs to another run: {'; '.join(differences)}. Set that "
+            "back, or choose another job.dump_folder (checkpoint.initial_load_path can load its weights if they fit)"
         )
     trainer.loader.load_state_dict(saved.data_position)
     require_resumable(checkpoint, trainer.config.training.steps)
@@ -150,25 +156,25 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
         if trainer.world.device.type == "cuda" and f"{random}.cuda" in reader:
             torch.cuda.set_rng_state(reader.read(f"{random}.cuda"), trainer.world.device)
     is_finished = saved.step == trainer.config.training.steps
-    # The schedule is all that the number of steps steers.
-    changes = _steering_changes(trainer, saved, with_steps=not (is_finished or trainer.config.lr_scheduler.total_steps))
+    # The number of steps matters only through the learning-rate schedule.
+    changes = _changed_settings(trainer, saved, with_steps=not (is_finished or trainer.config.lr_scheduler.total_steps))
     length = "training.steps" if trainer.config.training.epochs is None else "training.epochs"
     if is_finished and changes:
         raise ConfigError(
             f"{checkpoint.folder} is this job's last step, so nothing would be trained with the new settings: "
-            f"{'; '.join(changes)}. Choose another job.dump_folder to train anew, or raise {length} to train on"
+            f"{'; '.join(changes)}. Choose another job.dump_folder to start over, or raise {length} to continue"
         )
     if is_finished:
-        log.info(f"checkpoint: {checkpoint.folder} is this run's last step; raise {length} to train on")
+        log.info(f"checkpoint: {checkpoint.folder} is this run's last step; raise {length} to continue training")
         return
     log.info(f"checkpoint: resuming from {checkpoint.folder}")
     if changes:
-        log.warning(f"the run takes another course from here: {'; '.join(changes)}")
+        log.warning(f"settings changed since the checkpoint: {'; '.join(changes)}")
 
 
-def _steering_changes(trainer: Trainer, saved: Manifest, with_steps: bool) -> list[str]:
+def _changed_settings(trainer: Trainer, saved: Manifest, with_steps: bool) -> list[str]:
     changes = _changes("training", {"global_batch_size": saved.global_batch_size}, asdict(trainer.layout))
-    for section, keys in STEERING.items():
+    for section, keys in CHANGEABLE_ON_RESUME.items():
         compared = tuple(key for key in keys if key != "steps" or with_steps)
         changes += _settings_changes(trainer, saved, section, compared)
     if saved.model_code != trainer.workload.code:
@@ -178,7 +184,7 @@ def _steering_changes(trainer: Trainer, saved: Manifest, with_steps: bool) -> li
 
 def _fill(checkpoint: Checkpoint, trainer: Evaluator, prefix: str, pieces: dict[str, Piece]) -> None:
     reader, pieces = TensorReader(checkpoint), {name: piece for name, piece in pieces.items() if all(piece.whole)}
-    if trainer.workload.is_foreign:  # its code may have changed under the same config
+    if trainer.workload.is_custom:  # its code may have changed under the same config
         then, now = reader.shapes(prefix), {name: piece.whole for name, piece in pieces.items()}
         if odd := [name for name in then | now if then.get(name) != now.get(name)]:
             raise InputError(
@@ -190,11 +196,12 @@ def _fill(checkpoint: Checkpoint, trainer: Evaluator, prefix: str, pieces: dict[
 
 
 def _differences(trainer: Trainer, saved: Manifest) -> list[str]:
+    """Returns the differences that make it impossible to resume: of the model, the optimizer or the data."""
     if saved.shape.family != trainer.workload.shape.family:
         return _settings_changes(trainer, saved, "model", ("name",))
-    fixed = {key: value for key, value in asdict(saved.shape).items() if key not in STEERING["model"]}
+    fixed = {key: value for key, value in asdict(saved.shape).items() if key not in CHANGEABLE_ON_RESUME["model"]}
     found = _changes("model", fixed, asdict(trainer.workload.shape))
-    if trainer.workload.is_foreign:  # its function may read any key; the tensors themselves are compared on loading
+    if trainer.workload.is_custom:  # its function may read any key; the tensors themselves are compared on loading
         found = _settings_changes(
             trainer, saved, "model", tuple(key for key in Model.model_fields if key not in _NOT_OF_A_MODEL)
         )
@@ -206,14 +213,13 @@ def _differences(trainer: Trainer, saved: Manifest) -> list[str]:
         if (then and then.fingerprint) != (now and now.fingerprint):
             first, second = (f"{each.name} [{each.fingerprint}]" if each else "none" for each in (then, now))
             found.append(f"the {what} was {first} and is now {second}")
-            if what == "data" and not saved.saved_by:
-                found.append("an earlier titan saved it, and CHANGELOG.md says how to read data as that did")
+            if what == "data" and saved.from_earlier_release:
+                found.append("an earlier titan saved it, and CHANGELOG.md says how to read data as that release did")
     return found
 
 
 def _settings_changes(trainer: Trainer, saved: Manifest, section: str, keys: tuple[str, ...]) -> list[str]:
-    # A key that is newer than the checkpoint had its default.
-    then = {key: saved.config[section].get(key, DEFAULTS[f"{section}.{key}"]) for key in keys}
+    then = {key: saved.config[section][key] for key in keys}
     now = getattr(trainer.config, section).model_dump(mode="json")
     return _changes(section, redact_values(then), redact_values(now))
 

@@ -1,1 +1,1 @@
-"""A model of the user's own, as `docs/own-model.md` describes it."""
+"""Adapts a user's own model to the trainer, as `docs/own-model.md` describes."""

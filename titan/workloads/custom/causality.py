@@ -1,4 +1,4 @@
-"""Refuses a user's model that sees later tokens. Its loss would fall quickly, and it would learn nothing of use."""
+"""Refuses a user's model that can see later tokens. Its loss would fall quickly, but it would learn nothing useful."""
 
 import logging
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from titan.parallel.model import Inputs, ParallelModel
+from titan.batch import Batch
+from titan.parallel.model import ParallelModel
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.stand_in import is_stand_in
@@ -21,7 +22,10 @@ _ROUNDING = {torch.float32: 2e-5, torch.bfloat16: 2e-4}  # nats
 
 
 def check_causality(model: ParallelModel, config: JobConfig, dtype: torch.dtype) -> None:
-    """Scores one label, and changes the tokens after it. Changing another row instead shows what rounding does."""
+    """Computes the loss of one label, and checks that changing the tokens after it does not change that loss.
+
+    Changing another row of the batch instead shows how large a difference rounding alone can make.
+    """
     name, seq_len, vocab_size = config.model.name, config.training.seq_len, config.model.vocab_size or 1
     if seq_len < 2 or getattr(model.parts[0], OPT_OUT, False):
         return
@@ -33,11 +37,11 @@ def check_causality(model: ParallelModel, config: JobConfig, dtype: torch.dtype)
         labels[0, position] = targets[0, position]
         if row is not None:
             given[row, position + 1 :] = others[row, position + 1 :]
-        with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):  # each pass draws the same
+        with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):  # the same draws each pass
             seed_host_generators(config.debug.seed, 0)
-            return float(model.evaluate(Inputs(given, labels)).total)
+            return float(model.evaluate(Batch(given, labels)).total)
 
-    trial = explained(name, "a trial of whether it sees later tokens", "see docs/own-model.md")
+    trial = explained(name, "the check that it cannot see later tokens", "see docs/own-model.md")
     positions = sorted({0, seq_len // 2 - 1})
     with _without_zero_weights(model), model.evaluating(), torch.compiler.set_stance("force_eager"), trial:
         losses = [[loss(position, row) for row in (None, None, 0, 1)] for position in positions]
@@ -45,20 +49,21 @@ def check_causality(model: ParallelModel, config: JobConfig, dtype: torch.dtype)
     if is_stand_in(world.device.type):
         return
     if any(abs(again - same) > _ROUNDING[dtype] for same, again, _, _ in losses):
-        log.warning(f"{name} gives other losses for the same tokens, so titan cannot tell whether it sees later ones")
+        log.warning(f"{name} gives different losses for the same tokens, so titan cannot check that it is causal")
         return
     rounding = max(_ROUNDING[dtype], *(10 * abs(other_row - same) for same, _, _, other_row in losses))
     for position, (same, _, later, _) in zip(positions, losses, strict=True):
         if abs(later - same) > rounding:
             raise ConfigError(
                 f"model.name={name!r}: its loss at position {position} depends on later tokens, so it can read its "
-                f"labels; make attention and convolutions causal, or if it is meant, give the module {OPT_OUT} = True"
+                f"labels; make attention and convolutions causal, or if this is intended, "
+                f"set {OPT_OUT} = True on the module"
             )
 
 
 @contextmanager
 def _without_zero_weights(model: ParallelModel) -> Iterator[None]:
-    """A head, a projection or a layer's scale that starts at about zero would hide the leak at first."""
+    """Temporarily randomizes weights that start near zero, because they would hide a leak at first."""
     weights = [shard.weight for shard in model.shards if shard.weight.numel()]
     small = [(weight, weight.to("cpu", copy=True)) for weight in weights if weight.abs().max() < _NEARLY_ZERO]
     generator = torch.Generator().manual_seed(0)

@@ -1,4 +1,4 @@
-"""Tries a user's module before it trains: what it computes, and whether it keeps to `docs/own-model.md`."""
+"""Checks a user's module before it trains: counts its FLOPs, and tests that it follows `docs/own-model.md`."""
 
 import copy
 import logging
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from titan.parallel.model import Inputs, ParallelModel
+from titan.batch import Batch
+from titan.parallel.model import ParallelModel
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.shapes import Counts
@@ -26,7 +27,10 @@ _DECLARE = "give the module a method flops_per_token(seq_len)"
 def examine(
     module: Any, config: JobConfig, device: torch.device, dtype: torch.dtype, has_values: bool
 ) -> tuple[Counts, bool]:
-    """The counts of `module`, which is on the meta device and stays untouched, and whether it has dropout."""
+    """Returns the counts of `module`, and whether it has dropout.
+
+    The module is on the meta device and is not changed.
+    """
     name, seq_len, counter, source = config.model.name, config.training.seq_len, None, "counted"
     declares = hasattr(module, "flops_per_token")
     remedy = f"without values it is counted on fake tensors; if it cannot run on those, {_DECLARE}"
@@ -38,7 +42,7 @@ def examine(
                 raise
     if counter is None and not declares:
         with explained(name, "its first pass", if_out_of_memory=f"this pass counts FLOPs, unsharded, so {_DECLARE}"):
-            narrow = dtype if device.type == "cuda" else torch.float32  # some kernels of a GPU take nothing wider
+            narrow = dtype if device.type == "cuda" else torch.float32  # some GPU kernels accept only 16-bit floats
             counter, source = _watch(build_module(config).to(device), config, device, narrow), "counted_on_data"
         log.info("the model does not run without values, so its FLOPs were counted on a sequence of random ids")
     dropout = counter.draws_random if counter else any(isinstance(m, nn.Dropout) and m.p for m in module.modules())
@@ -54,7 +58,7 @@ def examine(
 
 
 def _with_fake_weights(module: nn.Module) -> nn.Module:
-    """Only what follows from the weights is fake, so a table that the module's code caches is a real one."""
+    """Returns a copy with fake weights. Other tensors stay real, so the module's code never caches a fake table."""
     twin = copy.deepcopy(module)
     with FakeTensorMode(allow_non_fake_inputs=True):
         replace_parameters(twin, lambda p: torch.empty(p.shape, dtype=p.dtype, device="cpu"))
@@ -70,13 +74,13 @@ def _watch(module: nn.Module, config: JobConfig, device: torch.device, dtype: to
     if idle := [key for key, layer in module.layers.named_children() if layer not in called]:  # type: ignore[union-attr]
         raise ConfigError(
             f"model.name={name!r}: its forward never calls layers[{idle[0]}] itself, so that could not be sharded or "
-            "recomputed; make each layer a module with a forward of its own, and call it as layer(...)"
+            "checkpointed; make each layer a module with a forward of its own, and call it as layer(...)"
         )
     return counter
 
 
 def check_loss(model: ParallelModel, config: JobConfig, dtype: torch.dtype) -> None:
-    """A sum over the labels is the sum of its parts. A mean, or a second shift, would train on without an error."""
+    """Checks that the loss is a sum over the labels. A mean, or labels shifted twice, would train without any error."""
     name, world, seq_len, vocab_size = (
         config.model.name,
         model.mesh.world,
@@ -86,8 +90,8 @@ def check_loss(model: ParallelModel, config: JobConfig, dtype: torch.dtype) -> N
     ids = torch.randint(vocab_size, (2, 1, seq_len), generator=torch.Generator().manual_seed(0))
     tokens, labels = ids.to(world.device)
     is_first = torch.arange(seq_len, device=world.device) == 0
-    batches = [Inputs(tokens, labels.masked_fill(left_out, -100)) for left_out in (~is_first, is_first)]
-    batches += [Inputs(tokens, labels), Inputs(tokens.repeat(2, 1), labels.repeat(2, 1))]
+    batches = [Batch(tokens, labels.masked_fill(left_out, -100)) for left_out in (~is_first, is_first)]
+    batches += [Batch(tokens, labels), Batch(tokens.repeat(2, 1), labels.repeat(2, 1))]
     remedy = "see docs/own-model.md"
     if dtype != torch.float32:
         remedy += '; if it cannot run with weights in bfloat16, set training.mixed_precision_param="float32"'

@@ -1,4 +1,4 @@
-"""Finds the function that `model.name` names. Only a name from the user's config or flags may come here."""
+"""Imports the function that `model.name` names. The name must come from the user's own config or flags."""
 
 import hashlib
 import importlib
@@ -8,12 +8,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from titan.spec.disks import full_disk
+from titan.runtime.disks import full_disk
 from titan.spec.errors import ConfigError, TitanError
+from titan.torch_private.errors import is_out_of_memory
 
 
 def find_builder(name: str) -> Callable[..., Any]:
@@ -21,7 +21,7 @@ def find_builder(name: str) -> Callable[..., Any]:
     if module_name == "__main__":
         raise ConfigError(f"model.name={name!r}: the ranks are other processes; move {function} to a file of its own")
     if os.getcwd() not in sys.path:
-        # As `python -m` would. Where a chosen source tree is under test, that comes first.
+        # As `python -m` does. When `titan compare` or `bisect` has chosen a source tree, that tree comes first.
         sys.path.insert(len(sys.path) if sys.flags.safe_path else 0, os.getcwd())
     importlib.invalidate_caches()
     with explained(name, "importing it"), redirect_stdout(sys.stderr):  # standard output may be for JSON
@@ -34,14 +34,17 @@ def find_builder(name: str) -> Callable[..., Any]:
                 f"model.name={name!r}: there is no module {error.name} in {os.getcwd()} or in this environment; give "
                 "its dotted name without .py, and start from the folder that holds it or add that to PYTHONPATH"
             ) from None
-    if not callable(builder := reduce(lambda owner, part: getattr(owner, part, None), function.split("."), module)):  # type: ignore[arg-type, return-value]
+    builder: Any = module
+    for attribute in function.split("."):
+        builder = getattr(builder, attribute, None)
+    if not callable(builder):
         place = getattr(module, "__file__", None) or module_name
         raise ConfigError(f"model.name={name!r}: {place} has no function {function}; define {function}(config) there")
     return builder
 
 
 def code_digest(name: str, classes: Iterable[type]) -> str:
-    """Of the file that `name` points to, and of those that define `classes`, other than titan's and PyTorch's."""
+    """Hashes the file that `name` points to and the files that define `classes`, except titan's and PyTorch's."""
     digest = hashlib.sha256()
     for module in sorted({name.partition(":")[0], *(kind.__module__ for kind in classes)}):
         file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
@@ -54,13 +57,13 @@ def code_digest(name: str, classes: Iterable[type]) -> str:
 def explained(
     name: str, doing: str, remedy: str = "see docs/own-model.md", if_out_of_memory: str = ""
 ) -> Iterator[None]:
-    """An error in the user's code becomes one message, with its last line there."""
+    """Turns an error in the user's code into one message that points to the last line of that code."""
     try:
         yield
     except (Exception, SystemExit) as error:
         if isinstance(error, TitanError) or full_disk(error):
             raise
-        remedy = if_out_of_memory if if_out_of_memory and "memory" in str(error) else remedy
+        remedy = if_out_of_memory if if_out_of_memory and is_out_of_memory(error) else remedy
         package = name.partition(":")[0].partition(".")[0]
         lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if not _is_library(frame)]
         own = [(frame, line) for frame, line in lines if _package_of(frame) == package] or lines

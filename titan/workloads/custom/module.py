@@ -1,4 +1,4 @@
-"""A user's module as titan needs it: built from the seed, callable in any precision, with its values set aside."""
+"""Builds a user's module from the seed, checks that it can be sharded, and adapts it to mixed precision."""
 
 import logging
 import random
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from titan.runtime.agreement import some
 from titan.spec.config import JobConfig, Model
 from titan.spec.errors import ConfigError
+from titan.spec.lists import join_limited
 from titan.spec.model import shape_overrides
 from titan.torch_private import tree_leaves
 from titan.torch_private.patches import has_hooks
@@ -37,20 +37,21 @@ def build_module(config: JobConfig) -> nn.Module:
             module = builder(given)
     sizes = shape_overrides(config.model).keys() | ({"dropout"} if config.model.dropout is not None else set())
     if "__dict__" not in read and (idle := sorted(sizes - read - {"vocab_size"})):
-        log.warning(f"{name} did not read {' or '.join(f'model.{key}' for key in idle)}, so nothing follows from that")
+        log.warning(f"{name} did not read {' or '.join(f'model.{key}' for key in idle)}, so that setting has no effect")
     if problem := _flaw(module):
         raise ConfigError(f"model.name={name!r}: {problem}")
     scalars = {key: parameter for key, parameter in module.named_parameters() if parameter.ndim == 0}
     for parameter in scalars.values():
         parameter.data = parameter.data.reshape(1)
     if scalars:
-        log.info(f"sharding needs a dimension, so these become vectors of one element: {some(list(scalars), 3, ', ')}")
+        names = join_limited(list(scalars), 3, ", ")
+        log.info(f"FSDP cannot shard a scalar, so these parameters become vectors of one element: {names}")
     return module if module.training else module.train()  # `from_pretrained` leaves one in evaluation mode
 
 
 @contextmanager
 def _watching(section: Model) -> Iterator[set[str]]:
-    """The attributes that are read. A copy or a dump of the section reads `__dict__`, and so all of them."""
+    """Records which keys of the section are read. A copy or a dump reads `__dict__`, which counts as all of them."""
     read: set[str] = set()
 
     class WatchedModel(Model):
@@ -66,6 +67,7 @@ def _watching(section: Model) -> Iterator[set[str]]:
 
 
 def _flaw(module: Any) -> str | None:
+    """Returns why titan cannot train this module, with the remedy, or None."""
     if not isinstance(module, nn.Module):
         return f"it returned a {type(module).__name__}; return an nn.Module"
     if not isinstance(getattr(module, "layers", None), nn.ModuleList | nn.ModuleDict) or not len(module.layers):  # type: ignore[arg-type]
@@ -92,12 +94,12 @@ def _flaw(module: Any) -> str | None:
 
 
 def layers_of(module: Any) -> list[nn.Module]:
-    """Each once, even if the model runs it several times."""
+    """Returns each layer once, even if the model runs it several times."""
     return list(module.layers.children())
 
 
 def self_contained(module: nn.Module) -> list[nn.Module]:
-    """The layers that share no parameter with the rest of the model, so that FSDP can gather them one at a time."""
+    """Returns the layers that share no parameter with the rest of the model. FSDP can gather each of them by itself."""
     holders = Counter(id(p) for each in module.modules() for p in each.parameters(recurse=False))
     inside = {
         layer: Counter(id(p) for each in layer.modules() for p in each.parameters(recurse=False))
@@ -108,7 +110,7 @@ def self_contained(module: nn.Module) -> list[nn.Module]:
 
 
 def replace_parameters(module: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
-    """Unlike `to_empty`, it keeps tied weights tied."""
+    """Replaces each parameter with `make(parameter)`. Unlike `to_empty`, it keeps tied weights tied."""
     new = {p: nn.Parameter(make(p), p.requires_grad) for p in module.parameters()}
     for name, old in list(module.named_parameters(remove_duplicate=False)):
         assign(module, name, new[old])
@@ -120,7 +122,9 @@ def assign(module: nn.Module, name: str, value: Tensor) -> None:
 
 
 def adapt(module: nn.Module, name: str, device: str, dtype: torch.dtype) -> nn.Module:
-    """With weights in bfloat16, autocast lets float32 buffers mix with them, and keeps the loss in float32."""
+    """Makes `forward` return a checked, summed loss. With bfloat16 weights it runs under autocast, so float32 buffers
+    work and the loss stays in float32.
+    """
     forward, narrow = module.forward, dtype == torch.bfloat16
 
     def summed_loss(tokens: Tensor, labels: Tensor) -> Tensor:
@@ -138,6 +142,6 @@ def adapt(module: nn.Module, name: str, device: str, dtype: torch.dtype) -> nn.M
 
 
 def _narrow_stream(_layer: nn.Module, args: tuple[Any, ...], dtype: torch.dtype) -> tuple[Any, ...]:
-    """A float32 table of positions would otherwise widen the hidden states for all layers."""
+    """Casts a layer's input. A float32 position table would otherwise upcast the hidden states of all layers."""
     is_stream = args and isinstance(args[0], Tensor) and args[0].is_floating_point()
     return (args[0].to(dtype), *args[1:]) if is_stream else args

@@ -1,4 +1,4 @@
-"""titan's decoder as the starting point of a user's model."""
+"""`titan.build_decoder`: the built-in decoder as the starting point of a user's model."""
 
 from functools import partial
 from typing import Any
@@ -15,9 +15,12 @@ from titan.spec.model import flavor_shape
 
 
 def build_decoder(config: JobConfig, name: str = DEFAULT_NAME) -> Any:
-    """The model that `model.name = name` would train, on the meta device. Unchanged, it gives the same losses."""
+    """Returns the model that `model.name = name` would train, on the meta device.
+
+    Unchanged, it gives the same losses.
+    """
     shape = flavor_shape(changed(config, {"model.name": name}).model)
-    if shape.n_experts:  # a user's module would get neither expert parallelism nor safe recomputation
+    if shape.n_experts:  # a user's model gets neither expert parallelism nor MoE-safe activation checkpointing
         raise ConfigError(
             f"build_decoder makes dense models, and this {name} has {shape.n_experts} experts; "
             f'set model.n_experts=0, or train it unchanged with model.name="{name}"'

@@ -1,4 +1,4 @@
-"""A user's module as a workload. Like titan's own, it is sharded on the meta device and then given values."""
+"""A user's module as a workload. Like a built-in model, it is sharded on the meta device and then given its values."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ from titan.workloads.workload import Workload, seed_dropout
 
 
 class CustomWorkload(Workload):
-    is_foreign = True
+    is_custom = True
 
     def __init__(self, config: JobConfig, shape: CustomShape, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config := changed(config, {"model.vocab_size": shape.vocab_size}), shape)
@@ -60,7 +60,7 @@ class CustomWorkload(Workload):
     def blocks(self, part: nn.Module) -> dict[int, nn.Module]:
         return dict(enumerate(layers_of(part)))
 
-    def gather_units(self, part: nn.Module) -> list[nn.Module]:
+    def fsdp_units(self, part: nn.Module) -> list[nn.Module]:
         return self_contained(part)
 
     def forward_only_units(self, part: nn.Module) -> list[nn.Module]:
@@ -84,7 +84,7 @@ class CustomWorkload(Workload):
             return None if (std := self.module.initial_std(name)) is None else float(std)
 
     def fingerprint(self) -> str:
-        """Of what it starts from, which every rank has made for itself."""
+        """Hashes the initial weights and buffers. Each rank builds them itself, and they must agree."""
         digest = xxhash.xxh3_64(repr([(name, p.shape) for name, p in self.module.named_parameters()]).encode())
         for values in (*self.initial_values.values(), *self._buffers.values()):
             digest.update(_bytes(values))

@@ -1,1 +1,1 @@
-"""Hugging Face models, in and out."""
+"""Imports and exports Hugging Face models."""

@@ -1,4 +1,4 @@
-"""A decoder's shape from and to the `config.json` of `transformers`."""
+"""Converts a decoder's shape from and to the `config.json` of `transformers`."""
 
 import json
 from dataclasses import asdict, replace
@@ -7,22 +7,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from titan.spec.config import MOST_EXPERTS, MOST_LAYERS, Count, NotNegative, Positive
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.families import FAMILIES
 from titan.spec.files import read_json_object
+from titan.spec.key_types import MAX_EXPERTS, MAX_LAYERS, Count, NotNegative, Positive
 from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.dialects import DIALECTS, EXPERT_COUNTS, FIXED, Dialect
 from titan.workloads.hf.rope import gathered_rope, read_scaling, scaling_settings, stretched_context
 
-_ExpertCount = Annotated[Count, Field(le=MOST_EXPERTS)]
+_ExpertCount = Annotated[Count, Field(le=MAX_EXPERTS)]
 
 
 class _Sizes(BaseModel, allow_inf_nan=False):
-    """A default here holds for the families that do not read the key."""
+    """The sizes in a `config.json`. A default here applies to the families that do not read that key."""
 
     hidden_size: Count
-    num_hidden_layers: Annotated[Count, Field(le=MOST_LAYERS)]
+    num_hidden_layers: Annotated[Count, Field(le=MAX_LAYERS)]
     num_attention_heads: Count
     num_key_value_heads: Count | None
     head_dim: Count | None
@@ -44,12 +44,12 @@ class _Sizes(BaseModel, allow_inf_nan=False):
 
 class _WindowedLayers(BaseModel):
     sliding_window: Count
-    max_window_layers: int = 0  # the first layers, which have none
+    max_window_layers: int = 0  # this many first layers have no window
     layer_types: Annotated[list[Literal["full_attention", "sliding_attention"]], Field(min_length=1)] | None = None
 
 
 def read_hf_shape(path: Path, source: str) -> tuple[DecoderShape, int]:
-    """The shape and the context length in the config.json at `path`, which belongs to the model `source`."""
+    """Returns the shape and the context length in the config.json at `path`, which belongs to the model `source`."""
     settings = read_json_object(path)
     try:
         return _shape_of(settings, source)
@@ -57,7 +57,7 @@ def read_hf_shape(path: Path, source: str) -> tuple[DecoderShape, int]:
         problem = error.errors()[0]
         raise InputError(f"{path}: {problem['loc'][0]}: {problem['msg']}; correct it or download it again") from None
     except ConfigError as error:
-        raise InputError(f"{path} describes no possible model: {error}") from None
+        raise InputError(f"{path} describes an impossible model: {error}") from None
 
 
 def _shape_of(settings: dict[str, Any], source: str) -> tuple[DecoderShape, int]:
@@ -117,7 +117,7 @@ def _refuse_what_differs(settings: dict[str, Any], rope: dict[str, Any], source:
 
 
 def _with_one_count(settings: dict[str, Any], dialect: Dialect, source: str) -> dict[str, Any]:
-    """The number of experts under the family's own key, whichever the file uses."""
+    """Puts the number of experts under the family's own key, whichever of the two keys the file uses."""
     own = [key for key in EXPERT_COUNTS if key in dialect.defaults]
     given = [settings[key] for key in EXPERT_COUNTS if key in settings]
     if own and given and given[0] != given[-1]:
@@ -150,7 +150,7 @@ def _window(settings: dict[str, Any], sizes: _Sizes, dialect: Dialect, source: s
 
 
 def as_exported(shape: DecoderShape) -> DecoderShape:
-    """`shape` in its own family, or else in the first relative whose config.json would be read back as this model."""
+    """Returns `shape` in its own family, or else in the first related family whose config.json can describe it."""
     problems = []
     for family in (shape.family, *DIALECTS[shape.family].relatives):
         held = replace(shape, family=family)
@@ -159,11 +159,12 @@ def as_exported(shape: DecoderShape) -> DecoderShape:
         problems.append(f"{FAMILIES[family].architecture} cannot have {lost}")
     raise InputError(
         f"no architecture of transformers computes this {shape.family} model: {'; '.join(problems)}. Train a model "
-        "without that, or read the checkpoint with PyTorch's own tools (docs/checkpoints.md)"
+        "without that, or read the checkpoint with PyTorch's own tools (docs/records.md)"
     )
 
 
 def _lost_in_export(shape: DecoderShape) -> str:
+    """Returns the features of `shape` that its family's config.json cannot express, or an empty string."""
     dialect = DIALECTS[shape.family]
     if dialect.heads_divide_width and shape.dim % shape.n_heads:
         return f"n_heads={shape.n_heads} with dim={shape.dim}"
@@ -174,9 +175,11 @@ def _lost_in_export(shape: DecoderShape) -> str:
 
 
 def hf_config(shape: DecoderShape, context_length: int) -> dict[str, Any]:
-    """Of a shape `as_exported`. In the spelling of transformers 4, which version 5 and other readers also take."""
+    """Returns the config.json of a shape from `as_exported`, with the keys of transformers 4, which version 5 also
+    reads.
+    """
     scaling, read = shape.rope_scaling, DIALECTS[shape.family].defaults
-    # Where the experts' width has a key of its own, intermediate_size is that of an equal dense layer.
+    # If the experts' width has its own key, intermediate_size is the width of a dense layer with the same FLOPs.
     widths = shape.n_active_experts if "moe_intermediate_size" in read else 1
     settings = {
         "architectures": [FAMILIES[shape.family].architecture],

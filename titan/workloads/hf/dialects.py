@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 
 class Dialect(NamedTuple):
-    defaults: dict[str, Any]  # every key that shapes the model, and its value if absent; the class ignores the others
-    built_in: tuple[str, ...] = ()  # features of a `DecoderShape` that no key announces
-    relatives: tuple[str, ...] = ()  # the families that may hold one of these models once a job has changed its shape
-    heads_divide_width: bool = False  # the class insists on it, whatever the head_dim
-    forces_qwens_tokenizer: bool = False  # AutoTokenizer does, whichever class the folder names
+    defaults: dict[str, Any]  # every key that the class reads, with its value if absent
+    built_in: tuple[str, ...] = ()  # features of a `DecoderShape` that the class always has, with no key
+    relatives: tuple[str, ...] = ()  # the families to export as, if a job has changed the shape beyond this one
+    heads_divide_width: bool = False  # the class requires it, whatever head_dim is
+    forces_qwens_tokenizer: bool = False  # AutoTokenizer uses Qwen's class, whichever class the folder names
 
 
 _ALL = {
@@ -74,12 +74,12 @@ DIALECTS = {
     "mixtral": Dialect(_MIXTRAL, relatives=("mistral",)),
 }
 
-# transformers 5 takes either for both families, and saves the second.
+# transformers 5 reads either key for both MoE families, and saves the second.
 EXPERT_COUNTS = ("num_experts", "num_local_experts")
 
 _ANOTHER = "start from another model"
 _WITHOUT = "to train without it, set it to 0 in config.json"
-# The only values that the decoder has, beside null, and what to do about any other.
+# For each key: the only values other than null that the decoder supports, and the remedy for any other value.
 FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "mlp_bias": ((False,), _ANOTHER),
     "attention_dropout": ((0,), _WITHOUT),

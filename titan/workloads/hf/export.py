@@ -1,4 +1,4 @@
-"""Writes a checkpoint as a folder that `transformers` loads."""
+"""`titan export`: writes a checkpoint as a Hugging Face model folder."""
 
 import json
 import logging
@@ -23,9 +23,11 @@ log = logging.getLogger(__name__)
 def export(
     source: Path, target: Path, dtype: str | None, tokenizer: str | None, stacked: bool = False
 ) -> dict[str, Any]:
-    """Returns what it wrote."""
+    """Exports the checkpoint at `source`, and returns a description of what it wrote."""
     out = target.expanduser().resolve()
     check_empty(out, target)
+    if not source.expanduser().exists():
+        raise InputError(f"{source} does not exist; give the job.dump_folder of a run, or one of its checkpoints")
     checkpoint = find_checkpoint(source.expanduser())
     if checkpoint is None:
         raise InputError(f"{source} holds no checkpoint; give the job.dump_folder of a run with checkpoint.enable=true")
@@ -33,12 +35,12 @@ def export(
     if not isinstance(saved.shape, DecoderShape):
         raise InputError(
             f"{checkpoint.folder} holds a {saved.shape.family} model, and only titan's decoders are "
-            "exported. PyTorch's own tools read the checkpoint as it is (docs/checkpoints.md)"
+            "exported. PyTorch's own tools read the checkpoint as it is (docs/records.md)"
         )
     shape = as_exported(saved.shape)
     if stacked and not shape.n_experts:
-        raise InputError(f"--stacked-experts is for a model with experts, and {checkpoint.folder} has none; remove it")
-    if shape.n_experts and saved.config.get("debug", {}).get("moe_force_load_balance"):
+        raise InputError(f"--stacked-experts is for a MoE model, and {checkpoint.folder} has no experts; remove it")
+    if shape.n_experts and saved.config["debug"]["moe_force_load_balance"]:
         raise InputError(
             f"{checkpoint.folder} was trained with debug.moe_force_load_balance, so its router never chose an expert, "
             "and in transformers it would; give it as checkpoint.initial_load_path to a run without that key, and "
@@ -53,7 +55,9 @@ def export(
         ) from None
     architecture = FAMILIES[shape.family].architecture
     if shape.family != saved.shape.family:
-        log.info(f"transformers cannot hold this {saved.shape.family} model as such, so it is an equal {architecture}")
+        log.info(
+            f"transformers' {saved.shape.family} cannot describe this model, so it is an equivalent {architecture}"
+        )
     written = {"checkpoint": str(checkpoint.folder), "step": saved.step, "out": str(out), "dtype": dtype}
     return written | {"parameters": shape.parameters, "architecture": architecture}
 
@@ -62,7 +66,7 @@ def _write_model(
     checkpoint: Checkpoint, shape: DecoderShape, out: Path, dtype: str, tokenizer_source: str | None, stacked: bool
 ) -> DecoderShape:
     """Returns the shape as it was written."""
-    from titan.data.tokenizers.classes import splits_as_qwen
+    from titan.data.tokenizers.export import splits_as_qwen
     from titan.workloads.hf.exported_tokenizer import choose_tokenizer, write_tokenizer
 
     saved, tokenizer = checkpoint.manifest, choose_tokenizer(checkpoint, tokenizer_source, shape.vocab_size)
@@ -77,8 +81,8 @@ def _write_model(
         if has_qwens_class and not splits_as_qwen(read_json_object(folder / "tokenizer.json")):
             shape = _as_llama(shape)
         stop_ids = saved.stop_ids
-        if stop_ids and eos_id is not None and saved.config["training"].get("dataset_format") != "chat":
-            stop_ids = [*stop_ids, eos_id]  # those of its first weights, and the end of this run's documents
+        if stop_ids and eos_id is not None and saved.config["training"]["dataset_format"] != "chat":
+            stop_ids = [*stop_ids, eos_id]  # those of the initial weights, and the end of this run's documents
         files = for_export(saved.generation, bos_id, eos_id, stop_ids)
         if untrained_ids:
             log.info(f"adding embeddings for the tokenizer's last {len(untrained_ids):,} ids, which the model lacks")
@@ -91,7 +95,9 @@ def _write_model(
 
 
 def _as_llama(shape: DecoderShape) -> DecoderShape:
-    """Beside a Qwen2 model, AutoTokenizer splits any vocabulary as Qwen's. A Llama with biases computes the same."""
+    """Returns an equivalent Llama with biases. With a Qwen2 model, AutoTokenizer would pre-tokenize any vocabulary as
+    Qwen's.
+    """
     try:
         return as_exported(replace(shape, family="llama", attention_output_bias=True))
     except InputError:
@@ -103,7 +109,10 @@ def _as_llama(shape: DecoderShape) -> DecoderShape:
 
 
 def _write_weights(checkpoint: Checkpoint, shape: DecoderShape, folder: Path, dtype: str, stacked: bool) -> None:
-    """`shape` may have output biases and ids that the checkpoint lacks."""
+    """Writes the weights.
+
+    `shape` may have output biases and token ids that the checkpoint lacks; they are filled in.
+    """
     import torch
 
     from titan.checkpoint.tensors import DTYPES, TensorReader

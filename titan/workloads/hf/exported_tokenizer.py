@@ -1,16 +1,17 @@
-"""The tokenizer of an export: the one that the weights were trained with, and the run's chat template."""
+"""Chooses and writes the tokenizer of an export, with the chat template of the run."""
 
 from pathlib import Path
 
 from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
-from titan.data.chat.templates import templates_in
+from titan.data.sft.templates import templates_in
+from titan.data.tokenizers.load import load_tokenizer
 from titan.data.tokenizers.same_ids import gives_same_ids
-from titan.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.errors import InputError
 
 
 def choose_tokenizer(checkpoint: Checkpoint, named: str | None, vocab_size: int) -> Tokenizer | None:
-    """The `named` one, else the checkpoint's. None for a run on token files that had none."""
+    """Returns the `named` tokenizer, or else the checkpoint's. None for a run on token files that had none."""
     own = load_tokenizer(checkpoint.folder / TOKENIZER_FOLDER, vocab_size) if checkpoint.manifest.tokenizer else None
     if not named:
         return own
@@ -20,7 +21,9 @@ def choose_tokenizer(checkpoint: Checkpoint, named: str | None, vocab_size: int)
             f"--tokenizer {named} gives other ids than the tokenizer with which {checkpoint.folder} was trained; "
             "remove the option"
         )
-    if own is None and any(tokenizer.token_bytes()[vocab_size:]):  # more than special tokens
+    if own is None and any(
+        tokenizer.token_bytes()[vocab_size:]
+    ):  # Only special tokens may lie past the model's vocabulary.
         raise InputError(
             f"tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} ids, and the model only {vocab_size:,}; give the "
             "one that made the training data"
@@ -29,8 +32,9 @@ def choose_tokenizer(checkpoint: Checkpoint, named: str | None, vocab_size: int)
 
 
 def write_tokenizer(tokenizer: Tokenizer, checkpoint: Checkpoint, folder: Path) -> None:
+    """Writes the tokenizer and the checkpoint's chat template into the export's `folder`."""
     saved = checkpoint.manifest
-    is_chat = saved.config["training"].get("dataset_format") == "chat"
+    is_chat = saved.config["training"]["dataset_format"] == "chat"
     templates = templates_in(checkpoint.folder / TOKENIZER_FOLDER, "the checkpoint")
     if is_chat and templates and not saved.stop_ids:
         raise InputError(

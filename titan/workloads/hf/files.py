@@ -1,11 +1,11 @@
-"""The files of a Hugging Face model, in a folder or on the hub. No torch."""
+"""Finds the files of a Hugging Face model, in a folder or on the hub. It imports no torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from titan.data.hub_files import HubError, cached_file, hub_extras, hub_file, hub_has
-from titan.data.sources import is_hub_name
+from titan.data.sources.hub_files import HubError, cached_file, hub_extras, hub_file, hub_has
+from titan.data.sources.resolve import is_hub_name
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object
 
@@ -29,7 +29,7 @@ def optional_file(source: str, name: str) -> Path | None:
 
 
 def extra_file(source: str, name: str) -> Path | None:
-    """As `optional_file`, but offline a file that is not in the cache counts as missing."""
+    """Like `optional_file`, but when offline, a file that is not in the cache counts as missing."""
     if not is_hub_name(source):
         return optional_file(source, name)
     with _asking_the_hub(source):
@@ -43,14 +43,14 @@ def required_file(source: str, name: str) -> Path:
 
 
 def check_weights(source: str) -> None:
-    """Refuses a model with a file of weights that is neither here nor on the hub. It downloads no weights."""
+    """Refuses a model that lacks one of its weight files. It downloads no weights."""
     for name in sorted(set((read_index(source) or {}).values())):
         if not _has_file(source, name):
             raise _missing(source, name)
 
 
 def read_index(source: str) -> dict[str, str] | None:
-    """The shard of each tensor, or None if all are in `SINGLE_FILE`."""
+    """Returns the file that holds each tensor, or None if all are in `SINGLE_FILE`."""
     if not _is_sharded(source):
         return None
     index = required_file(source, INDEX_FILE)
@@ -64,7 +64,7 @@ def read_index(source: str) -> dict[str, str] | None:
 
 
 def _is_sharded(source: str) -> bool:
-    # The cache comes first, since offline nothing can say that the single file does not exist.
+    # Look in the cache first: when offline, there is no way to learn that the single file does not exist.
     if is_hub_name(source) and cached_file(source, INDEX_FILE) and not cached_file(source, SINGLE_FILE):
         return True
     if _has_file(source, SINGLE_FILE):
@@ -97,4 +97,4 @@ def _asking_the_hub(source: str) -> Iterator[None]:
     try:
         yield
     except HubError as problem:
-        raise InputError(f"checkpoint.initial_load_path={source!r} is no folder here, and {problem}") from None
+        raise InputError(f"checkpoint.initial_load_path={source!r} is not a local folder, and {problem}") from None

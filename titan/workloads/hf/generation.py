@@ -1,4 +1,4 @@
-"""What a Hugging Face model says about starting, padding and stopping, on its way to an export. No torch."""
+"""Carries a Hugging Face model's BOS, padding and stop tokens through training to the export. It imports no torch."""
 
 import logging
 from collections.abc import Sequence
@@ -24,11 +24,13 @@ def read_generation(source: str) -> Generation:
 
 def stop_ids_in(settings: dict[str, Any]) -> list[int]:
     stops = settings.get("eos_token_id")
-    return stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if stops is None:
+        return []
+    return stops if isinstance(stops, list) else [stops]
 
 
 def for_export(said: Generation, bos_id: int | None, eos_id: int | None, answer_ends: Sequence[int] = ()) -> Generation:
-    """As the source `said` it, unless that model would not stop at the markers with which it was trained here."""
+    """Returns the initial model's settings, with any stop tokens added that this run trained with."""
     own = {"bos_token_id": bos_id, "eos_token_id": eos_id}
     config = own | said.get(CONFIG, {})
     generation = said.get(GENERATION, config)
@@ -38,11 +40,11 @@ def for_export(said: Generation, bos_id: int | None, eos_id: int | None, answer_
         return {CONFIG: config | ends, GENERATION: generation | ends}
     if eos_id is None or eos_id in stops:
         return said | {CONFIG: config}
-    log.warning(f"the first model stopped at {stops}, and the run ended its documents with {eos_id}; adding that")
+    log.warning(f"the initial model stopped at {stops}, and the run ended its documents with {eos_id}; adding that")
     return {CONFIG: config | own, GENERATION: generation | own | {"eos_token_id": [eos_id, *stops]}}
 
 
 def suppressing(files: Generation, ids: Sequence[int]) -> Generation:
-    """With a generation config under which the model never generates `ids`."""
+    """Returns the files with a generation config under which the model never generates `ids`."""
     generation = files.get(GENERATION, files[CONFIG])
     return files | {GENERATION: generation | {"suppress_tokens": [*(generation.get("suppress_tokens") or ()), *ids]}}

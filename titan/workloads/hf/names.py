@@ -1,8 +1,8 @@
-"""What transformers calls the decoder's weights: a table for each family, with {n} for a layer's number."""
+"""Maps the decoder's parameter names to those of transformers: a table for each family, with {n} for the layer."""
 
-from titan.spec.shapes import DecoderShape
+from titan.spec.shapes import DecoderShape, LayerSpec
 
-# Names in a tuple are those of each expert {e}, whose tensors lie in our parameter one below the other.
+# A tuple holds the names for each expert {e}, whose tensors are stacked in our one parameter.
 Names = dict[str, str | tuple[str, ...]]
 
 EMBEDDING, HEAD = "tok_embeddings.weight", "output.weight"
@@ -42,7 +42,7 @@ _MIXTRAL_EXPERTS: Names = {
     ),
     _W2: ("model.layers.{n}.block_sparse_moe.experts.{e}.w2.weight",),
 }
-# As transformers 5 holds the experts of every family: our rows in our order, as [experts, rows, columns].
+# How transformers 5 holds the experts of every family: our rows in our order, as [experts, rows, columns].
 _STACKED_EXPERTS: Names = {
     _ROUTER: "model.layers.{n}.mlp.gate.weight",
     _W13: "model.layers.{n}.mlp.experts.gate_up_proj",
@@ -60,29 +60,32 @@ WEIGHT_NAMES = {
 
 
 def hf_names(shape: DecoderShape, stacked: bool = False) -> dict[str, list[str]]:
-    """For each of our parameters, their tensors that make it up, from its first row to its last."""
+    """Returns, for each of our parameters, the names of the transformers tensors that it is stacked from."""
     table = WEIGHT_NAMES[shape.family] | (_STACKED_EXPERTS if stacked else {})
-    table = {ours: theirs for ours, theirs in table.items() if _has(shape, ours)}
-    return {
-        ours.format(n=n): [theirs.format(n=n)]
-        if isinstance(theirs, str)
-        else [name.format(n=n, e=e) for e in range(shape.n_experts) for name in theirs]
-        for n in range(shape.n_layers)
-        for ours, theirs in table.items()
-    }
+    names = {}
+    for n, layer in enumerate(shape.layers):
+        for ours, theirs in table.items():
+            if not _has(shape, layer, ours):
+                continue
+            if isinstance(theirs, str):
+                names[ours.format(n=n)] = [theirs.format(n=n)]
+            else:
+                names[ours.format(n=n)] = [name.format(n=n, e=e) for e in range(layer.n_experts) for name in theirs]
+    return names
 
 
 def is_of_experts(ours: str) -> bool:
     return ".feed_forward.experts." in ours
 
 
-def _has(shape: DecoderShape, ours: str) -> bool:
+def _has(shape: DecoderShape, layer: LayerSpec, ours: str) -> bool:
+    """Whether the model, or this layer of it, has the parameter."""
     optional = {
         (HEAD,): not shape.tie_embeddings,
-        ("bq.bias", "bk.bias", "bv.bias"): shape.qkv_bias,
-        ("bo.bias",): shape.attention_output_bias,
-        ("q_norm.weight", "k_norm.weight"): shape.qk_norm,
-        ("w1.weight", "w2.weight", "w3.weight"): not shape.n_experts,
-        (_ROUTER, _W13, _W2): shape.n_experts > 0,
+        ("bq.bias", "bk.bias", "bv.bias"): layer.qkv_bias,
+        ("bo.bias",): layer.attention_output_bias,
+        ("q_norm.weight", "k_norm.weight"): layer.qk_norm,
+        ("w1.weight", "w2.weight", "w3.weight"): not layer.is_moe,
+        (_ROUTER, _W13, _W2): layer.is_moe,
     }
     return all(present for endings, present in optional.items() if ours.endswith(endings))

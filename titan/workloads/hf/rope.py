@@ -1,11 +1,11 @@
-"""RoPE's scaling from and to the settings of `transformers`."""
+"""Converts RoPE scaling from and to the settings of `transformers`."""
 
 import math
 from typing import Any
 
 from pydantic import BaseModel
 
-from titan.spec.config import Count, NotNegative, Positive
+from titan.spec.key_types import Count, NotNegative, Positive
 from titan.spec.shapes import RopeScaling
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -26,7 +26,7 @@ class _YarnRope(BaseModel, allow_inf_nan=False):
     factor: Positive | None
     original_max_position_embeddings: Count
     attention_factor: Positive | None = None
-    mscale: NotNegative | None = None  # in these four, 0 is as good as null
+    mscale: NotNegative | None = None  # in these four, 0 means the same as null
     mscale_all_dim: NotNegative | None = None
     beta_slow: NotNegative | None = None
     beta_fast: NotNegative | None = None
@@ -34,10 +34,13 @@ class _YarnRope(BaseModel, allow_inf_nan=False):
 
 
 def gathered_rope(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 gathers under rope_parameters what version 4 keeps in rope_scaling and beside it."""
+    """Returns all RoPE settings in one dict.
+
+    transformers 5 has them in rope_parameters; 4 in and beside rope_scaling.
+    """
     rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
     beside = {key: settings[key] for key in ("rope_theta", "partial_rotary_factor") if key in settings}
-    # Of this key alone, the one at the top level wins.
+    # For this key alone, the top-level value has priority.
     original = {_ORIGINAL: settings[_ORIGINAL]} if _ORIGINAL in settings else {}
     return {"rope_type": rope.get("type")} | beside | rope | original
 
@@ -88,7 +91,9 @@ def scaling_settings(scaling: RopeScaling) -> dict[str, Any]:
 
 
 def stretched_context(scaling: RopeScaling, context_length: int) -> int:
-    """transformers wants a Llama 3's limit to lie beyond the original context, and YaRN's at its factor times that."""
+    """Returns max_position_embeddings. transformers wants it beyond the original context for Llama 3, and scaled for
+    YaRN.
+    """
     stretched = round(scaling.factor * scaling.original_max_position_embeddings)
     if scaling.rope_type == "llama3" and context_length <= scaling.original_max_position_embeddings:
         return stretched

@@ -1,4 +1,4 @@
-"""The folder in which an export is written before it appears, and what an export that was killed leaves of it."""
+"""Writes an export in a temporary folder so that it appears whole, and cleans up after an export that was killed."""
 
 import json
 import re
@@ -15,13 +15,15 @@ from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
 from titan.workloads.hf.generation import CONFIG
 
-# It marks a scratch folder as titan's, and lists the files that are being moved out of it.
+# The journal marks a temporary folder as titan's, and lists the files that are being moved out of it.
 _JOURNAL = "titan_export.json"
 _LOCK, _MODEL = "lock", "model"
 
 
 def check_empty(out: Path, name: Path) -> None:
-    """Clears what killed exports to `out` left, and refuses anything else that is there. `name` is the user's."""
+    """Deletes what killed exports to `out` left, and refuses anything else there. `name` is the path as the user gave
+    it.
+    """
     pattern = re.compile(rf"\.{re.escape(out.name)}\.[0-9a-f]{{8}}\.partial")
     for parent in (out.parent, out):
         with suppress(OSError):  # a parent may be missing, or unlistable
@@ -34,7 +36,7 @@ def check_empty(out: Path, name: Path) -> None:
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """An empty folder, whose files become those of `out` if the block ends without an error."""
+    """Yields an empty folder, whose files become those of `out` if the block ends without an error."""
     # An empty folder that exists may be a mount point or someone's working directory, so it is filled, not replaced.
     scratch = (out if out.exists() else out.parent) / f".{out.name}.{uuid.uuid4().hex[:8]}.partial"
     with exit_on_termination():
@@ -53,7 +55,7 @@ def staged(out: Path) -> Iterator[Path]:
 
 
 def _move_files(scratch: Path, out: Path) -> None:
-    """The config goes last, since without it nothing takes the folder for a model."""
+    """Moves the config last, because without it no tool treats the folder as a model."""
     files = sorted((scratch / _MODEL).iterdir(), key=lambda file: file.name == CONFIG)
     write_atomically(scratch / _JOURNAL, json.dumps({file.name: _stamp(file) for file in files}))
     for file in files:
@@ -66,7 +68,7 @@ def _clear_if_abandoned(scratch: Path, out: Path, name: Path) -> None:
     if scratch.is_symlink() or not scratch.is_dir():
         return
     if not (scratch / _JOURNAL).is_file():
-        # Killed before it had its journal, or while it was being removed.
+        # It was killed before it wrote its journal, or while it was being removed.
         if all(entry.name.startswith(f".{_JOURNAL}.") for entry in scratch.iterdir()):
             shutil.rmtree(scratch)
         return
@@ -79,13 +81,16 @@ def _clear_if_abandoned(scratch: Path, out: Path, name: Path) -> None:
 
 
 def _remove(scratch: Path, out: Path) -> None:
-    """Also takes back the files of a move that was cut short, unless someone has changed them since."""
+    """Removes the temporary folder.
+
+    It also removes the files of an interrupted move, unless they have changed since.
+    """
     if (scratch / _JOURNAL).is_file() and (scratch / _MODEL / CONFIG).exists():
         moved = read_json_object(scratch / _JOURNAL, f"delete {scratch}")
         for file in list(out.iterdir()) if moved and out.is_dir() else []:
             if moved.get(file.name) == _stamp(file):
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
-    # The journal goes last, so that a rerun still knows the rest.
+    # The journal is removed last, so that a later attempt can still finish this.
     shutil.rmtree(scratch / _MODEL, ignore_errors=True)
     with suppress(OSError):
         (scratch / _LOCK).unlink()
@@ -93,6 +98,6 @@ def _remove(scratch: Path, out: Path) -> None:
 
 
 def _stamp(path: Path) -> list[int]:
-    """What a rename keeps, and a write changes."""
+    """Returns the file's properties that a rename keeps and a write changes."""
     status = path.lstat()
     return [status.st_ino, status.st_size, status.st_mtime_ns]

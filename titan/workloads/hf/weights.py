@@ -1,6 +1,6 @@
-"""The decoder's weights from and to the safetensors files of `transformers`.
+"""Reads and writes the decoder's weights as the safetensors files of `transformers`.
 
-Both sides pair RoPE's channels the same way, so only the names differ, and how the experts are cut into tensors.
+Both sides pair RoPE's channels the same way, so only the names differ, and how MoE experts are split into tensors.
 """
 
 import json
@@ -24,11 +24,11 @@ from titan.workloads.hf.names import EMBEDDING, HEAD, hf_names, is_of_experts
 
 FILE_BYTES = 5 * 10**9
 # What was read from a file counts as the process's memory until the file is closed.
-_BYTES_AN_OPENING = 2**27
+_BYTES_PER_OPENING = 2**27
 
 
 class _Read(NamedTuple):
-    """A box of a stored tensor, and where it goes."""
+    """A part of a stored tensor, and the tensor to copy it to."""
 
     name: str
     whole: tuple[int, ...]
@@ -37,7 +37,7 @@ class _Read(NamedTuple):
 
 
 def load_hf_weights(source: str, shape: DecoderShape, weights: Mapping[str, Piece]) -> None:
-    """Fills this rank's pieces, and reads no more than those."""
+    """Loads this rank's shards, and reads only those parts of the files."""
     files = _files_by_tensor(source)
     stacked = any(name in files for ours, (name,) in hf_names(shape, stacked=True).items() if is_of_experts(ours))
     names = hf_names(shape, stacked)
@@ -72,7 +72,9 @@ def load_hf_weights(source: str, shape: DecoderShape, weights: Mapping[str, Piec
 
 
 def _reads_of(piece: Piece, names: list[str], stack: int) -> Iterator[_Read]:
-    """The parameter's rows are those of `names` in turn, or of the `stack` matrices in the only one."""
+    """Yields the reads that fill a shard. Its rows come from `names` in turn, or from the `stack` matrices of one
+    tensor.
+    """
     if not piece.values.numel():
         return
     height, first, stop = piece.whole[0] // (stack or len(names)), piece.corner[0], piece.corner[0] + len(piece.values)
@@ -99,7 +101,7 @@ def _values_of(path: Path, reads: list[_Read]) -> Iterator[tuple[_Read, Tensor]]
     left = reads[::-1]
     while left:
         with _opened(path) as file:
-            room = _BYTES_AN_OPENING
+            room = _BYTES_PER_OPENING
             while left and room > 0:
                 read = left.pop()
                 stored = file.get_slice(read.name)
@@ -131,7 +133,7 @@ def write_hf_weights(
     file_bytes: int = FILE_BYTES,
     stacked: bool = False,
 ) -> None:
-    """`read` gives a whole parameter by our name. One file's tensors are in memory at a time."""
+    """`read` returns a whole parameter, given our name for it. Only one file's tensors are in memory at a time."""
     parts: list[list[str]] = []
     held: dict[str, Tensor] = {}
 

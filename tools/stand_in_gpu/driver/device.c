@@ -1,4 +1,4 @@
-/* Which cards there are, and what they say of themselves. PyTorch picks kernels by these figures, and Triton
+/* The GPUs and their properties. PyTorch picks kernels by these figures, and Triton
  * refuses a kernel that needs more shared memory than they allow. */
 #include "stand_in.h"
 
@@ -38,7 +38,7 @@ int card_major(void) { return setting("STAND_IN_MAJOR", DEFAULT_MAJOR); }
 static const struct card *card(void) {
     for (size_t i = 0; i < sizeof CARDS / sizeof *CARDS; i++)
         if (CARDS[i].major == card_major()) return &CARDS[i];
-    abort(); /* `run` lets no other value through */
+    abort(); /* `run` refuses every other value */
 }
 
 size_t card_memory(void) { return setting("STAND_IN_MIB", card()->memory_mib) * MIB; }
@@ -134,7 +134,7 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     return CUDA_SUCCESS;
 }
 
-/* One context serves all cards. Only that of a rank's own card is active, as in a real job. */
+/* All GPUs share one context. It is active only on the rank's own GPU, as in a real job. */
 static char the_context;
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {

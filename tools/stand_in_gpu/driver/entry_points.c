@@ -5,7 +5,7 @@
 
 static CUresult do_nothing(void) { return CUDA_SUCCESS; }
 
-/* PyTorch and CUTLASS come this way. */
+/* PyTorch and CUTLASS look up the driver's functions through this one. */
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags, enum cudaDriverEntryPointQueryResult *result) {
     *function = dlsym(RTLD_DEFAULT, name);
@@ -14,7 +14,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
     return cudaSuccess;
 }
 
-/* NVIDIA's own libraries come these ways, for tables that no header describes. Refused, they see no driver. */
+/* NVIDIA's own libraries ask these for undocumented tables. They get an error, and conclude that there is no driver. */
 CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ERROR_NOT_FOUND; }
 
 CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuuint64_t flags,
@@ -22,7 +22,7 @@ CUresult cuGetProcAddress_v2(const char *name, void **function, int version, cuu
     return CUDA_ERROR_NOT_FOUND;
 }
 
-#undef cuGetProcAddress /* the header makes it a name of the second version */
+#undef cuGetProcAddress /* the header defines it as an alias of the second version */
 CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags) {
     return CUDA_ERROR_NOT_FOUND;
 }

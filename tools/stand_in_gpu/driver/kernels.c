@@ -6,13 +6,13 @@ enum { CUBLAS_SUCCESS = 0, CUDNN_NOT_INITIALIZED = 1001 };
 
 long stand_in_launches;
 
-/* Each kernel<<<...>>>() of PyTorch's begins here, and skips the launch itself unless this returns 0. */
+/* PyTorch calls this before each kernel<<<...>>>(), and skips the launch unless it returns 0. */
 unsigned __cudaPushCallConfiguration(void) {
     count(&stand_in_launches);
     return 1;
 }
 
-/* Triton's kernels. */
+/* Triton launches its kernels through these. */
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction kernel, void **arguments, void **extra) {
     count(&stand_in_launches);
     return CUDA_SUCCESS;
@@ -36,7 +36,7 @@ CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *na
     return CUDA_SUCCESS;
 }
 
-/* Every kernel is light on registers and spills none. */
+/* Reports that every kernel uses few registers and spills none. */
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction kernel) {
     switch (which) {
     case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: *value = THREADS_PER_BLOCK; break;

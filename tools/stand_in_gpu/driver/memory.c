@@ -1,4 +1,4 @@
-/* Device memory is host pages that nothing touches, so 80 GB of it cost nothing. It runs out as the card's would. */
+/* Device memory is untouched host pages, so 80 GB of it cost nothing. It runs out when the real GPU's would. */
 #include "stand_in.h"
 
 #include <fcntl.h>
@@ -156,7 +156,7 @@ cudaError_t cudaHostUnregister(void *start) {
     return forget(&pinned_blocks, start) ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
 }
 
-/* Tensor.is_pinned() asks this. */
+/* Tensor.is_pinned() calls this. */
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address) {
     *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered, .device = current_device()};
     if (lies_in(&pinned_blocks, address)) attributes->type = cudaMemoryTypeHost;

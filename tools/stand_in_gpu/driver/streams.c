@@ -55,12 +55,12 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
     return cudaSuccess;
 }
 
-/* Its further arguments are filled in only during a capture. */
+/* The other output arguments are set only during a graph capture. */
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
     return cudaStreamIsCapturing(stream, status);
 }
 
-/* Were this to succeed, a CUDA graph would seem to work and capture nothing. */
+/* This fails on purpose. Otherwise a CUDA graph would seem to work, but capture nothing. */
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
     return cudaErrorNotSupported;
 }

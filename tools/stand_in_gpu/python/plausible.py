@@ -1,8 +1,8 @@
-"""Plausible results for the code of titan that branches on one.
+"""Gives plausible values to the code of titan that branches on a value from the GPU.
 
-No kernel runs, so a result is whatever lay in its memory. The driver calls back after each copy to the host, and if
-the function that asked for the copy is in `ANSWERS`, its answer is written over the result. Nothing of titan or torch
-is replaced and no operator is added, so launches and host waits are those of a real run.
+No kernel runs, so a result is whatever was in its memory. The driver calls back after each copy to the host. If the
+function that asked for the copy is in `ANSWERS`, its answer is written over the result. Nothing of titan or torch is
+replaced and no operator is added, so kernel launches and host syncs are those of a real run.
 """
 
 import atexit
@@ -28,7 +28,7 @@ def _always(dtype: str, value: float) -> Answer:
 
 def _even_split_sizes(frame: FrameType) -> bytes:
     """Every expert gets the same share of a rank's rows. They must add up, or PyTorch refuses the all-to-all."""
-    rows, experts = len(frame.f_locals["self"]._order), frame.f_locals["leaving"].numel()
+    rows, experts = len(frame.f_locals["self"]._order), frame.f_locals["sent_counts"].numel()
     if rows % experts:
         raise ValueError(
             f"the stand-in GPU cannot share {rows} rows evenly among {experts} experts; change the seq_len"
@@ -54,7 +54,7 @@ ANSWERS: dict[Function, Answer] = {
     ("titan.metrics.corruption", "Work.outcome"): _always("B", 0),
     # The stages vote that all of them have declared their shapes.
     ("titan.parallel.pipeline", "Pipeline.run"): _always("i", 1),
-    ("titan.parallel.expert", "ExpertExchange._trade_counts"): _even_split_sizes,
+    ("titan.parallel.expert_parallel", "AllToAllTokenDispatcher._exchange_counts"): _even_split_sizes,
     ("titan.micro.updates", "sample"): _moving_weights,
 }
 TIMES_ATTENTION: Function = ("titan.kernels.attention", "seconds_per_pass")
@@ -67,12 +67,12 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _function(frame: FrameType) -> Function:
-    """A comprehension or a nested function counts as the function around it."""
+    """Returns the frame's function. A comprehension or a nested function counts as the function around it."""
     return frame.f_globals.get("__name__", ""), frame.f_code.co_qualname.partition(".<locals>")[0]
 
 
 def _titans_frame() -> FrameType | None:
-    """The innermost one. PyTorch and dispatch modes put frames of their own between it and the driver."""
+    """Returns titan's innermost frame. PyTorch and dispatch modes put their own frames between it and the driver."""
     return next((frame for frame in _callers(sys._getframe()) if _function(frame)[0].startswith("titan.")), None)
 
 

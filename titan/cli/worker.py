@@ -1,0 +1,28 @@
+"""The entry point of each rank that `run_on_ranks` starts: `python -m titan.cli.worker FOLDER [WORDS]`."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from titan.cli.main import run_as_command
+from titan.cli.ranks import RESULT_NAME, WORK_NAME, run_here
+from titan.runtime import torchrun
+from titan.runtime.failure_file import report_to_parent
+from titan.runtime.supervised import explain_error
+from titan.spec.files import write_atomically
+
+
+def _work(folder: Path) -> int:
+    place = torchrun.place()
+    try:
+        result = run_here(pickle.loads((folder / WORK_NAME).read_bytes()))
+    except Exception as error:  # one that no watchdog has reported
+        report_to_parent(explain_error(error, place.rank)[0])
+        raise
+    if result and place.local_rank == 0:  # a training run that succeeds writes nothing, so a full TMPDIR cannot fail it
+        write_atomically(folder / RESULT_NAME, pickle.dumps(result))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_as_command(lambda: _work(Path(sys.argv[1])), owns_process=True))

@@ -1,1 +1,0 @@
-"""From records of conversations to packed rows of ids, labels and document numbers."""

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning (SFT): renders conversations with a chat template, and computes their loss masks."""

@@ -1,1 +1,0 @@
-"""Token ids: caches, files, streams and the order of rows."""

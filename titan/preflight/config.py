@@ -1,0 +1,31 @@
+"""Checks a config for `titan config`, without torch, data or the network."""
+
+from titan.data.sources.resolve import is_hub_name
+from titan.spec.check import check_job
+from titan.spec.config import JobConfig
+from titan.spec.families import FLAVORS
+from titan.spec.idle import refuse_idle_overrides, warn_of_idle_overrides
+from titan.spec.layout import Layout, least_world_size
+from titan.spec.shapes import DecoderShape, Shape
+from titan.train.resume.start import first_start
+
+
+def check_offline(config: JobConfig, overrides: list[str], world_size: int | None) -> tuple[Shape | None, Layout]:
+    """Returns the model's shape and the job's layout, or raises `ConfigError`.
+
+    The shape is None for a model on the hub. Without a `world_size`, the layout is that of the fewest ranks possible.
+    """
+    refuse_idle_overrides(config, overrides)
+    ranks, source = world_size or least_world_size(config.parallelism), config.checkpoint.initial_load_path
+    on_hub = source is not None and is_hub_name(source) and config.model.name in FLAVORS
+    shape = _shape_for_any_layout(config, ranks) if on_hub else first_start(config, thorough=False).shape
+    layout = check_job(config, ranks, shape)
+    warn_of_idle_overrides(config, overrides, layout if world_size else None, shape)
+    return None if on_hub else shape, layout
+
+
+def _shape_for_any_layout(config: JobConfig, ranks: int) -> DecoderShape:
+    """Returns a made-up shape in place of one on the hub, so that all other settings are still checked."""
+    dense = DecoderShape(8 * ranks, 8 * ranks, ranks, ranks, 8 * ranks, ranks)
+    needs_moe = config.parallelism.expert_parallel_degree > 1 or config.debug.moe_force_load_balance
+    return dense.resized(n_experts=ranks, n_active_experts=1) if needs_moe else dense

@@ -1,0 +1,13 @@
+"""`titan qualify` and `titan machine`: they measure a cluster, judge it and write the report.
+
+One qualification passes through these modules, in this order:
+
+1. `node.py` runs on every node. It checks the input and connects the nodes.
+2. `coordinator.py` runs on node 0, and goes through the stages of `stages.py`.
+3. `agent.py` starts each stage's `titan machine`, `titan verify` or `titan train` on every node.
+4. `measure/` is what the ranks of `titan machine` run.
+5. `judge/` compares the measurements with their limits, which include the user's `thresholds.py`.
+6. `report/` renders the result.
+
+`titan compare` and `titan history` read the records too, so their format is in `titan/results/cluster_records.py`.
+"""

@@ -1,0 +1,1 @@
+"""Turns measurements into checks that pass, fail or stay undecided. No torch."""

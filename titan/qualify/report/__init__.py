@@ -1,0 +1,1 @@
+"""Renders the records of `titan qualify` and `titan machine` as tables and plots. No torch."""

@@ -1,0 +1,79 @@
+"""Describes what a trainer really runs: as the record's `applied`, and as the lines printed before the first step."""
+
+from dataclasses import asdict
+
+from titan.runtime.dtypes import dtype_name
+from titan.spec.pipeline import schedule_name
+from titan.spec.record import RunRecord
+from titan.spec.record_fields import Applied
+from titan.spec.shapes import has_experts
+from titan.spec.stand_in import NOTICE
+from titan.train.trainer import Trainer
+
+
+def applied_settings(trainer: Trainer) -> Applied:
+    """Every rank must call it."""
+    config, model, corpus, workload = trainer.config, trainer.model, trainer.corpus, trainer.workload
+    # Ranks at the same position in the pipeline have the same layers, so each position counts once.
+    float8_layers = dict(trainer.world.gather((model.mesh.pp_rank, model.float8_layers)))
+    applied: Applied = {
+        "trainer": "titan",
+        "device": trainer.world.device.type,
+        "dtype": dtype_name(trainer.dtype),
+        "weights_dtype": dtype_name(model.trained[0].weight.dtype),
+        "attention_backend": workload.attention_backend,
+        "matmul_backend": workload.matmul_backend,
+        "compiled": model.compiled,
+        "float8_layers": sum(float8_layers.values()),
+        "shape": asdict(workload.shape),
+        "layout": asdict(trainer.layout),
+        "pipeline": None,
+        "first_step": trainer.step + 1,
+        "data": corpus.description,
+        "data_fingerprint": corpus.fingerprint,
+        "tokenizer_fingerprint": corpus.tokenizer.fingerprint if corpus.tokenizer else None,
+    }
+    if workload.code:
+        applied["model_code"] = workload.code
+    if has_experts(workload.shape):
+        applied["routing"] = "forced_balance" if config.debug.moe_force_load_balance else "learned"
+    if trainer.layout.pp > 1:
+        layers = [len(stage.layers) for stage in workload.stages]
+        applied["pipeline"] = {"schedule": schedule_name(config.parallelism), "layers": layers}
+    return applied
+
+
+def opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
+    layout, training = trainer.layout, trainer.config.training
+    lines = [_model_line(trainer, record.applied)]
+    if record.applied.get("routing") == "forced_balance":
+        lines.append("routing: load balance is forced, as for a benchmark; the router's choices are ignored")
+    accumulation = f", accumulated over {layout.accumulation} batches" if layout.accumulation > 1 else ""
+    lines.append(
+        f"layout: {layout.describe()} on {record.environment['device_name']}; "
+        f"{layout.global_batch_size} x {layout.seq_len} tokens per step{accumulation}"
+    )
+    if layout.local_batch_size < training.local_batch_size:
+        lines.append(f"the local batch shrinks to {layout.local_batch_size}, to fit the ranks and the global batch")
+    lines.append(f"data: {trainer.corpus.description}")
+    if training.epochs:
+        lines.append(f"length: {training.steps:,} steps for training.epochs={training.epochs:g}")
+    if trainer.world.simulated:
+        lines.append("simulated: one rank, with no communication; its loss means nothing")
+    if record.stand_in:
+        lines.append(NOTICE)
+    return lines
+
+
+def _model_line(trainer: Trainer, applied: Applied) -> str:
+    checkpoint, name = trainer.config.checkpoint, trainer.workload.name
+    if source := checkpoint.initial_load_path:
+        name = source if checkpoint.initial_load_weights else f"the shape of {source}"
+    active = f" ({trainer.counts.active_parameters:,} active)" if "routing" in applied else ""
+    details = [applied["dtype"] + (" with no float32 weights" if applied["weights_dtype"] != "float32" else "")]
+    if applied["attention_backend"]:
+        details.append(f"{applied['attention_backend']} attention")
+    details.append(f"compiled {' and '.join(trainer.model.compiled)}" if trainer.model.compiled else "not compiled")
+    if applied["float8_layers"]:
+        details.append(f"{applied['float8_layers']} float8 layers")
+    return f"model: {name}, {trainer.counts.parameters:,} parameters{active}; {', '.join(details)}"

@@ -1,0 +1,201 @@
+"""`Recorder` writes everything that a launch reports: its run record, its metrics and the console output."""
+
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+from titan.metrics.aggregator import Aggregator
+from titan.metrics.console import ConsoleSink, StandInConsoleSink, stand_in_lines, summary_lines
+from titan.metrics.environment import describe_environment
+from titan.metrics.goodput import Goodput
+from titan.metrics.meter import Meter
+from titan.metrics.optional_output import OptionalOutput
+from titan.metrics.sinks import JsonLinesSink, Sink, TensorBoardSink, WandbSink
+from titan.parallel.async_tp import AsyncTP
+from titan.runtime.watchdog import print_failure
+from titan.runtime.world import World
+from titan.spec.config import JobConfig
+from titan.spec.errors import InputError, WriteError
+from titan.spec.failure import Failure
+from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
+from titan.spec.record_fields import Summary, ValidationFigures, WindowRow
+from titan.spec.secrets import redact_values
+from titan.spec.stand_in import is_stand_in, only_counts
+from titan.train.describe import applied_settings, opening_lines
+from titan.train.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    """Only rank 0 writes while the run goes well. Every rank keeps the whole record, so any of them can write a
+    failure.
+    """
+
+    def __init__(self, config: JobConfig, world: World, command: list[str], began: float | None = None) -> None:
+        self.goodput = Goodput(time.perf_counter() if began is None else began)
+        self._meter: Meter | None = None
+        self._is_dry_run = world.simulated
+        self._writes = world.rank == 0 or world.simulated
+        self._sinks: list[Sink] = []
+        self._aggregator: Aggregator | None = None
+        self._extras: list[OptionalOutput] = []
+        self._async_tp: AsyncTP | None = None
+        self._graph_breaks: set[str] = set()
+        self.record = RunRecord(
+            id=world.gather(os.environ.pop(RUN_ID_VARIABLE, "") or new_run_id())[0],
+            simulated=world.simulated,
+            stand_in=is_stand_in(world.device.type),
+            command=command,
+            config=config.model_dump(mode="json"),
+            environment=describe_environment(world.device),
+        )
+        self.folder = run_folder(config.job.dump_folder, self.record.id)
+
+    def open(self) -> None:
+        if self._writes:
+            self.record.write(self.folder / RECORD_NAME)
+
+    def describe(self, trainer: Trainer) -> None:
+        self.record.config = trainer.config.model_dump(mode="json")
+        self.record.applied |= applied_settings(trainer)
+        self._async_tp = trainer.model.async_tp
+        self._graph_breaks = trainer.model.graph_breaks
+        for line in opening_lines(trainer, self.record):
+            log.info(line)
+
+    def begin(self, trainer: Trainer, aggregator: Aggregator, series: str | None = None) -> None:
+        """Writes the record and opens the metric sinks. `series` names the TensorBoard run that a resumed launch
+        continues.
+        """
+        config, record, series = trainer.config, self.record, series or self.record.id
+        self._aggregator = aggregator
+        self.describe(trainer)
+        counts = trainer.counts
+        record.summary = aggregator.summary() | {
+            "flops_source": counts.source,
+            "flops_per_token_counted": counts.counted_flops,
+        }
+        if record.stand_in:
+            record.drop_measurements()
+        if not self._writes:
+            return
+        record.write(self.folder / RECORD_NAME)
+        self._sinks.append(JsonLinesSink(self.folder / "metrics.jsonl"))
+        console = StandInConsoleSink if record.stand_in else ConsoleSink
+        self._sinks.append(console(config.training.steps, color=not config.metrics.disable_color_printing))
+        settings = redact_values(record.config)
+        if config.metrics.enable_tensorboard:
+            folder = Path(config.job.dump_folder) / config.metrics.save_tb_folder / series
+            self._extras.append(curves := OptionalOutput("TensorBoard's curves", folder))
+            self._sinks.append(TensorBoardSink(curves, settings, trainer.step + 1))
+        if config.metrics.enable_wandb:
+            self._extras.append(uploads := OptionalOutput("Weights & Biases", self.folder))
+            self._sinks.append(WandbSink(uploads, settings, record.id, series))
+
+    def follow(self, meter: Meter) -> None:
+        """Call this when the meter has just started, which is the end of start-up."""
+        self._meter = meter
+        self.goodput.end_startup(meter.began)
+
+    def write(self, row: WindowRow, validation: ValidationFigures) -> None:
+        """Logs a window, with the figures of the validation that ended it, if one did."""
+        if not self.record.windows:
+            self._note_async_tp()
+        self._note_graph_breaks()
+        row = {**row, **validation}
+        if self.record.stand_in:
+            row = only_counts(row)
+        else:
+            self.record.summary |= {**validation}
+        self.record.windows.append(row)
+        for sink in self._sinks:
+            sink.write(row)
+
+    def _note_async_tp(self) -> None:
+        """The counts are known once the first step has compiled the blocks."""
+        if self._async_tp is not None and (counts := self._async_tp.counts):
+            self.record.applied["async_tp"] = counts
+            log.info(f"async TP fused {counts['fused']} of the compiled blocks' {counts['collectives']} collectives")
+
+    def _note_graph_breaks(self) -> None:
+        if self._graph_breaks and "graph_breaks" not in self.record.applied:
+            self.record.applied["graph_breaks"] = reasons = sorted(self._graph_breaks)
+            log.warning(
+                f"torch.compile found graph breaks in the layers ({'; '.join(reasons)}). The code between the breaks "
+                "is compiled, except under activation checkpointing; TORCH_LOGS=graph_breaks shows where they are"
+            )
+
+    def write_start(self, figures: ValidationFigures) -> None:
+        """Logs the validation before the first step, which belongs to no window."""
+        if self.record.stand_in:
+            return
+        self.record.summary |= cast(Summary, {f"initial_{key}": value for key, value in figures.items()})
+        for sink in self._sinks:
+            sink.write_start(figures)
+
+    def note_lost_outputs(self, world: World, *extras: OptionalOutput) -> None:
+        """Records the optional outputs that any rank gave up. Rank 0 warns about those of the other ranks."""
+        own = {extra.name: extra.lost for extra in (*self._extras, *extras) if extra.lost}
+        lost = dict(own) if self._writes else {}
+        for rank, theirs in enumerate(world.gather(own)):
+            for name in sorted(theirs.keys() - lost.keys()):
+                lost[name] = f"rank {rank} {theirs[name]}"
+                log.warning(f"{lost[name]}; it went on without {name}")
+        if lost:
+            self.record.summary["lost_outputs"] = lost
+
+    def end(self, stopped: Failure | None = None) -> None:
+        """Finishes the record of a run that reached its last step, or that a signal `stopped` after a step."""
+        try:
+            self._finish(stopped, write=self._writes)
+        finally:  # if the record cannot be written, these lines are all that is left of the result
+            lines_of = stand_in_lines if self.record.stand_in else summary_lines
+            for line in lines_of(self.record.summary) if self._writes else ():
+                print(line, flush=True)
+        if self._writes:
+            print(f"record: {self.folder / RECORD_NAME}", flush=True)
+
+    def fail(self, failure: Failure, first: bool) -> None:
+        """Finishes the record with `failure`. The rank that failed `first` also prints it."""
+        print_failure(failure, first)
+        try:
+            self._finish(failure, write=self._recorded_failure() in (None, failure))
+        except OSError as error:
+            if failure.kind != "write_error":  # otherwise the failure itself has said it
+                log.warning(f"the record is not finished: {error}")
+
+    def _recorded_failure(self) -> Failure | None:
+        """Returns the failure that another node has written. A node that wakes up late must not replace it."""
+        with suppress(InputError):
+            record = read_record(self.folder / RECORD_NAME)
+            return None if record.status == "interrupted" else record.failure
+        return None
+
+    def _finish(self, failure: Failure | None, write: bool) -> None:
+        if self._aggregator is not None:
+            self.record.summary |= self._aggregator.summary()
+            if (meter := self._meter) is not None:
+                waits_s = self._aggregator.stragglers().waits_s
+                self.record.summary["goodput"] = self.goodput.summary(meter.total_s, meter.total_steps, waits_s)
+        if self._is_dry_run and "peak_memory_rank" in self.record.summary:
+            self.record.summary["peak_memory_rank"] = self.record.config["comm"]["simulated_rank"]
+        if self.record.stand_in:
+            self.record.drop_measurements()
+        if failure is None:
+            self.record.finish("ok")
+        else:
+            self.record.fail(failure)
+        if write:
+            try:
+                self.record.write(self.folder / RECORD_NAME)
+            except WriteError:
+                if failure is None:
+                    raise
+                # The disk may have room for the cause without the windows, which metrics.jsonl also has.
+                self.record.model_copy(update={"windows": []}).write(self.folder / RECORD_NAME)
+        while self._sinks:
+            self._sinks.pop().close()
