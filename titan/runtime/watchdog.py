@@ -13,29 +13,27 @@ The thread needs the GIL. A rank that hangs while it holds the GIL is ended by a
 
 import json
 import os
-import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-import psutil
 import torch.distributed as dist
 
 from titan.runtime import torchrun
-from titan.runtime.crash_notes import HANG_REMEDY, KILL_REMEDY, CrashNote, HardTimeout, LocalRank
+from titan.runtime.crash_notes import HANG_REMEDY, CrashNote, HardTimeout
 from titan.runtime.failure_file import report_to_parent
 from titan.runtime.hang import RankReport, diagnose, own_report
+from titan.runtime.job_ranks import NODE_REMEDY, JobRanks
 from titan.runtime.progress import pieces_done
 from titan.runtime.store_client import StoreClient, StoreNotResponding
 from titan.runtime.world import World
-from titan.spec.failure import Failure, FailureKind
-from titan.spec.lists import hosts_of, name_places
+from titan.spec.failure import Failure
 from titan.spec.secrets import redact
 
 # The watchdog explains a hang. PyTorch's own timeouts are this much longer, and only matter if it cannot.
@@ -47,15 +45,6 @@ _EXPLAINING_POLLS = 120  # from then on, for the watchdog thread to explain it
 _ANSWER_POLLS = 6  # for the store to reply, and for the ranks to answer a roll call
 _HEAD_START_POLLS = 2 * _ANSWER_POLLS  # for the first node to hold its roll call and write the record
 _NO_TIMEOUT = timedelta(days=14)
-_NODE_REMEDY = "check that node and the network"
-
-
-class _RankInfo(NamedTuple):
-    host: str
-    node: int | None  # torchrun's number for it; without torchrun, each host is a node
-    pid: int
-    started: float
-    note_path: str
 
 
 def print_failure(failure: Failure, first: bool) -> None:
@@ -91,10 +80,7 @@ class Watchdog:
         self._store = StoreClient(world.store, "watchdog", _ANSWER_POLLS * self._poll_s)
         self.note = CrashNote()
         self._hard_timeout = HardTimeout(self.note)
-        everyone = _gather_rank_info(world, self.note)
-        self._hosts = [info.host for info in everyone]
-        self._nodes = [f"{info.host}-{info.node}" for info in everyone]
-        self._local_ranks = _find_local_ranks(world.rank, everyone)
+        self._ranks = JobRanks(world, self.note)
         world.barrier()  # no rank may close its crash note before the others have opened it
         # Ranks wait in this group while another tokenizes or downloads, which may take any time.
         self._set_host_timeout(_NO_TIMEOUT)
@@ -139,7 +125,7 @@ class Watchdog:
             if stack or failure.kind == "interrupted":
                 symptom, failure = failure, self._find_root_cause(failure, unexpected=bool(stack))
                 if failure is not symptom:
-                    stack = self._crash_stacks()
+                    stack = self._ranks.crash_stacks()
         finally:
             self._end_job(failure, stack)
 
@@ -155,16 +141,16 @@ class Watchdog:
             try:
                 failure = self._poll()
             except StoreNotResponding as error:  # training does not need the store, so it may go on
-                failure = self._first_node_lost(error) if self._is_overdue() else self._find_dead_local_rank()
+                failure = self._first_node_lost(error) if self._is_overdue() else self._ranks.find_dead_local_rank()
             except dist.DistError as error:
                 failure = self._first_node_lost(error)
             except Exception as error:  # a job must not go on unwatched
                 failure, stack = Failure("error", f"the watchdog failed: {error!r}"), traceback.format_exc()
             if failure and not self._stopped.is_set():
                 self._begin_ending()
-                self._end_job(failure, stack or self._crash_stacks())
+                self._end_job(failure, stack or self._ranks.crash_stacks())
         self._store.close()
-        for other in self._local_ranks.values():
+        for other in self._ranks.local.values():
             other.close()
 
     def _poll(self) -> Failure | None:
@@ -176,7 +162,7 @@ class Watchdog:
             return self._explain_hang()
         if not self._has_answered and self._store.has("roll-call"):
             self._answer_roll_call()
-        return self._find_dead_local_rank()
+        return self._ranks.find_dead_local_rank()
 
     def _is_overdue(self) -> bool:
         return time.monotonic() > self._deadline
@@ -195,9 +181,9 @@ class Watchdog:
         """Returns what caused this rank's error. A lost peer shows here as a transport error, or as a signal."""
         was_overdue = unexpected and self._is_overdue()
         time.sleep(0.2)  # for a dying process to be gone
-        if not was_overdue and (death := self._find_dead_local_rank()):
+        if not was_overdue and (death := self._ranks.find_dead_local_rank()):
             return death
-        if unexpected and len(self._local_ranks) + 1 < self._world.size:
+        if unexpected and len(self._ranks.local) + 1 < self._world.size:
             try:
                 lost = self._find_lost_nodes()
             except RuntimeError as error:
@@ -206,22 +192,8 @@ class Watchdog:
                 return replace(lost, cause=f"{lost.cause} (as a result, {symptom.cause})")
         if was_overdue:
             rank = [self._world.rank]
-            return self._hang(f"the other ranks gave up waiting for {name_places(rank, self._hosts)}", rank)
+            return self._hang(f"the other ranks gave up waiting for {self._ranks.name(rank)}", rank)
         return symptom
-
-    def _find_dead_local_rank(self) -> Failure | None:
-        dead = [other for other in self._local_ranks.values() if not other.is_alive()]
-        for other in dead:
-            if failure := other.crash() or other.hang():
-                return failure
-        if not dead:
-            return None
-        ranks = [other.rank for other in dead]
-        cause = f"{name_places(ranks, self._hosts)} died without an error message"
-        return self._blame("rank_died", ranks, cause, f"if the launcher reports SIGKILL, {KILL_REMEDY}")
-
-    def _crash_stacks(self) -> str:
-        return next((other.stacks() for other in self._local_ranks.values() if other.crash()), "")
 
     def _find_lost_nodes(self) -> Failure | None:
         """Holds a roll call, and blames the nodes on which no rank answers."""
@@ -230,16 +202,11 @@ class Watchdog:
         answered = self._collect_answers()
         if answered is None:
             return None
-        if lost := self._first_node_cut_off(answered):
+        if lost := self._ranks.first_node_cut_off(answered) or self._ranks.silent_nodes(answered):
             return lost
-        live_nodes = {self._nodes[rank] for rank in answered}
-        ranks = [rank for rank, node in enumerate(self._nodes) if node not in live_nodes]
-        if not ranks:
-            if len(answered) < self._world.size:  # the dead rank's own node knows more, and is about to say it
-                self._wait_for(["failure"], 3 * self._poll_s)
-            return None
-        cause = f"{name_places(ranks, self._hosts)} stopped answering: the whole node died or is cut off"
-        return self._blame("node_lost", ranks, cause, _NODE_REMEDY)
+        if len(answered) < self._world.size:  # the dead rank's own node knows more, and is about to say it
+            self._wait_for(["failure"], 3 * self._poll_s)
+        return None
 
     def _explain_hang(self) -> Failure | None:
         self._hard_timeout.fire_in(_EXPLAINING_POLLS * self._poll_s, self._limit)
@@ -251,10 +218,10 @@ class Watchdog:
         if answered is None:
             return None
         reports: dict[int, RankReport] = {rank: json.loads(self._store.get(f"report-{rank}")) for rank in answered}
-        failure = self._first_node_cut_off(answered) or self._hang(*diagnose(reports, self._hosts))
+        failure = self._ranks.first_node_cut_off(answered) or self._hang(*diagnose(reports, self._ranks.hosts))
         self._claim(failure)
-        for silent in self._local_ranks.keys() - reports.keys():
-            self._local_ranks[silent].kill()
+        for silent in self._ranks.local.keys() - reports.keys():
+            self._ranks.local[silent].kill()
         return failure
 
     def _answer_roll_call(self) -> None:
@@ -273,33 +240,20 @@ class Watchdog:
             time.sleep(self._poll_s / 10)
         return list(range(self._world.size))
 
-    def _first_node_cut_off(self, answered: Collection[int]) -> Failure | None:
-        """Blames the first node if two or more other nodes all stay silent: one fault is likelier than many."""
-        if len(set(self._nodes)) < 3 or {self._nodes[rank] for rank in answered} != {self._nodes[0]}:
-            return None
-        ranks = self._ranks_of_first_node()
-        cause = f"no other node answers the first node ({name_places(ranks, self._hosts)}), so it is probably cut off"
-        return self._blame("node_lost", ranks, cause, _NODE_REMEDY)
-
     def _first_node_lost(self, error: RuntimeError) -> Failure:
         """Returns the failure for a store that has closed or does not reply."""
-        ranks = self._ranks_of_first_node()
+        ranks = self._ranks.of_first_node
         if isinstance(error, StoreNotResponding):
-            finding = f"{error}, so the first node ({name_places(ranks, self._hosts)}) is frozen or cannot be reached"
+            finding = f"{error}, so the first node ({self._ranks.name(ranks)}) is frozen or cannot be reached"
         else:
-            finding = f"the first node ({name_places(ranks, self._hosts)}) closed the rendezvous store, so it has died"
+            finding = f"the first node ({self._ranks.name(ranks)}) closed the rendezvous store, so it has died"
         if self._is_overdue():
             finding = f"the job hung: no progress within {self._limit}; {finding}"
-        return self._blame("node_lost", ranks, finding, _NODE_REMEDY)
-
-    def _ranks_of_first_node(self) -> list[int]:
-        return [rank for rank, node in enumerate(self._nodes) if node == self._nodes[0]]
+        return self._ranks.blame("node_lost", ranks, finding, NODE_REMEDY)
 
     def _hang(self, finding: str, ranks: Sequence[int]) -> Failure:
-        return self._blame("hang", ranks, f"the job hung: no progress within {self._limit}; {finding}", HANG_REMEDY)
-
-    def _blame(self, kind: FailureKind, ranks: Sequence[int], cause: str, remedy: str) -> Failure:
-        return Failure(kind, cause, remedy, ranks, hosts_of(ranks, self._hosts))
+        cause = f"the job hung: no progress within {self._limit}; {finding}"
+        return self._ranks.blame("hang", ranks, cause, HANG_REMEDY)
 
     # Ending the job.
 
@@ -329,7 +283,7 @@ class Watchdog:
 
     def _report_with_store(self, failure: Failure, stack: str, first: bool) -> None:
         report_to_parent(failure)
-        self._store.set(f"informed-{self._nodes[self._world.rank]}", "")
+        self._store.set(f"informed-{self._ranks.nodes[self._world.rank]}", "")
         if first:
             print_traceback(stack)
         if first or self._world.rank == 0:
@@ -338,12 +292,12 @@ class Watchdog:
             self._store.set("reported", "")
         else:
             self._wait_for(["reported"], 10)
-        if self._nodes[self._world.rank] == self._nodes[0]:
+        if self._world.rank in self._ranks.of_first_node:
             # The store ends with this node. A node that had not read the failure by then would blame this one.
-            self._wait_for([f"informed-{node}" for node in set(self._nodes)], 3 * self._poll_s)
+            self._wait_for([f"informed-{node}" for node in set(self._ranks.nodes)], 3 * self._poll_s)
 
     def _report_without_store(self, failure: Failure, stack: str) -> None:
-        if failure.kind == "node_lost" and self._nodes[self._world.rank] != self._nodes[0]:
+        if failure.kind == "node_lost" and self._world.rank not in self._ranks.of_first_node:
             # This node may be the one that is cut off. The first node can tell, so it gets to write the record.
             time.sleep(_HEAD_START_POLLS * self._poll_s)
         report_to_parent(failure)
@@ -356,7 +310,7 @@ class Watchdog:
 
         The node's first rank does. The others wait until it has exited, or the launcher would stop it too early.
         """
-        first = self._local_ranks.get(self._world.rank - torchrun.place().local_rank)
+        first = self._ranks.local.get(self._world.rank - torchrun.place().local_rank)
         end = time.monotonic() + 2 * _GRACE_POLLS * self._poll_s
         while first is not None and first.is_alive() and time.monotonic() < end:
             time.sleep(self._poll_s / 10)
@@ -364,21 +318,3 @@ class Watchdog:
 
     def _wait_for(self, keys: list[str], seconds: float) -> bool:
         return self._store.wait_for(keys, seconds, self._poll_s / 10)
-
-
-def _gather_rank_info(world: World, note: CrashNote) -> list[_RankInfo]:
-    place = torchrun.place()
-    own = _RankInfo(socket.gethostname(), place.node, os.getpid(), psutil.Process().create_time(), note.path)
-    return world.gather(own)
-
-
-def _find_local_ranks(own_rank: int, everyone: Sequence[_RankInfo]) -> dict[int, LocalRank]:
-    """Returns the other ranks of this node. The start time tells one from a stranger with its id in a container."""
-    own, found = everyone[own_rank], {}
-    for rank, info in enumerate(everyone):
-        if rank != own_rank and (info.host, info.node) == (own.host, own.node):
-            with suppress(psutil.Error):
-                process = psutil.Process(info.pid)
-                if process.create_time() == info.started:
-                    found[rank] = LocalRank(rank, process, info.note_path)
-    return found
