@@ -5,7 +5,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from tests.ranks import run_ranks
 from titan.bench.sweep import load_sweep
 from titan.micro.optimizer import Stepper, measure_optimizer, random_parameters, time_optimizer
-from titan.micro.run import record_launch
+from titan.micro.run import new_record, record_launch
 from titan.micro.steps import Skip
 from titan.runtime.world import join_world
 from titan.spec.errors import TitanError
@@ -123,7 +123,7 @@ def test_a_step_that_does_nothing_is_a_recorded_failure(alone, monkeypatch, tmp_
     monkeypatch.setattr(torch.optim.SGD, "step", lambda self: None)
     config = config_of("SGD", **{"job.dump_folder": str(tmp_path)})
     with pytest.raises(TitanError, match="unchanged"):
-        record_launch(config, [], alone, lambda world: measure_optimizer(config, world))
+        record_launch(config, new_record(config, [], alone), alone, lambda world: measure_optimizer(config, world))
     record = read_record(next(tmp_path.rglob("run.json")))
     assert (record.status, record.summary) == ("failed", {})
 

@@ -27,15 +27,18 @@ _TIMEOUT_S = 1800  # a rank may wait this long for another to compile
 def run_rank(config: MicroConfig, command: list[str]) -> RunRecord:
     """Joins the job and measures. Among several ranks, the watchdog writes a failure into the record."""
     measure = find_benchmark(config)
-    paths: list[Path] = []  # the record's, once the ranks have agreed on it
+    record: RunRecord | None = None  # until the ranks have agreed on its id
 
     def work(world: World) -> RunRecord:
+        nonlocal record
         forget_peak(world.device)
-        return record_launch(config, command, world, measure, paths.append)
+        record = new_record(config, command, world)
+        record_launch(config, record, world, measure)
+        return record
 
     def report(failure: Failure, first: bool) -> None:
-        for path in paths:
-            finish_dead_job(path, failure)
+        if record is not None:
+            finish_dead_job(_path_of(config, record), failure)
         print_failure(failure, first)
 
     limit_s = _TIMEOUT_S + config.timing.seconds
@@ -57,14 +60,8 @@ def find_benchmark(config: MicroConfig) -> Callable[[World], Measurement]:
     return partial(measure_embeddings, config)
 
 
-def record_launch(
-    config: MicroConfig,
-    command: list[str],
-    world: World,
-    measure: Callable[[World], Measurement],
-    note_path: Callable[[Path], None] = lambda _path: None,
-) -> RunRecord:
-    """Runs `measure`, and writes its result to the run's record. A single rank also writes its failure there."""
+def new_record(config: MicroConfig, command: list[str], world: World) -> RunRecord:
+    """Returns a record that has no result yet, with the same id on all ranks."""
     record = RunRecord(
         id=world.gather(os.environ.get(RUN_ID_VARIABLE) or new_run_id())[0],
         kind="optimizer" if isinstance(config, OptimizerConfig) else "embeddings",
@@ -76,8 +73,18 @@ def record_launch(
     )
     if record.kind == "embeddings":
         record.environment["torchrec"] = importlib.metadata.version("torchrec")
-    path = run_folder(config.job.dump_folder, record.id) / RECORD_NAME
-    note_path(path)
+    return record
+
+
+def _path_of(config: MicroConfig, record: RunRecord) -> Path:
+    return run_folder(config.job.dump_folder, record.id) / RECORD_NAME
+
+
+def record_launch(
+    config: MicroConfig, record: RunRecord, world: World, measure: Callable[[World], Measurement]
+) -> None:
+    """Runs `measure`, and writes `record` with its result. A single rank also writes its failure there."""
+    path = _path_of(config, record)
     if world.rank == 0:
         record.write(path)
     world.barrier()
@@ -106,4 +113,3 @@ def record_launch(
         raise
     if world.rank == 0:
         record.write(path)
-    return record
