@@ -49,7 +49,7 @@ class ConsoleSink(Sink):
             parts.append(Text(f"MFU {row['mfu']:5.1%}{float8}", "magenta"))
         parts.append(Text(f"memory {row['peak_memory_bytes'] / GIB:.2f} GiB", "yellow"))
         left = timedelta(seconds=round((self._total - row["step"]) * (row["step_time_s"] or 0)))
-        parts.append(Text(f"{left} left" if row["steady"] else "(warm-up)", "dim"))
+        parts.append(Text(f"{left} left" if row["steady"] else "(warm-up or profiled)", "dim"))
         self._console.print(Text("  ").join(parts))
         if "validation_loss" in row:
             self._write_validation(row["step"], row)
