@@ -74,8 +74,8 @@ def measure_bare(source: str, megabytes: int) -> float:
 
 def measure_loader(prepared: Path) -> dict[str, float]:
     """Returns the loader's tokens per second, and the time to resume early and late in the data."""
-    from titan.data.corpus import open_corpus
     from titan.data.loader import TrainLoader
+    from titan.data.open_split import open_corpus
 
     corpus = open_corpus(load_config(None, {"training.dataset_path": str(prepared)}), 1 << 20, "train")
 

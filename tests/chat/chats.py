@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 import torch
 
-from titan.data.corpus import open_corpus
+from titan.data.open_split import open_corpus
 from titan.spec.load import load_config
 
 MARKERS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|eom|>"]

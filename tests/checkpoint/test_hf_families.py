@@ -12,8 +12,8 @@ from tests.checkpoint.reference import random_model, starting_from, summed_loss
 from tests.data.test_tokenizer import train_sentencepiece
 from tests.ranks import run_ranks
 from titan.cli.main import main
-from titan.data.corpus import open_corpus
 from titan.data.loader import TrainLoader
+from titan.data.open_split import open_corpus
 from titan.data.tokenizers.export import from_sentencepiece
 from titan.data.tokenizers.load import load_tokenizer
 

@@ -27,8 +27,8 @@ from tests.tiny import run_python
 from titan.checkpoint.store import find_checkpoint
 from titan.checkpoint.tensors import TensorReader
 from titan.cli.main import main
-from titan.data.corpus import open_corpus
 from titan.data.loader import TrainLoader
+from titan.data.open_split import open_corpus
 from titan.spec.errors import InputError
 from titan.spec.families import FLAVORS
 from titan.spec.load import with_overrides

@@ -91,7 +91,7 @@ def test_the_last_weights_are_saved_after_a_broken_pipe(own, monkeypatch):
 def broken_stream(world, folder):
     settings = {"training.dataset": str(folder / "data"), "job.dump_folder": str(folder), "training.steps": 500}
     with (
-        mock.patch("titan.data.corpus.Stream", partial(Stream, block_tokens=256)),
+        mock.patch("titan.data.open_source.Stream", partial(Stream, block_tokens=256)),
         pytest.raises(InputError, match="is null"),
     ):
         train_config_in(world, tiny_config(JOB, settings))

@@ -14,7 +14,7 @@ from tests.checkpoint.test_hugging_face import our_logits, their_logits
 from tests.data.test_tokenizer import train_sentencepiece
 from tests.tiny import flags
 from titan.cli.main import main
-from titan.data.corpus import open_corpus
+from titan.data.open_split import open_corpus
 from titan.data.sources.resolve import is_hub_name
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from titan.data.corpus import open_corpus
+from titan.data.open_split import open_corpus
 from titan.spec.load import load_config
 
 

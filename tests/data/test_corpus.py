@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from titan.cli.main import main
-from titan.data.corpus import open_corpus
 from titan.data.encoding import parallel
+from titan.data.open_split import open_corpus
 from titan.data.precheck import check_inputs
 from titan.data.records.builtin import builtin_documents
 from titan.data.store import token_cache
@@ -26,7 +26,7 @@ FIXTURE = Path(__file__).parent / "fixtures" / "prepared_v1"
 def test_ranks_that_start_together_tokenize_once_and_agree_with_another_machine(tmp_path):
     script = (
         "import logging, sys; logging.basicConfig(level='INFO')\n"
-        "from titan.data.corpus import open_corpus; from titan.spec.config import JobConfig\n"
+        "from titan.data.open_split import open_corpus; from titan.spec.config import JobConfig\n"
         "print(open_corpus(JobConfig(), 256, 'validation').fingerprint, {'datasets', 'torch'} & set(sys.modules))"
     )
     environment = os.environ | {"TITAN_CACHE": str(tmp_path)}

@@ -8,7 +8,7 @@ import pytest
 
 from titan.cli.main import main
 from titan.data import file_hashes
-from titan.data.corpus import open_corpus
+from titan.data.open_split import open_corpus
 from titan.data.sources.resolve import path_source
 from titan.data.sources.skipped_files import check_skipped_files
 from titan.spec.errors import InputError

@@ -9,7 +9,7 @@ import pytest
 from tests.chat.chats import write_tokenizer
 from tests.checkpoint.jobs import train
 from titan.cli.main import main
-from titan.data.corpus import open_corpus
+from titan.data.open_split import open_corpus
 from titan.data.precheck import check_inputs
 from titan.data.records import plain_text
 from titan.data.tokenizers.load import load_tokenizer

@@ -12,8 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from titan.data.corpus import open_corpus
 from titan.data.loader import IGNORE_INDEX, TrainLoader, ValidationLoader
+from titan.data.open_split import open_corpus
 from titan.data.sampler.mixture import Mixture
 from titan.data.sampler.shuffle import shuffled_index
 from titan.data.sampler.stored import StoredTokens

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from titan.cli.main import main
-from titan.data.corpus import open_corpus
+from titan.data.open_split import open_corpus
 from titan.spec.errors import InputError
 from titan.spec.load import load_config
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from titan.cli.main import main
-from titan.data.corpus import open_corpus
+from titan.data.open_split import open_corpus
 from titan.data.records import plain_text
 from titan.data.tokenizers import words
 from titan.spec.errors import InputError

@@ -9,10 +9,10 @@ from tests.checkpoint.jobs import token_file, train, word_tokenizer
 from tests.tiny import tiny_config
 from titan.checkpoint.manifest import checksum_of
 from titan.data import file_hashes
-from titan.data.corpus import open_corpus
 from titan.data.encoding import parallel
 from titan.data.encoding.text import encode_text
 from titan.data.loader import TrainLoader
+from titan.data.open_split import open_corpus
 from titan.data.records.hub import HubDataset
 from titan.data.records.record_file import Passage
 from titan.data.tokenizers.load import load_tokenizer

@@ -6,5 +6,6 @@
 4. `store`: writes the ids to a prepared folder or the token cache, and opens them again.
 5. `sampler`: shuffles, packs and mixes them into numbered rows.
 
-`corpus.py` connects the stages for one split, and `loader.py` turns its rows into each rank's batches.
+`open_split.py` connects the stages for one split, and returns a `Corpus`. `loader.py` turns that into each rank's
+batches.
 """

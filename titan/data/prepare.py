@@ -8,7 +8,7 @@ from typing import Any
 
 from titan.data import sft_corpus
 from titan.data.choices import choose_tokenizer, configured_read_options, inspected_sources, report_unused_settings
-from titan.data.corpus import open_token_ids
+from titan.data.open_source import open_token_ids
 from titan.data.precheck import check_source_kinds
 from titan.data.sft_preview import first_conversations
 from titan.data.sources.resolve import MANIFEST, Source, Split

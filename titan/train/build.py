@@ -6,7 +6,8 @@ import os
 import numpy as np
 import torch
 
-from titan.data.corpus import Corpus, open_corpus
+from titan.data.corpus import Corpus
+from titan.data.open_split import open_corpus
 from titan.data.separation import require_separate
 from titan.data.sources.resolve import Split, matching_paths
 from titan.optim.optimizer import ShardOptimizer

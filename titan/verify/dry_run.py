@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from titan.batch import Batch
-from titan.data.corpus import open_corpus
 from titan.data.loader import TrainLoader
+from titan.data.open_split import open_corpus
 from titan.models.block import Block
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize

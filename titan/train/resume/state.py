@@ -8,7 +8,8 @@ import torch
 
 from titan.checkpoint.manifest import Checkpoint, Identity, Manifest
 from titan.checkpoint.tensors import Piece, TensorReader
-from titan.data.corpus import Corpus, open_corpus
+from titan.data.corpus import Corpus
+from titan.data.open_split import open_corpus
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import Model
 from titan.spec.errors import ConfigError, InputError
