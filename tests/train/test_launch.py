@@ -107,6 +107,21 @@ from titan.runtime.supervised import run_supervised
 
 sys.exit(run_as_command(lambda: run_supervised(print, "cpu", {{}}, 1800, "the limit"), owns_process=True))
 """
+# The ranks disagree in the handshake, and rank 1 ends only when node 0 has closed its store.
+LATE_EXIT = """
+import os, socket, time
+from contextlib import suppress
+from titan.runtime.agreement import Disagreement
+from titan.runtime.world import join_world
+
+with suppress(Disagreement):
+    join_world("cpu", 60, facts={"rank": os.environ["RANK"]})
+with suppress(ConnectionError):
+    while os.environ["RANK"] == "1":
+        socket.create_connection((os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])).close()
+        time.sleep(0.1)
+os._exit(2)
+"""
 # Its arguments are the node's number and the port.
 LAUNCHER = """
 import sys
@@ -137,6 +152,13 @@ def test_a_rank_that_dies_before_it_joins_is_named_on_both_nodes_at_once(tmp_pat
     (tmp_path / "worker.py").write_text(EARLY_DEATH.format(rank=bad_node))
     failures = failures_of_two_nodes(tmp_path)
     assert [(failure.kind, failure.ranks) for failure in failures] == [("rank_died", [bad_node])] * 2
+
+
+@pytest.mark.slow
+def test_a_node_that_ends_after_the_first_does_not_ask_its_closed_store(tmp_path, capfd):
+    (tmp_path / "worker.py").write_text(LATE_EXIT)
+    assert [failure.ranks for failure in failures_of_two_nodes(tmp_path)] == [[0], [1]]
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +17,9 @@ from titan.runtime.rendezvous import TELLING_S, as_refusal, store_prefix
 from titan.runtime.store_client import StoreClient, WorkerThread
 from titan.runtime.torchrun import Nodes
 from titan.spec.failure import Failure
+
+# titan's launcher names a file here. The node's first rank removes it once no other node waits for this one.
+PENDING_VARIABLE = "TITAN_HANDSHAKE_PENDING"
 
 
 def software() -> Facts:
@@ -45,10 +49,12 @@ def shake_hands(store: dist.Store, rank: int, size: int, facts: Facts) -> None:
     store.add(f"holders-{digest}", 1)
     _store_barrier(store, "written", size)
     if store.add(f"holders-{digest}", 0) >= size:
+        _note_end()
         return
     if store.check(["refusal"]):
         failure = Failure.from_json(store.get("refusal").decode())
         _confirm_refusal(store)
+        _note_end()
         raise Disagreement(
             failure.cause, remedy=failure.remedy, kind=failure.kind, ranks=failure.ranks, hosts=failure.hosts
         )
@@ -56,6 +62,7 @@ def shake_hands(store: dist.Store, rank: int, size: int, facts: Facts) -> None:
     versions = {each: json.loads(store.get(each)) for each in set(digests.values())}
     with suppress(RuntimeError):  # the store ends with the first node, so that node waits until the others have read it
         _store_barrier(store, "read", size)
+    _note_end()
     by_rank = [versions[digests[str(each)]] for each in range(size)]
     require_same(by_rank, "Give every node the same settings and software")
 
@@ -86,6 +93,12 @@ def release_handshake(store: StoreClient, nodes: Nodes, failure: Failure) -> Non
         store.set(f"handshake/informed-{nodes.rank}", "")
         if nodes.rank == 0:
             store.wait_for([f"handshake/informed-{node}" for node in range(nodes.count)], TELLING_S)
+
+
+def _note_end() -> None:
+    """Tells the launcher not to call `release_handshake`. If node 0 had ended, torch would print a C++ stack."""
+    if PENDING_VARIABLE in os.environ and torchrun.place().local_rank == 0:
+        Path(os.environ[PENDING_VARIABLE]).unlink(missing_ok=True)
 
 
 def _confirm_refusal(store: dist.Store) -> None:

@@ -53,6 +53,7 @@ def launch(
     module: str, args: Sequence[str], nproc: int, nodes: Nodes | None = None, timeout_s: float = 1800
 ) -> RanksFailed | None:
     """Runs `python -m module args` on `nproc` ranks of this node. Returns None if all of them succeed."""
+    from titan.runtime.handshake import PENDING_VARIABLE, release_handshake
     from titan.runtime.rendezvous import all_nodes_ready
     from titan.runtime.store_client import WorkerThread
 
@@ -64,6 +65,8 @@ def launch(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-launch-")))
         (reported := scratch / "failure").touch()
         stack.enter_context(_variable_set(FAILURE_VARIABLE, str(reported)))
+        (handshake_pending := scratch / "handshake-pending").touch()
+        stack.enter_context(_variable_set(PENDING_VARIABLE, str(handshake_pending)))
         stack.enter_context(_quiet_agent())
         reaper = stack.enter_context(reaping(["rm", "-rf", str(scratch)]))
         workers = stack.enter_context(closing(_Workers()))
@@ -80,10 +83,8 @@ def launch(
         if isinstance(error, ChildFailedError):
             exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
             failed = _explain(exit_codes, read_reported(reported), workers)
-            may_be_awaited = not workers.ranks and failed.failure.kind not in ("interrupted", "node_lost")
+            may_be_awaited = handshake_pending.exists() and failed.failure.kind not in ("interrupted", "node_lost")
             if nodes and store and may_be_awaited:
-                from titan.runtime.handshake import release_handshake
-
                 release_handshake(store, nodes, failed.failure)
             return failed
     if error is not None:
