@@ -25,7 +25,7 @@ from measured import run_measured
 
 from titan.bench.interleave import in_turn
 from titan.cli.arguments import at_least
-from titan.data.encoding.parallel import usable_cores
+from titan.runtime.cores import usable_cores
 from titan.spec.files import write_atomically
 
 SEQ_LENS = (2048, 4096)
@@ -94,7 +94,9 @@ def main() -> int:
         subprocess.run(["bash", HERE / "peers/setup.sh"], check=True)
     ours = partial(prepare, tokenizer=args.tokenizer)
     theirs = partial(prepare_in_trl, tokenizer=args.tokenizer, python=args.peer_python or PEERS / "venv/bin/python")
-    sides = {"titan": ours} | {f"TRL, num_proc {n}": partial(theirs, processes=n) for n in sorted({1, usable_cores()})}
+    sides = {"titan": ours} | {
+        f"TRL, num_proc {n}": partial(theirs, processes=n) for n in sorted({1, len(usable_cores())})
+    }
 
     with tempfile.TemporaryDirectory() as scratch:
         counts = (FEW, args.conversations // 10, args.conversations)
@@ -109,7 +111,7 @@ def main() -> int:
         print(f"{'ok    ' if met else 'MISSED'} {line}")
     if args.out:
         figures = {
-            "machine": {"cores": usable_cores(), "cpu": platform.machine(), "python": platform.python_version()},
+            "machine": {"cores": len(usable_cores()), "cpu": platform.machine(), "python": platform.python_version()},
             "tokenizer": args.tokenizer,
             "prepare": [*padded, of_large],
             "times": times,

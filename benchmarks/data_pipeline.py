@@ -19,9 +19,10 @@ from pathlib import Path
 
 from measured import run_measured
 
-from titan.data.encoding.parallel import MAX_THREADS, usable_cores
+from titan.data.encoding.parallel import MAX_THREADS
 from titan.data.records.builtin import builtin_documents
 from titan.data.tokenizers.load import load_tokenizer
+from titan.runtime.cores import usable_cores
 from titan.spec.files import write_atomically
 from titan.spec.load import load_config
 
@@ -67,7 +68,7 @@ def measure_bare(source: str, megabytes: int) -> float:
     batches = [texts[start : start + 64] for start in range(0, len(texts), 64)]
     work = itertools.islice(itertools.cycle(batches), megabytes * 10**6 // (64 * RECORD_CHARACTERS) + 1)
     start = time.perf_counter()
-    with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(min(len(usable_cores()), MAX_THREADS)) as pool:
         tokens = sum(pool.map(lambda batch: sum(map(len, tokenizer.encode_batch(batch))), work))
     return tokens / (time.perf_counter() - start)
 
@@ -130,7 +131,7 @@ def main() -> int:
         print(f"{'ok    ' if met else 'MISSED'} {line}")
     if args.out:
         figures = {
-            "machine": {"cores": usable_cores(), "cpu": platform.machine(), "python": platform.python_version()},
+            "machine": {"cores": len(usable_cores()), "cpu": platform.machine(), "python": platform.python_version()},
             "tokenizer": {"kind": type(tokenizer).__name__, "vocab_size": tokenizer.vocab_size},
             "prepare": [small, large],
             "bare_tokens_per_s": bare,

@@ -21,8 +21,8 @@ from PIL import Image, ImageChops
 from titan.qualify.report import qualification
 from titan.report import run_plots
 from titan.report.document import Block, Heading, Table, write_document
+from titan.report.load import load_report
 from titan.report.plots import Plot, draw_svg
-from titan.report.runs import load_report
 from titan.spec.record import read_record
 
 ROOT = Path(__file__).parents[1]

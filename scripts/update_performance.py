@@ -31,6 +31,7 @@ from titan.qualify.report import machine_tables as machine_report
 from titan.qualify.report.sections import cluster_section
 from titan.report import runs as report
 from titan.report.document import Block, Code, Paragraph, Table, to_markdown
+from titan.report.load import Report, load_report
 from titan.report.plots import Plot, draw_svg
 from titan.results.compare import selected
 from titan.results.manifest import MANIFEST_NAME
@@ -47,7 +48,7 @@ PLOTS = "plots"
 NOT_HERE = "is not in this repository, so these figures cannot be traced to their code."
 
 
-def ratios(found: report.Report) -> list[Block]:
+def ratios(found: Report) -> list[Block]:
     """Returns the report's ratios, with one row for each pair of cases and one column for each metric."""
     pairs: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     rows = [row for block in report.ratios_table(found) if isinstance(block, Table) for row in block.rows]
@@ -64,7 +65,7 @@ def ratios(found: report.Report) -> list[Block]:
     return [table, Paragraph(note)] if rows else []
 
 
-def settings(found: report.Report) -> list[Block]:
+def settings(found: Report) -> list[Block]:
     """Returns a table of each trainer's settings that affect speed and memory."""
     titles = {
         "recomputation": "Activation checkpointing",
@@ -80,7 +81,7 @@ def settings(found: report.Report) -> list[Block]:
     return [Table(["Case", *titles.values()], rows)]
 
 
-def hardware(found: report.Report) -> Paragraph:
+def hardware(found: Report) -> Paragraph:
     device, torch, commit = (
         " and ".join(sorted({group.facts.get(f"environment.{key}", "unknown") for group in found.groups}))
         for key in ("device_name", "torch", "git_commit")
@@ -102,7 +103,7 @@ def has_full_history() -> bool:
     return Path(".git").exists() and git("rev-parse", "--is-shallow-repository") == "false\n"
 
 
-def commit_notes(found: report.Report, published: str) -> list[Block]:
+def commit_notes(found: Report, published: str) -> list[Block]:
     """Returns a note for each commit of the records that is not in this repository. `published` is the pages' text."""
     commits = {launch.record.environment.get("git_commit") for group in found.groups for launch in group.launches}
     notes = []
@@ -136,7 +137,7 @@ def folder_blocks(folder: Path, published: str) -> list[Block]:
     blocks = machine_report.as_blocks(read_measurement(machine)) if machine.exists() else []
     if blocks and list(folder.rglob("*.json")) == [machine]:
         return blocks
-    found = report.load_report([folder], baselines)
+    found = load_report([folder], baselines)
     found = replace(found, groups=[group for group in found.groups if not (hidden and selected(hidden, group.label))])
     found = replace(found, machine_section=cluster_section(found.machines))
     for name in dict.fromkeys(["problems", *sections]):

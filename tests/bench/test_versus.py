@@ -6,7 +6,7 @@ import pytest
 
 from tests.bench.records import titan
 from tests.tiny import ROOT, flags, run_python
-from titan.report.runs import load_report
+from titan.report.load import load_report
 from titan.spec.load import load_config
 from titan.spec.model import flavor_shape
 

@@ -12,9 +12,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.data.reading import read_passages
 from titan.data.records import json_files, plain_text
 from titan.data.records.columns import MAX_NESTING, MAX_RECORD_CHARACTERS
-from titan.data.records.read import read_passages
 from titan.spec.errors import InputError
 
 TEXTS = ["The café opened, at last.", 'He said "no"; she left.', "Two lines\nin one", "日本語 \U0001f999"]

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from titan.data.records.read import read_passages
+from tests.data.reading import read_passages
 from titan.spec.errors import InputError
 
 

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from tests.data.reading import read_passages
 from titan.data.encoding.text import encode_passages
 from titan.data.records import plain_text
 from titan.data.records.builtin import builtin_documents
-from titan.data.records.read import read_passages
 from titan.data.records.record_file import Passage
 from titan.data.tokenizers.builtin import MAX_VOCAB_SIZE
 from titan.data.tokenizers.files import named_tokenizer

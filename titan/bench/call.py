@@ -16,7 +16,7 @@ from titan.spec.failure import Failure
 from titan.spec.idle import CHECKPOINT_KEYS, keys_needing_checkpoints
 from titan.spec.load import flatten, is_arg, load_config, with_overrides
 from titan.spec.overrides import override_words
-from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
+from titan.spec.record import RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, record_path
 
 _BASE = "debug_model"
 
@@ -44,7 +44,7 @@ def run(
             raise ConfigError(f"an entry of {key} has a comma, which an override cannot carry; put it in a TOML file")
     run_id = new_run_id()
     failure = _launch(["train", f"--config={config}", f"--nproc={nproc}", *override_words(settings)], run_id)
-    path = run_folder(job.job.dump_folder, run_id) / RECORD_NAME
+    path = record_path(job.job.dump_folder, run_id)
     if failure is None:
         return read_record(path)
     finish_dead_job(path, failure)

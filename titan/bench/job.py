@@ -11,7 +11,6 @@ from typing import Any
 from titan.bench.isolation import isolating_overrides
 from titan.bench.launcher import ProcessExit, run_process, run_titan
 from titan.results.read import is_number, last_line, speed_metric
-from titan.runtime.dead_job import finish_dead_job
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
@@ -113,9 +112,8 @@ def launch_job(
     is_complete = failure is None and record.status in ("ok", "skipped")
     if not (has_own_cause or is_complete):
         # Whatever the record says, the launch gave no result. For example, a timeout looks like SIGTERM from inside.
-        record.status = "running"
+        record.fail(failure or Failure("error", "the launch ended without finishing its record"))
     record.write(path)
-    finish_dead_job(path, failure or Failure("error", "the launch ended without finishing its record"))
     return path, read_record(path)
 
 

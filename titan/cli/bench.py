@@ -37,6 +37,7 @@ def run(argv: Sequence[str]) -> int:
     from titan.report import export, ranking
     from titan.report import runs as report
     from titan.report.document import to_text
+    from titan.report.load import load_report
     from titan.results.ranking import rank_cases
 
     changes = {
@@ -53,7 +54,7 @@ def run(argv: Sequence[str]) -> int:
         return 0
     with exit_on_termination():
         run_sweep(sweep, cases, args.out, args.retry_failed)
-    found = report.load_report([args.out])
+    found = load_report([args.out])
     rankings = rank_cases(found.groups)
     if args.json:
         print_json(export.as_json(found) | {"rankings": ranking.as_json(rankings)})

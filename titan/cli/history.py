@@ -6,7 +6,7 @@ Exit code: 0 if every metric was judged and none is worse, else 3; with --fail-o
 import argparse
 import logging
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
 from titan.cli.arguments import fraction, new_parser, print_json
@@ -16,11 +16,12 @@ log = logging.getLogger(__name__)
 
 
 def _date(text: str) -> datetime:
+    from titan.results.read import parse_time
+
     try:
-        time = datetime.fromisoformat(text)
+        return parse_time(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} should be a date, as 2026-01-31 or 2026-01-31T18:00 is") from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 def _parser() -> argparse.ArgumentParser:

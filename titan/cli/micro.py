@@ -14,7 +14,7 @@ from titan.runtime import torchrun
 from titan.runtime.signals import exit_on_termination
 from titan.spec.hardware import GIB
 from titan.spec.micro import OptimizerConfig, load_micro
-from titan.spec.record import RECORD_NAME, RunRecord, run_folder
+from titan.spec.record import RunRecord, record_path
 from titan.spec.stand_in import NOTICE
 
 _JOIN_TIMEOUT_S = 1800
@@ -46,7 +46,7 @@ def run(argv: Sequence[str]) -> int:
             label = config.case_name(device, placement.world_size)
         else:
             label = config.embeddings.sharding
-        _show(record, label, run_folder(config.job.dump_folder, record.id) / RECORD_NAME, args.json)
+        _show(record, label, record_path(config.job.dump_folder, record.id), args.json)
     return 0
 
 
@@ -59,7 +59,8 @@ def _place(nproc: int | None) -> Placement:
 
 def _show(record: RunRecord, label: str, path: Path, as_json: bool) -> None:
     from titan.report.document import to_text
-    from titan.report.runs import Report, results_table
+    from titan.report.load import Report
+    from titan.report.runs import results_table
     from titan.results.groups import Group
     from titan.results.read import Launch
 

@@ -22,7 +22,7 @@ from titan.runtime.slurm import slurm_nodes
 from titan.runtime.torchrun import Nodes
 from titan.spec.errors import InputError, TitanError, error_from
 from titan.spec.files import write_atomically
-from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, new_run_id, run_folder
+from titan.spec.record import RUN_ID_VARIABLE, new_run_id, record_path
 
 T = TypeVar("T")
 
@@ -174,7 +174,7 @@ def run_on_ranks(
             result = Path(folder, RESULT_NAME)
             return pickle.loads(result.read_bytes()) if result.exists() else None
     if dump_folder is not None:
-        finish_dead_job(run_folder(dump_folder, run_id) / RECORD_NAME, failed.failure)
+        finish_dead_job(record_path(dump_folder, run_id), failed.failure)
     if not failed.is_printed:
         raise error_from(failed.failure)
     report_to_parent(failed.failure)

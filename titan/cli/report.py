@@ -11,7 +11,7 @@ from titan.cli.arguments import new_parser, print_json
 from titan.spec.errors import InputError
 
 if TYPE_CHECKING:
-    from titan.report.runs import Report
+    from titan.report.load import Report
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,8 @@ def run(argv: Sequence[str]) -> int:
     from titan.qualify.report.sections import cluster_section
     from titan.report.document import to_text
     from titan.report.export import as_json
-    from titan.report.runs import as_blocks, load_report
+    from titan.report.load import load_report
+    from titan.report.runs import as_blocks
 
     report = load_report(args.sources, args.baseline)
     report.require_results()

@@ -12,7 +12,7 @@ from titan.preflight.job import preflight, refuse_simulation
 from titan.spec import legacy
 from titan.spec.config import JobConfig
 from titan.spec.overrides import parse_overrides
-from titan.spec.record import RECORD_NAME, VALIDATION, RunRecord, run_folder
+from titan.spec.record import VALIDATION, RunRecord, record_path
 from titan.spec.stand_in import NOTICE
 from titan.train.resume.evaluation import evaluation_start
 
@@ -55,7 +55,7 @@ def _validate_rank(config: JobConfig, command: list[str]) -> RunRecord:
 
 
 def _show(record: RunRecord, as_json: bool) -> None:
-    path = run_folder(record.config["job"]["dump_folder"], record.id) / RECORD_NAME
+    path = record_path(record.config["job"]["dump_folder"], record.id)
     result: dict[str, Any] = {key: record.applied[key] for key in ("model", "step", "data")}
     result |= {"validation_bits_per_byte": None, **record.summary, "record": str(path)}
     if record.stand_in:

@@ -24,7 +24,7 @@ class OptionalOutput:
                 with writing(self.folder):
                     write()
             except WriteError as error:
-                self._lose(f"cannot write {error.filename}: {error.strerror}")
+                self._lose(error.cause)
 
     def call(self, service: Callable[[], object]) -> None:
         """Like `attempt`, for a call to an external service, which may fail in any way."""

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from titan.metrics.environment import describe_environment
 from titan.metrics.memory import forget_peak
@@ -18,7 +17,7 @@ from titan.runtime.world import World
 from titan.spec.errors import InputError, error_from
 from titan.spec.failure import Failure
 from titan.spec.micro import MicroConfig, OptimizerConfig
-from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, run_folder
+from titan.spec.record import RUN_ID_VARIABLE, RunRecord, new_run_id, record_path
 from titan.spec.stand_in import is_stand_in
 
 _TIMEOUT_S = 1800  # a rank may wait this long for another to compile
@@ -38,7 +37,7 @@ def run_rank(config: MicroConfig, command: list[str]) -> RunRecord:
 
     def report(failure: Failure, first: bool) -> None:
         if record is not None:
-            finish_dead_job(_path_of(config, record), failure)
+            finish_dead_job(record_path(config.job.dump_folder, record.id), failure)
         print_failure(failure, first)
 
     limit_s = _TIMEOUT_S + config.timing.seconds
@@ -76,15 +75,11 @@ def new_record(config: MicroConfig, command: list[str], world: World) -> RunReco
     return record
 
 
-def _path_of(config: MicroConfig, record: RunRecord) -> Path:
-    return run_folder(config.job.dump_folder, record.id) / RECORD_NAME
-
-
 def record_launch(
     config: MicroConfig, record: RunRecord, world: World, measure: Callable[[World], Measurement]
 ) -> None:
     """Runs `measure`, and writes `record` with its result. A single rank also writes its failure there."""
-    path = _path_of(config, record)
+    path = record_path(config.job.dump_folder, record.id)
     if world.rank == 0:
         record.write(path)
     world.barrier()

@@ -9,7 +9,7 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from titan.plan.job import LossSizes, MicroBatchSizes, ceil_div
+from titan.plan.sizes import LossSizes, MicroBatchSizes, ceil_div
 from titan.spec.exchange import expert_activations_saved
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from titan.plan import footprints
 from titan.plan.footprints import Footprint, LiveBytes
-from titan.plan.job import PlannedJob, ceil_div, projection_shapes
+from titan.plan.job import PlannedJob
+from titan.plan.sizes import ceil_div, projection_shapes
 from titan.spec.pipeline import Stage
 from titan.spec.shapes import DecoderShape
 

@@ -10,7 +10,8 @@ from functools import lru_cache
 from typing import NamedTuple, Self
 
 from titan.plan.cluster import Cluster
-from titan.plan.job import LossSizes, MicroBatchSizes, PlannedJob, projection_shapes
+from titan.plan.job import PlannedJob
+from titan.plan.sizes import LossSizes, MicroBatchSizes, projection_shapes
 from titan.plan.tp_collectives import TpCollective, block_collectives
 from titan.spec.exchange import expert_activations_saved
 from titan.spec.shapes import attended_keys

@@ -13,7 +13,7 @@ from typing import Any
 
 from titan.plan.choices import ALL_CHUNKS, CP, EP, MODE, OPTION, PP, REPLICATE, SCHEDULE, SHARD, TP, Choices, Settings
 from titan.plan.cluster import Cluster
-from titan.plan.job import BYTES, describe_job
+from titan.plan.job import describe_job, model_state_bytes
 from titan.plan.predict import Prediction, predict
 from titan.plan.speed import least_seconds
 from titan.spec.config import JobConfig
@@ -105,10 +105,8 @@ class Search:
 
     def _possible_shardings(self, split: Settings) -> list[Settings]:
         """Returns the shardings under which at least the weights, gradients and optimizer state fit."""
-        optimizer = self.config.optimizer
-        moments = (1 if optimizer.name == "Muon" else 2) * BYTES[optimizer.state_dtype]
-        lasting = (2 * BYTES[self.config.training.dtype] + moments) * self.shape.parameters
-        most_replicas = self.cluster.usable_bytes(self.ranks) * self.ranks / lasting
+        state_bytes = model_state_bytes(self.config, self.shape)
+        most_replicas = self.cluster.usable_bytes(self.ranks) * self.ranks / state_bytes
         return [sharding for sharding in self.choices.shardings(split) if sharding[REPLICATE] < most_replicas]
 
     def _low_memory_candidates(self, only_possible: bool) -> Iterator[Candidate]:

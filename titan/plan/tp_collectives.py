@@ -6,7 +6,7 @@ each row-parallel projection. In the backward pass the two change places.
 
 from typing import NamedTuple
 
-from titan.plan.job import MicroBatchSizes
+from titan.plan.sizes import MicroBatchSizes
 
 
 class TpCollective(NamedTuple):

@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple
 
 from titan.plan.hardware import ManualSpecs, describe_cluster
-from titan.plan.job import BYTES, check_plannable, describe_job
+from titan.plan.job import check_plannable, describe_job, model_state_bytes
 from titan.plan.predict import Prediction, predict
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
@@ -54,7 +54,7 @@ def check_fit(config: JobConfig, shape: Shape, local_ranks: int, world_size: int
         return
     assert isinstance(shape, DecoderShape)
     replicas = check_job(config, world_size, shape).dp_replicate
-    needed = _state_bytes(config, shape) * replicas / world_size
+    needed = model_state_bytes(config, shape) * replicas / world_size
     if prediction := _prediction(config, shape, world_size, gpus):
         needed = max(needed, _CERTAIN_SHARE * prediction.memory.tensors)
     if needed > gpus.memory_bytes:
@@ -67,7 +67,7 @@ def check_any_layout_fits(config: JobConfig, shape: Shape, ranks: int) -> None:
     if gpus is None or not _is_countable(config, shape):
         return
     assert isinstance(shape, DecoderShape)
-    if (needed := _state_bytes(config, shape) / ranks) > gpus.memory_bytes:
+    if (needed := model_state_bytes(config, shape) / ranks) > gpus.memory_bytes:
         raise _refusal(config, shape, needed, gpus, ranks, ranks)
 
 
@@ -75,12 +75,6 @@ def _is_countable(config: JobConfig, shape: Shape) -> bool:
     """Whether the size of the model's state on the GPUs is known before the model is built."""
     is_known = isinstance(shape, DecoderShape) and not vocabulary_follows_data(config)
     return is_known and not config.training.enable_cpu_offload
-
-
-def _state_bytes(config: JobConfig, shape: DecoderShape) -> int:
-    """Returns the bytes of the weights, the gradients and the smallest optimizer state, which every layout holds."""
-    moments = 1 if config.optimizer.name == "Muon" else 2
-    return shape.parameters * (2 * BYTES[config.training.dtype] + moments * BYTES[config.optimizer.state_dtype])
 
 
 def _prediction(config: JobConfig, shape: DecoderShape, ranks: int, gpus: Gpus) -> Prediction | None:
@@ -120,7 +114,7 @@ def _refusal(
             return DoesNotFit(f"{cause}; give --{reshard} default, with which it is predicted to fit")
         return DoesNotFit(f"{cause}; use more GPUs (--nproc on each of --nnodes), or other settings: {search}")
     most_ranks = world_size // local_ranks * gpus.number
-    if _state_bytes(config, shape) / most_ranks > gpus.memory_bytes:
+    if model_state_bytes(config, shape) / most_ranks > gpus.memory_bytes:
         return DoesNotFit(
             f"{cause}; all {gpus.number} visible GPUs are not enough either, so use more (--nproc on each of "
             f"--nnodes): {search}"

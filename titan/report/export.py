@@ -7,7 +7,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from titan.report.runs import Report, repeat_command
+from titan.report.load import Report
+from titan.report.runs import repeat_command
 from titan.results.compare import metric_name
 from titan.results.read import EXPORT_NAME, SAMPLE_RATE, STEP_TIME, THROUGHPUT
 from titan.results.stats import typical

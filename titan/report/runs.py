@@ -4,15 +4,14 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 
 from titan.report import run_plots
 from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
+from titan.report.load import Report
 from titan.results import stats
 from titan.results.compare import selected
-from titan.results.groups import Group, differences, find_mismatch, group_launches, took_turns
+from titan.results.groups import Group, differences, find_mismatch, took_turns
 from titan.results.read import (
     MEMORY,
     SAMPLE_RATE,
@@ -21,62 +20,8 @@ from titan.results.read import (
     TORCHBENCH,
     higher_is_better,
     is_number,
-    load_results,
 )
-from titan.spec.errors import InputError
 from titan.spec.hardware import GIB
-from titan.spec.record import RunRecord
-
-
-@dataclass(frozen=True)
-class Report:
-    groups: list[Group]
-    problems: list[str]
-    baselines: Sequence[str] = ()  # labels, or patterns for them
-    skips: Sequence[str] = ()
-    machines: Sequence[tuple[Path, RunRecord]] = ()  # oldest first
-    machine_section: Sequence[Block] = ()  # those records, as `titan.qualify.report` renders them
-
-    def of_kind(self, kind: str) -> list[Group]:
-        return [group for group in self.groups if group.record.kind == kind]
-
-    @property
-    def training(self) -> list[Group]:
-        return self.of_kind("train")
-
-    def require_results(self) -> None:
-        """Raises `InputError` if there is nothing to show."""
-        if not self.groups and not self.machines:
-            raise InputError(f"there is no usable result: {'; '.join([*self.problems, *self.skips][:5])}")
-
-    def only_qualification(self, sources: list[Path]) -> RunRecord | None:
-        """Returns the record of a qualification if `sources` names only that one, by its file or its folder."""
-        for path, record in self.machines:
-            if record.kind == "qualification" and sources in ([path], [path.parent]):
-                return record
-        return None
-
-
-def load_report(sources: Sequence[Path], baselines: Sequence[str] = ()) -> Report:
-    """Loads the results. Launches from different sources, or with different PyTorch versions, never share a row."""
-    loaded = {source: load_results(source) for source in sources}
-    found = {source: group_launches(results.launches, ["environment.torch"]) for source, results in loaded.items()}
-    uses = Counter(group.label for groups in found.values() for group in groups)
-    for source, groups in found.items():
-        for group in groups:
-            if not group.label or uses[group.label] > 1:
-                group.label = f"{source}: {group.label}" if group.label else str(source)
-    groups = [group for groups in found.values() for group in groups]
-    for pattern in baselines:
-        if not any(selected([pattern], group.label) for group in groups):
-            raise InputError(f"the baseline {pattern!r} matches no case; use one of {[g.label for g in groups]}")
-    problems = [problem.message for results in loaded.values() for problem in results.problems]
-    skips = dict.fromkeys(skip for results in loaded.values() for skip in results.skips)
-    machines = sorted(
-        (one for results in loaded.values() for one in results.machines), key=lambda one: one[1].started_at
-    )
-    shown = [(path, record) for path, record in machines if record.status == "ok" or record.kind == "qualification"]
-    return Report(groups, problems, baselines, list(skips), shown)
 
 
 def results_table(report: Report) -> list[Block]:

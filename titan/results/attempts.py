@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from titan.results.compare import metric_name, selected
 from titan.results.manifest import MANIFEST_NAME, read_manifest
-from titan.results.read import Launch, Problem, Results, sweep_of
+from titan.results.read import Launch, Problem, Results, parse_time, sweep_of
 from titan.spec.errors import InputError
 from titan.spec.record import read_record
 
@@ -46,8 +46,7 @@ def _attempt(problem: Problem) -> Attempt:
             sweep = read_manifest(path).id
             return Attempt(problem, datetime.strptime(sweep[:15], "%Y%m%d-%H%M%S").replace(tzinfo=UTC), sweep)
         record = read_record(path)
-        began = datetime.fromisoformat(record.started_at)
-        return Attempt(problem, began if began.tzinfo else began.replace(tzinfo=UTC), sweep_of(record))
+        return Attempt(problem, parse_time(record.started_at), sweep_of(record))
     # A damaged file has no time of its own.
     return Attempt(problem, datetime.fromtimestamp(path.lstat().st_mtime, UTC))
 

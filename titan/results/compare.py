@@ -202,9 +202,8 @@ def _repeats_to_decide(pairs: dict[str, Pair], judged: dict[_Measure, Judgement]
 def _obstacle(pair: Pair, any_model: bool) -> str:
     """Returns why the two groups cannot be compared, or "" if they can or one is missing."""
     a, b = pair
-    if a is None or b is None or not find_mismatch(a, b, any_model):
+    if a is None or b is None or not (reason := why_incomparable(a, b, any_model)):
         return ""
-    reason = why_incomparable(a, b, any_model)
     return reason if find_mismatch(a, b, any_model=True) else f"{reason}; --any-model compares them"
 
 

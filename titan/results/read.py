@@ -50,7 +50,7 @@ class Launch:
 
     @property
     def time(self) -> datetime:
-        return _parse_time(self.record.started_at)
+        return parse_time(self.record.started_at)
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ def _read(path: Path, expected: bool) -> RunRecord | None:
         return None
     record = parse_record(data, path)
     try:
-        _parse_time(record.started_at)
+        parse_time(record.started_at)
     except ValueError:
         raise InputError(f"{path} is damaged: started_at={record.started_at!r} is not an ISO 8601 time") from None
     if record.kind in CLUSTER_KINDS and (damage := find_damage(record)):
@@ -247,7 +247,8 @@ def _from_torchbench(data: dict[str, Any], path: Path) -> RunRecord:
     )
 
 
-def _parse_time(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
+    """Parses an ISO time. One without a time zone is in UTC."""
     time = datetime.fromisoformat(text)
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from titan import __version__
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement, Facts, require_same
-from titan.runtime.rendezvous import TELLING_S, as_refusal, store_prefix
+from titan.runtime.rendezvous import TELLING_S, as_refusal, confirm_refusal, store_prefix
 from titan.runtime.store_client import StoreClient, WorkerThread
 from titan.runtime.torchrun import Nodes
 from titan.spec.failure import Failure
@@ -53,7 +53,7 @@ def shake_hands(store: dist.Store, rank: int, size: int, facts: Facts) -> None:
         return
     if store.check(["refusal"]):
         failure = Failure.from_json(store.get("refusal").decode())
-        _confirm_refusal(store)
+        _confirm_as_rank(store)
         _note_end()
         raise Disagreement(
             failure.cause, remedy=failure.remedy, kind=failure.kind, ranks=failure.ranks, hosts=failure.hosts
@@ -74,7 +74,7 @@ def refuse_handshake(failure: Failure) -> None:
         store = dist.PrefixStore("handshake", open_job_store(timedelta(seconds=TELLING_S))[0])
         store.compare_set("refusal", "", as_refusal(failure, torchrun.place().node_rank).to_json())
         store.set("written", "")  # releases the ranks that wait for this one
-        _confirm_refusal(store)
+        _confirm_as_rank(store)
 
     with suppress(RuntimeError, ValueError, TimeoutError), closing(WorkerThread("refusal")) as thread:
         thread.submit(tell).result(TELLING_S)
@@ -90,18 +90,19 @@ def release_handshake(store: StoreClient, nodes: Nodes, failure: Failure) -> Non
             return
         store.claim("handshake/refusal", as_refusal(failure, nodes.rank).to_json())
         store.set("handshake/written", "")
-        store.set(f"handshake/informed-{nodes.rank}", "")
-        if nodes.rank == 0:
-            store.wait_for([f"handshake/informed-{node}" for node in range(nodes.count)], TELLING_S)
+        confirm_refusal(store, nodes, "handshake/")
 
 
 def _note_end() -> None:
-    """Tells the launcher not to call `release_handshake`. If node 0 had ended, torch would print a C++ stack."""
+    """Tells this node's launcher that the handshake is over, so that it does not call `release_handshake`.
+
+    Node 0 may have closed the store by the time of that call, and torch would then print a C++ stack trace.
+    """
     if PENDING_VARIABLE in os.environ and torchrun.place().local_rank == 0:
         Path(os.environ[PENDING_VARIABLE]).unlink(missing_ok=True)
 
 
-def _confirm_refusal(store: dist.Store) -> None:
+def _confirm_as_rank(store: dist.Store) -> None:
     """Notes that this node knows. Rank 0 waits until all nodes do, because the store ends with its node."""
     place = torchrun.place()
     with suppress(RuntimeError):

@@ -96,7 +96,7 @@ def _wait_for_nodes(store: StoreClient, nodes: Nodes, nproc: int, end: float, ti
     while store.add("ready", 0) < nodes.count:
         if store.has("refusal"):
             failure = Failure.from_json(store.get("refusal"))
-            _confirm_refusal(store, nodes)
+            confirm_refusal(store, nodes)
             return failure
         if time.monotonic() > end:
             absent = [node for node in range(nodes.count) if not store.has(f"ready-{node}")]
@@ -115,7 +115,7 @@ def tell_other_nodes(nodes: Nodes, failure: Failure) -> None:
     """Tells the other launchers why this node cannot start. It gives up after `TELLING_S`."""
     with suppress(TitanError, RuntimeError), connect_nodes(nodes, TELLING_S) as store:
         store.claim("refusal", as_refusal(failure, nodes.rank).to_json())
-        _confirm_refusal(store, nodes)
+        confirm_refusal(store, nodes)
 
 
 def as_refusal(failure: Failure, node: int) -> Failure:
@@ -124,12 +124,12 @@ def as_refusal(failure: Failure, node: int) -> Failure:
     return replace(failure, cause=f"node {node} ({host}) cannot start: {failure.cause}", hosts=[host])
 
 
-def _confirm_refusal(store: StoreClient, nodes: Nodes) -> None:
+def confirm_refusal(store: StoreClient, nodes: Nodes, prefix: str = "") -> None:
     """Notes that this node knows. Node 0 waits until all do, because the store ends with it."""
     with suppress(RuntimeError):
-        store.set(f"informed-{nodes.rank}", "")
+        store.set(f"{prefix}informed-{nodes.rank}", "")
         if nodes.rank == 0:
-            store.wait_for([f"informed-{node}" for node in range(nodes.count)], TELLING_S)
+            store.wait_for([f"{prefix}informed-{node}" for node in range(nodes.count)], TELLING_S)
 
 
 def split_endpoint(endpoint: str) -> tuple[str, int]:

@@ -47,6 +47,10 @@ def run_folder(dump_folder: str, run_id: str) -> Path:
     return Path(dump_folder) / "runs" / run_id
 
 
+def record_path(dump_folder: str, run_id: str) -> Path:
+    return run_folder(dump_folder, run_id) / RECORD_NAME
+
+
 class RunRecord(BaseModel):
     model_config = ConfigDict(extra="allow", ser_json_inf_nan="null")
 

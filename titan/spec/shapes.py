@@ -26,8 +26,25 @@ class RopeScaling:
     truncate: bool = True  # YaRN's blend begins and ends at whole pairs
 
 
+class _AttentionWidths:
+    """The widths that follow from the heads, for one layer and for a whole model."""
+
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+
+    @property
+    def attention_dim(self) -> int:
+        """The width of all query heads together."""
+        return self.n_heads * self.head_dim
+
+    @property
+    def kv_dim(self) -> int:
+        return self.n_kv_heads * self.head_dim
+
+
 @dataclass(frozen=True)
-class LayerSpec:
+class LayerSpec(_AttentionWidths):
     """All that one decoder layer is built from. The fields mean what they do in `DecoderShape`."""
 
     dim: int
@@ -47,15 +64,6 @@ class LayerSpec:
     @property
     def is_moe(self) -> bool:
         return self.n_experts > 0
-
-    @property
-    def attention_dim(self) -> int:
-        """The width of all query heads together."""
-        return self.n_heads * self.head_dim
-
-    @property
-    def kv_dim(self) -> int:
-        return self.n_kv_heads * self.head_dim
 
     @property
     def ffn_weights(self) -> int:
@@ -87,7 +95,7 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
-class DecoderShape:
+class DecoderShape(_AttentionWidths):
     """The architecture of a decoder. A record or checkpoint that lacks a field means that field's default."""
 
     dim: int
@@ -171,15 +179,6 @@ class DecoderShape:
     def window_within(self, seq_len: int) -> int:
         """Returns the sliding window, or 0 if it is too long to hide any key at this sequence length."""
         return self.sliding_window if self.sliding_window < seq_len else 0
-
-    @property
-    def attention_dim(self) -> int:
-        """The width of all query heads together."""
-        return self.n_heads * self.head_dim
-
-    @property
-    def kv_dim(self) -> int:
-        return self.n_kv_heads * self.head_dim
 
     @property
     def head_weights(self) -> int:

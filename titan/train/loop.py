@@ -28,7 +28,7 @@ from titan.runtime import torchrun
 from titan.runtime.signals import on_stop_signal
 from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import TitanError, error_from
-from titan.spec.failure import Failure
+from titan.spec.failure import Failure, signal_name
 from titan.spec.lists import join_limited
 from titan.spec.record_fields import ValidationFigures
 from titan.spec.shapes import DecoderShape
@@ -92,7 +92,7 @@ class Loop:
                 with self._saving_if_the_data_fails():
                     lr = self._step(self.trainer.step + 1)
                 if stop := self.world.max(max(self._received_signals)):  # all ranks stop at the same step
-                    log.info(f"{signal.Signals(stop).name}: stopping after step {self.trainer.step}")
+                    log.info(f"{signal_name(stop)}: stopping after step {self.trainer.step}")
                 is_last = bool(stop) or self.trainer.step == self.config.training.steps
                 self._after_step(self.trainer.step, lr, is_last)
         if self._output_error is not None:

@@ -79,15 +79,14 @@ def _screening_speed(entry: Entry) -> float:
 
 def _drop_losers(entries: list[Entry], slack: float) -> None:
     """Drops the clearly slower candidates. A disturbance only slows a launch, so each counts with its best speed."""
-    leader = max(entries, key=_screening_speed, default=None)
+    if not entries:
+        return
+    leader = max(entries, key=_screening_speed)
+    leading_speed = _screening_speed(leader)
     for entry in entries:
-        if leader and max(sample.best_speed for sample in entry.screening_runs) < (1 - slack) * _screening_speed(
-            leader
-        ):
-            entry.status, entry.reason = (
-                "dropped",
-                f"{1 - _screening_speed(entry) / _screening_speed(leader):.0%} slower than {leader.name}",
-            )
+        if max(sample.best_speed for sample in entry.screening_runs) < (1 - slack) * leading_speed:
+            entry.status = "dropped"
+            entry.reason = f"{1 - _screening_speed(entry) / leading_speed:.0%} slower than {leader.name}"
             log.info(f"dropping {entry.name}: {entry.reason}")
 
 

@@ -1,11 +1,11 @@
 """Tokenizes batches of text on all cores, in order and in bounded memory."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
+from titan.runtime.cores import usable_cores
 from titan.runtime.progress import note_progress
 
 BATCH_CHARACTERS = 1 << 18
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 def in_parallel(items: Iterable[Item], tokenize: Callable[[list[Item]], Result]) -> Iterator[tuple[list[Item], Result]]:
     """Groups the items into batches, and yields each batch with `tokenize(batch)`, in order."""
     # Threads are enough, because all three tokenizer libraries release the GIL.
-    threads = min(usable_cores(), MAX_THREADS)
+    threads = min(len(usable_cores()), MAX_THREADS)
     pending: deque[tuple[list[Item], Future[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(items):
@@ -34,11 +34,6 @@ def in_parallel(items: Iterable[Item], tokenize: Callable[[list[Item]], Result])
                 yield oldest, future.result()
         for batch, future in pending:
             yield batch, future.result()
-
-
-def usable_cores() -> int:
-    """Returns the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:

@@ -1,14 +1,11 @@
 """The builtin data set: text that ships with every Python, so that a first run needs no network."""
 
 import functools
-import logging
 import os
 import sys
 import zlib
 from pathlib import Path
 from typing import Literal
-
-log = logging.getLogger(__name__)
 
 
 @functools.cache

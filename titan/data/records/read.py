@@ -1,7 +1,7 @@
 """Reads the documents or the conversations of a whole source, whatever its kind and its file formats."""
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -65,11 +65,6 @@ def reader_for(path: Path) -> RecordFile:
 
         return TableFile(path)
     return PlainTextFile(path)
-
-
-def read_passages(path: Path, column: str | None = None, unit: str = "file") -> Generator[Passage, None, None]:
-    """Yields the text of one file."""
-    return reader_for(path).passages(TextColumn(column), unit)
 
 
 def open_text(source: Source, options: ReadOptions) -> SourceText:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from titan.metrics.environment import describe_environment
 from titan.metrics.memory import take_peak
 from titan.metrics.telemetry import NoTelemetry, open_telemetry
 from titan.qualify.measure.collectives import bus_bytes_per_s, collective
@@ -32,12 +31,12 @@ def matmul_size(world: World) -> int:
     return 8192 if world.device.type == "cuda" else 512
 
 
-def describe_ranks(world: World) -> list[dict[str, Any]]:
+def describe_ranks(world: World, environment: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns every rank's host, device and software.
 
     It also binds a rank near its GPU, which speeds up host copies.
     """
-    place, environment = torchrun.place(), describe_environment(world.device)
+    place = torchrun.place()
     local_size = place.local_size or world.size
     require_same(world.gather({"--nproc": local_size}), "Start as many ranks on every node")
     own = {"rank": world.rank, "host": socket.gethostname(), "node": world.rank // local_size}

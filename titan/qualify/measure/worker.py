@@ -76,7 +76,7 @@ def measure_machine(world: World, request: Request) -> RunRecord:
         environment=describe_environment(world.device),
     )
     record.applied = {"device": world.device.type, "dtype": dtype_name(dtype)}
-    ranks = describe_ranks(world)
+    ranks = describe_ranks(world, record.environment)
     record.summary, load = {"ranks": ranks}, Load()
     if request.burn_in:
         series, mismatches, cards = burn_in(world, dtype, request.burn_in)

@@ -11,6 +11,7 @@ from titan.parallel.model import ParallelModel
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.stand_in import is_stand_in
+from titan.spec.token_counts import IGNORE_INDEX
 from titan.workloads.custom.importing import explained
 from titan.workloads.workload import seed_host_generators
 
@@ -33,7 +34,7 @@ def check_causality(model: ParallelModel, config: JobConfig, dtype: torch.dtype)
     tokens, others, targets = torch.randint(vocab_size, (3, 2, seq_len), generator=generator).to(world.device)
 
     def loss(position: int, row: int | None) -> float:
-        labels, given = torch.full_like(targets, -100), tokens.clone()
+        labels, given = torch.full_like(targets, IGNORE_INDEX), tokens.clone()
         labels[0, position] = targets[0, position]
         if row is not None:
             given[row, position + 1 :] = others[row, position + 1 :]

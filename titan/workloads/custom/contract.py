@@ -14,6 +14,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.shapes import Counts
 from titan.spec.stand_in import is_stand_in
+from titan.spec.token_counts import IGNORE_INDEX
 from titan.torch_private import FakeTensorMode
 from titan.workloads.counting import PassCounter, count_parameters, count_pass
 from titan.workloads.custom.importing import explained
@@ -90,7 +91,7 @@ def check_loss(model: ParallelModel, config: JobConfig, dtype: torch.dtype) -> N
     ids = torch.randint(vocab_size, (2, 1, seq_len), generator=torch.Generator().manual_seed(0))
     tokens, labels = ids.to(world.device)
     is_first = torch.arange(seq_len, device=world.device) == 0
-    batches = [Batch(tokens, labels.masked_fill(left_out, -100)) for left_out in (~is_first, is_first)]
+    batches = [Batch(tokens, labels.masked_fill(left_out, IGNORE_INDEX)) for left_out in (~is_first, is_first)]
     batches += [Batch(tokens, labels), Batch(tokens.repeat(2, 1), labels.repeat(2, 1))]
     remedy = "see docs/own-model.md"
     if dtype != torch.float32:
