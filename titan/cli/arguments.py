@@ -56,9 +56,7 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def refuse_urls(argv: Sequence[str]) -> None:
-    """Refuses a URL as an argument, as no command takes one. The config checks its own keys, some of which are free
-    text.
-    """
+    """Refuses a URL in the command's own options. Overrides are checked when the config loads."""
     own = split_overrides(argv)[0]
     for before, word in zip(["", *own], own, strict=False):
         name, value = word.split("=", 1) if word.startswith("--") and "=" in word else (before, word)

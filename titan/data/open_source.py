@@ -198,7 +198,12 @@ def _check_tokenizer(prepared: PreparedText | PreparedChat, source: Source, toke
             f"but the run uses {tokenizer.name} ({tokenizer.fingerprint}); prepare it again, or set "
             f"model.tokenizer_path to {prepared.folder / TOKENIZER_FOLDER}"
         )
-    log.warning("%s was prepared without the settings beside %s, and is used as it is", source.name, tokenizer.name)
+    log.warning(
+        "%s was prepared without the settings beside %s, and is used as it is; its ids may differ from those that the "
+        "tokenizer gives now, so prepare it again",
+        source.name,
+        tokenizer.name,
+    )
 
 
 def open_token_ids(source: Source, options: ReadOptions, tokenizer: Tokenizer | None) -> Corpus:

@@ -1,4 +1,7 @@
-"""Reads this host's CPU name, and the environment variables that tune a run. An allow-list keeps secrets out."""
+"""Reads this host's CPU name and software versions, and the environment variables that tune a run.
+
+An allow-list keeps secrets out.
+"""
 
 import importlib.metadata
 import os

@@ -105,16 +105,22 @@ def loss_gap(a: Sequence[RunRecord], b: Sequence[RunRecord], any_model: bool = F
     gap, same_split = max(nearest, key=lambda pair: (pair[0].changed and pair[1], pair[0].share))
     if gap.changed and not same_split:
         raise CannotJudge(
-            "the curves part, but this model's dropout or state may depend on the layout", remedy="use one layout"
+            "the loss curves diverge, but this model's dropout or state may depend on the layout",
+            remedy="use one layout",
         )
     if gap.changed:
         if missing := [key for key in _NEEDED if any(key not in dict(identity) for identity in shared)]:
-            raise CannotJudge(f"the curves part, and the records have no {missing[0]} to show that they should agree")
+            raise CannotJudge(
+                f"the loss curves diverge, and the records have no {missing[0]} to show that they should agree"
+            )
         own = (_gap(x, y) for x, *others in (baselines[identity] for identity in shared) for y in others)
         if any(2 * one.share > gap.share and one.changed for one in own):
-            raise CannotJudge("the launches of A part about as far among themselves", remedy="set debug.deterministic")
+            raise CannotJudge(
+                "the launches of A differ about as much among themselves", remedy="set debug.deterministic"
+            )
     elif unmatched:
-        raise CannotJudge(f"a launch of B has no like in A: {_difference(dict(shared[0]), dict(unmatched[0]))}")
+        difference = _difference(dict(shared[0]), dict(unmatched[0]))
+        raise CannotJudge(f"a launch of B has no launch in A with the same settings: {difference}")
     return gap
 
 

@@ -47,7 +47,7 @@ def run_supervised(
     """Joins the job and returns `work(world)`. Among several ranks, a failure ends all of them and names the culprit.
 
     Some rank must call `note_progress` at least every `timeout_s`. `setting` names that limit in the message.
-    `report` is that of `Watchdog`.
+    `report(failure, first)` is called on a failure, as in `Watchdog`.
     """
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(Comm().trace_buf_size))
     world = join_world(device, timeout_s + TORCH_TIMEOUT_MARGIN_S, facts=facts)

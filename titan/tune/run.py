@@ -85,7 +85,7 @@ def tune(config: JobConfig, options: TuneOptions) -> TuneOutcome:
     command = job_file.launch_line(config, best, job.ranks)
     if winner := tuning.winner:
         if reason := trials.unchecked.get(winner.name):
-            notes.append(f"the winner's loss is not shown to be that of your settings: {reason}")
+            notes.append(f"the winner's loss could not be checked against that of your settings: {reason}")
         settings = winner.settings | _same_validation(config, found.current, winner, notes)
         comments = [f"Written by titan tune. {conclusion(tuning)}", command]
         write_output(best, job_file.job_text(changed(as_given, settings), comments))

@@ -82,7 +82,8 @@ def find_start(
         notice = f"{store_of(config).path(steps[-1])} is not loaded; to resume from it, add --checkpoint.enable"
         return replace(start, notices=(notice,))
     if not settings.enable and settings.load_step >= 0:
-        return replace(start, notices=(f"checkpoint.enable is false, so step {settings.load_step} is not loaded",))
+        notice = f"step {settings.load_step} is not loaded; to resume from it, add --checkpoint.enable"
+        return replace(start, notices=(notice,))
     return start
 
 
