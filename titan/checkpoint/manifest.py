@@ -6,15 +6,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from titan.checkpoint.migration import migrate
 from titan.runtime.progress import note_progress
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
+from titan.spec.history import History
 from titan.spec.secrets import redact_values
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape
-from titan.spec.spike import Spike
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "checkpoint.json"
@@ -37,7 +37,7 @@ class Identity(NamedTuple):
     fingerprint: str
 
 
-class Manifest(BaseModel):
+class Manifest(History):
     format_version: int = FORMAT_VERSION
     step: int
     tokens_seen: int
@@ -51,14 +51,12 @@ class Manifest(BaseModel):
     tokenizer: Identity | None
     data_position: dict[str, Any]
     config: dict[str, Any]
-    generation: dict[str, dict[str, Any]] = {}  # the initial model's generation settings, kept for an export
-    stop_ids: list[int] = []  # the tokens that ended the answers in its SFT data
+    generation: dict[str, dict[str, Any]] = Field(default={})  # of the initial model, kept for an export
+    stop_ids: list[int] = Field(default=[])  # the tokens that ended the answers in its SFT data
     model_code: str | None = None  # a hash of the source code of a user's model
     saved_by: str = ""  # the id of the launch that saved it
-    recent_losses: list[float] = []  # so that a loss spike right after a resume is detected
-    loss_spikes: list[Spike] = []  # of the whole run so far
     from_earlier_release: bool = Field(default=False, exclude=True)  # set by `migrate`, and never stored
-    files: dict[str, Checksum] = {}
+    files: dict[str, Checksum] = Field(default={})
 
     @field_validator("shape", mode="before")
     @classmethod

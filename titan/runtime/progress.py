@@ -4,6 +4,7 @@ The watchdog reads the count, so its limit applies between two pieces of such wo
 """
 
 _pieces_done = 0
+_step = 0
 
 
 def note_progress() -> None:
@@ -14,3 +15,14 @@ def note_progress() -> None:
 
 def pieces_done() -> int:
     return _pieces_done
+
+
+def note_step(step: int) -> None:
+    """Notes the training step that this rank begins."""
+    global _step
+    _step = step
+
+
+def current_step() -> int:
+    """Returns the training step that this rank began last, or 0 before the first."""
+    return _step

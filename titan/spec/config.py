@@ -125,8 +125,8 @@ class Training(Section):
     """`builtin` (a small text that comes with Python), `synthetic` (random tokens), `c4`, `c4_validation`, or a Hugging
     Face hub dataset."""
     dataset_path: str | None = None
-    """A file, folder or glob of text, conversations or token ids, or a folder from `titan prepare`. It has priority
-    over `dataset`."""
+    """A file, folder or glob of text, conversations or token ids, or a folder from `titan prepare`. It may be a URL,
+    and has priority over `dataset`."""
     dataset_format: Literal["text", "chat"] = "text"
     """`text` is for pre-training. `chat` is for supervised fine-tuning (SFT) on conversations, with the loss on the
     answers only."""
@@ -385,21 +385,27 @@ class Checkpointing(Section):
     """True saves checkpoints and resumes from them. False saves nothing. If unset, a job on your own data or from
     initial weights saves only its last weights."""
     folder: str = "checkpoint"
-    """A folder within `job.dump_folder`, or an absolute path. Every node must see the same folder."""
+    """A folder within `job.dump_folder`, an absolute path, or a URL such as `s3://bucket/run`. Every node must see the
+    same folder."""
     interval: Count = 500
     """The steps between checkpoints. The last step is always saved."""
+    interval_minutes: Positive | None = None
+    """Also saves when this many minutes have passed since the last save began."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     """`async` copies the state to host memory and writes it while training goes on. `async_with_pinned_mem` (GPU only)
     copies faster, into pinned buffers that stay allocated."""
     keep_latest_k: CountOrZero = 10
     """How many resumable checkpoints are kept; 0 keeps all. An old one is deleted only after the new one is complete.
     The last one before a loss spike is never deleted."""
+    keep_every: Count | None = None
+    """Milestones: every step that is a multiple of this is saved, and never deleted. Milestones do not count towards
+    `keep_latest_k`."""
     load_step: Annotated[int, Number, Field(ge=-1)] = -1
     """Resumes from this step; -1 is the newest complete checkpoint. Once the job has saved a later step, running it
     again continues from there, unless its rate, schedule, clipping, precision or batch has changed."""
     initial_load_path: str | None = None
-    """The weights that a new run starts from: a Hugging Face folder or hub name, a checkpoint, or a dump folder. It
-    also works without `enable`."""
+    """The weights that a new run starts from: a Hugging Face folder or hub name, a checkpoint, or a dump folder. A
+    folder may be a URL. It also works without `enable`."""
     initial_load_weights: bool = True
     """If false, takes only the shape and the tokenizer from `initial_load_path`, and starts from random weights. A
     `config.json` is then enough."""

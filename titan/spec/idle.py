@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 # An override that only repeats a key's default gets no warning. This key does, because presets turn it off.
 _KEEP_GRADIENTS = "parallelism.fsdp_keep_gradients"
-_SAVING = ("folder", "interval", "async_mode", "keep_latest_k", "load_step", "last_save_model_only", "export_dtype")
+_SAVING = (
+    *("folder", "interval", "interval_minutes", "async_mode", "keep_latest_k", "keep_every", "load_step"),
+    *("last_save_model_only", "export_dtype"),
+)
 CHECKPOINT_KEYS = tuple(f"checkpoint.{name}" for name in _SAVING)
 
 

@@ -25,10 +25,12 @@ from titan.metrics.profiler import Profiler
 from titan.metrics.spikes import SpikeDetector
 from titan.metrics.telemetry import open_telemetry
 from titan.runtime import torchrun
+from titan.runtime.progress import note_step
 from titan.runtime.signals import on_stop_signal
 from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import TitanError, error_from
 from titan.spec.failure import Failure, signal_name
+from titan.spec.history import History
 from titan.spec.lists import join_limited
 from titan.spec.record_fields import ValidationFigures
 from titan.spec.shapes import DecoderShape
@@ -147,6 +149,7 @@ class Loop:
 
     def _step(self, step: int) -> float:
         """Loads a batch and trains on it. Returns the learning rate."""
+        note_step(step)
         profiled = self.profiler.due(step)
         self._set_timeout(long=step == self.first_step or profiled)
         if step - self.first_step < self.warmup_steps:
@@ -212,7 +215,7 @@ class Loop:
         self._require_finite(self._check_losses())
         began = time.perf_counter()
         with self._aside("checkpoint"):
-            saver.save(last, self.spikes)
+            saver.save(last, History(recent_losses=list(self.spikes.recent), loss_spikes=list(self.spikes.spikes)))
         self._saved_step = self.trainer.step
         if last:  # no later window will include its time
             self.recorder.record.summary["last_save_s"] = time.perf_counter() - began

@@ -15,8 +15,8 @@ from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint, Checksum, Da
 from titan.checkpoint.retention import Retention
 from titan.checkpoint.tensors import DTYPES, Piece, write_pieces
 from titan.data.sft.templates import templates_in
-from titan.metrics.spikes import SpikeDetector
 from titan.spec.errors import TitanError
+from titan.spec.history import History
 from titan.train.resume.start import Start, saving_store
 from titan.train.resume.state import buffer_pieces, describe, moment_pieces, random_pieces, weight_pieces
 from titan.train.trainer import Trainer
@@ -46,7 +46,7 @@ class Saver:
     def due(self, step: int, last: bool) -> bool:
         return last or bool(self._settings.enable and step % self._settings.interval == 0)
 
-    def save(self, last: bool, spikes: SpikeDetector) -> None:
+    def save(self, last: bool, history: History) -> None:
         """Saves the current step. A launch's last save has nothing to overlap with, so it is always synchronous."""
         self.wait()
         trainer = self._trainer
@@ -60,14 +60,19 @@ class Saver:
             pieces |= buffer_pieces(trainer)
         if resumable:
             pieces |= random_pieces(trainer)
-        history = {"saved_by": self._run_id, "recent_losses": list(spikes.recent), "loss_spikes": list(spikes.spikes)}
-        manifest = describe(trainer, self.series, self._start, resumable).model_copy(update=history)
+        manifest = describe(trainer, self.series, self._start, resumable)
+        manifest = manifest.model_copy(update={"saved_by": self._run_id, **dict(history)})
         if last or self._settings.async_mode == "disabled":
             self._write(pieces, manifest, last)
         else:
             thread = ThreadPoolExecutor(1, "checkpoint")
             self._pending = thread.submit(self._write, self._copied(pieces), manifest, last)
             thread.shutdown(wait=False)
+
+    def went_back_to(self, step: int) -> None:
+        """Notes that the run has loaded its checkpoint of `step` again. The next save sets the later ones aside."""
+        self.wait()
+        self._newest = step
 
     def poll(self) -> None:
         """Raises if the save in the background has failed."""
