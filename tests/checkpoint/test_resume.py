@@ -30,8 +30,8 @@ from tests.checkpoint.jobs import (
 from tests.tiny import flags
 from titan.checkpoint.manifest import checksum_of
 from titan.cli.main import main
-from titan.metrics.spikes import SpikeDetector
 from titan.spec.errors import ConfigError
+from titan.spec.history import History
 from titan.train.build import build_trainer
 from titan.train.resume import saving
 from titan.train.resume.start import find_start
@@ -115,7 +115,7 @@ def test_a_load_restores_the_random_state_and_every_tensor(tmp_path):
         first = build_trainer(config, world)
         first.train_step(next(first.loader))
         torch.rand(5)
-        saving.Saver(first, find_start(config, 1), "first").save(True, SpikeDetector([], []))
+        saving.Saver(first, find_start(config, 1), "first").save(True, History())
         expected_draw = torch.rand(3)
         expected = [first.train_step(next(first.loader)).loss.total for _ in range(2)]
 

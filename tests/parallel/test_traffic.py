@@ -12,7 +12,6 @@ from tests.parallel.watch import Traffic, Watch
 from tests.ranks import run_cases
 from titan.metrics.ceiling import Peak
 from titan.metrics.profiler import Profiler
-from titan.metrics.spikes import SpikeDetector
 from titan.parallel.pipeline import DEFERS_REDUCTIONS
 from titan.runtime.watchdog import Watchdog
 from titan.spec.layout import resolve_layout
@@ -75,7 +74,7 @@ def watch_cases(world, cases, folder):
         recorder = Recorder(config, world, [])
         watchdog = Watchdog(world, recorder.fail)
         profiler = Profiler(config.profiling, recorder.folder, world.device, world.rank)
-        loop = WatchedLoop(trainer, recorder, watchdog, profiler, Peak(1e12, "user"), None, SpikeDetector([], []))
+        loop = WatchedLoop(trainer, recorder, watchdog, profiler, Peak(1e12, "user"), None, None)
         loop.run()
         recorder.end()
         watchdog.stop()

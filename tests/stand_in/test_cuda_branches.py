@@ -69,6 +69,7 @@ JOBS = {
     "pipeline": PIPELINED | VALIDATED,
     "interleaved_pipeline": PIPELINED
     | {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B", "model.n_layers": 2 * LAYERS},
+    "spike_policy": {"training.on_spike": "skip"},
     "pinned_saves": {
         "model.vocab_size": 2**13,
         "checkpoint.enable": True,
@@ -77,7 +78,7 @@ JOBS = {
         "debug.corruption_check_freq": 4,
     },
 }
-MOST_WAITS_A_STEP = {"experts": LAYERS * BATCHES}  # the others have none
+MOST_WAITS_A_STEP = {"experts": LAYERS * BATCHES, "spike_policy": 1}  # the others have none
 MEASURED = re.compile("per_s_|_s$|seconds|mfu|tflops|joules|goodput|loss|grad_norm|straggler")
 
 

@@ -6,7 +6,7 @@ The number of ranks changes which rank gets a row, but never which rows a step h
 import itertools
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -40,6 +40,7 @@ class LoaderGroup(NamedTuple):
 class _Step(NamedTuple):
     batch: Batch
     rows_done: int
+    rows_left_out: int
     sampler_state: Any
     repeated: list[str]
 
@@ -79,10 +80,11 @@ class TrainLoader:
         self._own_rows = range(dp_rank * rows_per_rank, (dp_rank + 1) * rows_per_rank)
         self._peers, dp_ranks = group or LoaderGroup(SINGLE_RANK, [dp_rank])
         self._first_rows = [rank * rows_per_rank for rank in dp_ranks]
-        self._end_row: int | None = None
+        self._last_step: int | None = None
         # A new thread would pin memory through GPU 0, and so every rank would create a CUDA context there.
         self._pin_device = torch.cuda.current_device() if pin_memory else None
-        self._rows_done = 0
+        self._steps_done = self._rows_done = self._rows_left_out = 0  # the rows done include those left out
+        self._gaps: Mapping[int, int] = {}
         self._sampler_state: Any = None
         self._announced: set[str] = set()
         self._prefetcher: Prefetcher[_Step | TitanError] | None = None
@@ -95,30 +97,35 @@ class TrainLoader:
             sampler = self._corpus.tokens.sampler(self._seq_len, self._seed, self._peers)
             if self._sampler_state is not None:
                 sampler.load_state(self._sampler_state)
-            steps = IterableWrapper(self._steps(sampler, self._rows_done))
+            steps = IterableWrapper(self._steps(sampler, self._steps_done, self._rows_done, self._rows_left_out))
             self._prefetcher = Prefetcher(steps, STEPS_AHEAD, snapshot_frequency=0)
         step = next(self._prefetcher)
         if isinstance(step, TitanError):
             self._prefetcher = None
             raise step
-        self._rows_done, self._sampler_state = step.rows_done, step.sampler_state
+        self._steps_done += 1
+        self._rows_done, self._rows_left_out = step.rows_done, step.rows_left_out
+        self._sampler_state = step.sampler_state
         for name in sorted(set(step.repeated) - self._announced):
             log.info("All of %s has been read; from here on the data repeats, in a new order", name)
             self._announced.add(name)
         return step.batch
 
-    def _steps(self, sampler: Sampler, rows_done: int) -> Iterator[_Step | TitanError]:
+    def _steps(self, sampler: Sampler, steps_done: int, first: int, left_out: int) -> Iterator[_Step | TitanError]:
         """Loads step after step. It runs in the prefetch thread."""
         try:
-            for first in itertools.count(rows_done, self._global_batch_size):
-                if self._end_row is not None and first >= self._end_row:
+            for step in itertools.count(steps_done + 1):
+                if self._last_step is not None and step > self._last_step:
                     return
+                gap = self._gaps.get(step, 0) * self._global_batch_size
+                first, left_out = first + gap, left_out + gap
                 check_some(self._corpus.watched, first // self._global_batch_size)
                 firsts = [first + offset for offset in self._first_rows]
                 sampler.fetch(firsts, [row + len(self._own_rows) for row in firsts])
-                end = min(first + self._global_batch_size, self._total_rows)
+                end = min(first + self._global_batch_size, self._total_rows + left_out)
                 batch = self._batch(sampler, first, end)
-                yield _Step(batch, end, sampler.state_after(end), sampler.repeated_sources(end))
+                yield _Step(batch, end, left_out, sampler.state_after(end), sampler.repeated_sources(end))
+                first += self._global_batch_size
         except TitanError as error:
             # If the thread raised it, torchdata would raise it again with a traceback inside its message.
             yield error
@@ -142,15 +149,19 @@ class TrainLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position after the batches yielded so far, as JSON values that are the same on every rank."""
-        return {
+        state = {
             "rows": self._rows_done,
             "seq_len": self._seq_len,
             "seed": self._seed,
             _SAMPLER_STATE_KEY: self._sampler_state,
         }
+        return state | {"rows_left_out": self._rows_left_out} if self._rows_left_out else state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resumes from a result of `state_dict`. The number of ranks and the batch size may differ."""
+    def load_state_dict(self, state: dict[str, Any], step: int = 0, gaps: Mapping[int, int] | None = None) -> None:
+        """Resumes from the result of `state_dict` after `step`. The number of ranks and the batch size may differ.
+
+        `gaps` says, by step, how many global batches are left out before that step's own.
+        """
         for setting, saved, now in (
             ("training.seq_len", state["seq_len"], self._seq_len),
             ("debug.seed", state["seed"], self._seed),
@@ -162,17 +173,18 @@ class TrainLoader:
                 )
         self.close()
         self._rows_done, self._sampler_state = state["rows"], state[_SAMPLER_STATE_KEY]
+        self._steps_done, self._rows_left_out, self._gaps = step, state.get("rows_left_out", 0), gaps or {}
 
     def close(self) -> None:
         """Stops the prefetch thread. The position is kept."""
         if self._prefetcher is not None and self._peers.size > 1:
             # If this thread stopped now, another rank's thread could wait for it forever. So all threads go on to
             # the same step, which none of them can have passed yet.
-            self._end_row = self._rows_done + (STEPS_AHEAD + 1) * self._global_batch_size
+            self._last_step = self._steps_done + STEPS_AHEAD + 1
             for _ in self._prefetcher:
                 pass
         # torchdata stops the thread when the last reference to the prefetcher is gone.
-        self._prefetcher = self._end_row = None
+        self._prefetcher = self._last_step = None
 
     def __enter__(self) -> Self:
         return self
@@ -181,6 +193,11 @@ class TrainLoader:
         if kind is not None:  # The other ranks may not know of the error, so do not wait for them.
             self._prefetcher = None
         self.close()
+
+
+def rows_trained(state: dict[str, Any]) -> int:
+    """Returns how many rows a `TrainLoader` had yielded when it returned this state."""
+    return int(state["rows"] - state.get("rows_left_out", 0))
 
 
 class ValidationLoader:

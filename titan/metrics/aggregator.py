@@ -39,6 +39,7 @@ class Aggregator:
         self.finds_stragglers = True  # False if a rank's own time includes its waits for other ranks
         self._latencies_s: dict[str, list[float]] = {"train": [], "eval": []}
         self._last_row: WindowRow = {}
+        self._final_loss: float | None = None
         self._last_routing: RoutingFigures = {}
         self._peak_memory: Summary = {"peak_memory_bytes": None}
 
@@ -82,6 +83,10 @@ class Aggregator:
             row["active_memory_bytes"] = max(rank.memory.active_bytes or 0 for rank in ranks)
             row["alloc_retries"] = max(rank.memory.alloc_retries or 0 for rank in ranks)
             row["ooms"] = max(rank.memory.ooms or 0 for rank in ranks)
+        if window.skipped_steps:
+            row["skipped_steps"] = window.skipped_steps
+        if window.updated or self._final_loss is None:
+            self._final_loss = window.loss
         self._last_row = row.copy()
         return row
 
@@ -113,7 +118,7 @@ class Aggregator:
             "steps": steps,
             "steady_steps": steady,
             "tokens_seen": self._last_row.get("tokens_seen"),
-            "final_loss": self._last_row.get("loss"),
+            "final_loss": self._final_loss,
             **self._last_routing,
             "mfu": None,
             "mfu_causal": None,

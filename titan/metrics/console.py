@@ -37,6 +37,8 @@ class ConsoleSink(Sink):
 
     def write(self, row: WindowRow) -> None:
         parts = [Text(self._step(row["step"]), "bold"), Text(f"loss {row['loss']:7.4f}", "green")]
+        if "skipped_steps" in row:
+            parts.append(Text(f"{row['skipped_steps']} skipped", "red"))
         if "expert_load_max" in row:
             parts.append(Text(f"busiest expert {row['expert_load_max']:.2f}x"))
         parts.append(Text(f"grad norm {row['grad_norm']:6.3f}"))
@@ -115,6 +117,11 @@ def summary_lines(summary: Summary) -> list[str]:
     if goodput := summary.get("goodput"):
         lines.append(_goodput_line(goodput))
     lines += [Spike(**spike).describe() for spike in summary.get("loss_spikes", ())]
+    if actions := [one["action"] for one in summary.get("left_out", ())]:
+        lines.append(
+            f"skipped updates: {actions.count('skip')}, rollbacks: {actions.count('rollback')} in the whole run; "
+            "the record lists them in summary.left_out"
+        )
     if slow := summary["straggler"]:
         lines.append(
             f"straggler: rank {slow['rank']} is {slow['ratio']:.2f} times slower than the others ({slow['cause']}), "

@@ -13,7 +13,7 @@ from titan.spec.record_fields import GoodputFigures
 
 CAUSES = (
     *("startup", "restore", WARMUP, "data", "straggler", "checkpoint", "validation", PROFILED),
-    *("corruption_check", "redone", "other"),
+    *("corruption_check", "redone", "spike", "other"),
 )
 _launches = count()
 
@@ -35,6 +35,7 @@ class Goodput:
         self._before_s: dict[str, float] = defaultdict(float)
         self.restored = False  # if not, the search for a checkpoint counts as start-up
         self.steps_to_redo = 0  # how many steps past the checkpoint an earlier launch had got
+        self.steps_left_out = 0  # how many of this launch's steps a skip or a rollback has cost
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -50,13 +51,17 @@ class Goodput:
         self, seconds: Mapping[str, float], steps: Mapping[str, int], waits_s: Mapping[str, float]
     ) -> GoodputFigures:
         """Returns the figures up to now."""
-        return account(
-            time.perf_counter() - self._began, {**self._before_s, **seconds}, steps, waits_s, self.steps_to_redo
-        )
+        total_s = time.perf_counter() - self._began
+        return account(total_s, {**self._before_s, **seconds}, steps, waits_s, self.steps_to_redo, self.steps_left_out)
 
 
 def account(
-    total_s: float, seconds: Mapping[str, float], steps: Mapping[str, int], waits_s: Mapping[str, float], redo: int
+    total_s: float,
+    seconds: Mapping[str, float],
+    steps: Mapping[str, int],
+    waits_s: Mapping[str, float],
+    redo: int,
+    left_out: int = 0,
 ) -> GoodputFigures:
     """`seconds` and `steps` are by kind of work. `waits_s` is the time that the steady steps lost, by cause."""
     lost = dict.fromkeys(CAUSES, 0.0) | dict(seconds)
@@ -68,7 +73,10 @@ def account(
     for kind in (WARMUP, PROFILED):  # these steps train too, so only their extra time is lost
         useful = min(lost[kind], step_s * steps.get(kind, 0))
         lost[kind], productive = lost[kind] - useful, productive + useful
-    lost["redone"] = productive * min(redo / max(sum(steps.values()), 1), 1)
-    productive -= lost["redone"]
+    all_steps = max(sum(steps.values()), 1)
+    undone_s = productive * min(left_out / all_steps, 1)
+    lost["spike"] += undone_s
+    lost["redone"] = min(productive * min(redo / all_steps, 1), productive - undone_s)
+    productive = productive - undone_s - lost["redone"]
     lost["other"] += max(total_s - productive - sum(lost.values()), 0)
     return {"fraction": productive / total_s, "total_s": total_s, "productive_s": productive, "lost_s": lost}

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -60,6 +61,8 @@ class Window:
     lr: float
     ranks: list[RankWindow]
     token_totals: dict[str, TokenTotals] = field(default_factory=dict)  # by kind; empty for pre-training text
+    skipped_steps: int = 0
+    updated: bool = True  # whether any of its steps changed the weights
 
     def seconds(self, *kinds: str) -> float:
         """Returns the slowest rank's time in these kinds of work, or in all if no kind is given."""
@@ -108,6 +111,7 @@ class Meter:
         self._seconds: dict[str, float] = defaultdict(float)
         self._steps: dict[str, int] = defaultdict(int)
         self._statistics: list[Tensor] = []
+        self._updated: list[bool] = []
         self._spans: list[float] = []
         self._token_totals: dict[str, TokenTotals] = defaultdict(TokenTotals)
         self._routing: Tensor | None = None
@@ -141,13 +145,15 @@ class Meter:
         attention_span: float,
         routing: Tensor | None = None,
         counts: TokenCounts | None = None,
+        updated: bool = True,
     ) -> None:
         if counts is not None:
             step = TokenTotals(1, counts.non_padding_tokens, counts.loss_tokens)
             self._token_totals[self._kind] = self._token_totals[self._kind].plus(step)
-        if routing is not None:
+        if routing is not None and updated:
             self._routing = routing if self._routing is None else self._routing + routing
         self._statistics.append(torch.stack([loss_total.double(), tokens.double(), grad_norm.double()]))
+        self._updated.append(updated)
         self._spans.append(attention_span)
         self._untimed_steps += 1
         if self._own_time is not None:
@@ -203,14 +209,21 @@ class Meter:
         """
         return torch.stack(self._statistics).cpu() if self._statistics else torch.zeros(0, 3, dtype=torch.float64)
 
+    def forget(self, steps: int) -> None:
+        """Takes the losses of the last `steps` steps out of the window, after a rollback. Their time stays in it."""
+        del self._statistics[-steps:], self._updated[-steps:]
+
     def close_window(self, step: int, lr: float, memory: Memory) -> Window:
+        """The window's loss leaves out the steps whose update was skipped, unless it has no others."""
         self._switch(self._kind)
-        losses, tokens, grad_norms = torch.stack(self._statistics).T.tolist()
+        counted = self._updated if any(self._updated) else [True] * len(self._updated)
+        losses, tokens, grad_norms = torch.stack(list(compress(self._statistics, counted))).T.tolist()
         span = sum(self._spans) / len(self._spans)
         seconds, latencies = dict(self._seconds), dict(self._latencies_s)
         intervals = None if self._own_time is None else self._own_time.intervals()
         routing = None if self._routing is None else self._routing.cpu().numpy()
         own = RankWindow(seconds, self._data_s, intervals, sum(losses), sum(tokens), span, memory, latencies, routing)
-        window = Window(step, dict(self._steps), grad_norms[-1], lr, self._gather(own), dict(self._token_totals))
+        ranks, totals, skipped = self._gather(own), dict(self._token_totals), self._updated.count(False)
+        window = Window(step, dict(self._steps), grad_norms[-1], lr, ranks, totals, skipped, any(self._updated))
         self._reset()
         return window

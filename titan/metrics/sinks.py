@@ -25,6 +25,9 @@ class Sink:
     def write_start(self, figures: ValidationFigures) -> None:
         """Logs the validation before the first step."""
 
+    def go_back(self, step: int) -> None:
+        """Takes back the rows after `step`, which a rollback has undone."""
+
     def close(self) -> None:
         pass
 
@@ -38,6 +41,11 @@ class JsonLinesSink(Sink):
         numbers: Mapping[str, Any] = row
         strict = {key: value if math.isfinite(value) else None for key, value in numbers.items()}
         _append(self._path, f"{json.dumps(strict)}\n".encode())
+
+    def go_back(self, step: int) -> None:
+        with writing(self._path):
+            lines = self._path.read_bytes().splitlines(keepends=True)
+            os.truncate(self._path, sum(len(line) for line in lines if json.loads(line)["step"] <= step))
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -70,6 +78,7 @@ _TAGS: dict[str, tuple[str, float]] = {
     "mfu_causal_float8(%)": ("mfu_causal_float8", 100),
     "tflops": ("tflops", 1),
     "grad_norm": ("grad_norm", 1),
+    "skipped_steps": ("skipped_steps", 1),
     "lr": ("lr", 1),
     "n_tokens_seen": ("tokens_seen", 1),
     "time_metrics/end_to_end(s)": ("step_time_s", 1),
@@ -118,7 +127,7 @@ class TensorBoardSink(Sink):
         self._path = output.folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
         output.attempt(lambda: output.folder.mkdir(parents=True, exist_ok=True))
         self._add(file_version="brain.Event:2")
-        self._add(step=first_step, session_log={"status": "START"})
+        self.go_back(first_step - 1)
         # Indenting makes it a Markdown code block, so no text in the config can be rendered as markup.
         self._add(step=first_step, summary=text("config", textwrap.indent(json.dumps(config, indent=2), "    ")))
 
@@ -127,6 +136,9 @@ class TensorBoardSink(Sink):
 
     def write_start(self, figures: ValidationFigures) -> None:
         self._add_scalars(0, _renamed(figures))
+
+    def go_back(self, step: int) -> None:
+        self._add(step=step + 1, session_log={"status": "START"})
 
     def _add_scalars(self, step: int, values: dict[str, float]) -> None:
         self._add(step=step, summary={"value": [{"tag": tag, "simple_value": one} for tag, one in values.items()]})
@@ -148,11 +160,13 @@ class WandbSink(Sink):
         def start() -> None:
             self._run = wandb.init(dir=str(output.folder), name=run_id, group=series, config=config)
 
-        self._output = output
+        self._output, self._last_step = output, 0
         output.call(start)
 
     def write(self, row: WindowRow) -> None:
-        self._output.call(lambda: self._run.log(tagged(row), step=row["step"]))
+        if row["step"] > self._last_step:  # wandb accepts only rising steps, even after a rollback
+            self._output.call(lambda: self._run.log(tagged(row), step=row["step"]))
+            self._last_step = row["step"]
 
     def write_start(self, figures: ValidationFigures) -> None:
         self._output.call(lambda: self._run.log(_renamed(figures), step=0))

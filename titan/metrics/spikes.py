@@ -20,20 +20,24 @@ class SpikeDetector:
     Taking the lowest median makes a slow climb count as well as a sudden jump.
     """
 
-    def __init__(self, recent_losses: list[float], spikes: list[Spike]) -> None:
-        """A resumed run passes the losses and spikes that its checkpoint holds."""
+    def __init__(self, recent_losses: list[float], spikes: list[Spike], usual: float | None = None) -> None:
+        """A resumed run passes the losses, spikes and usual loss that its checkpoint holds."""
         self.recent = deque(recent_losses, HISTORY)
         self.spikes = list(spikes)
-        self._usual = math.inf
+        self.usual = usual
+
+    def check(self, step: int, loss: float) -> Spike | None:
+        """Returns the spike that this loss would begin, if any. The loss does not become one of the recent ones."""
+        if not self.recent or self._is_recovering(step):
+            return None
+        self.usual = usual = min(math.inf if self.usual is None else self.usual, median(self.recent))
+        return Spike(step=step, loss=loss, usual_loss=usual) if loss > usual + self._margin(usual) else None
 
     def add(self, step: int, loss: float) -> Spike | None:
-        """Returns the spike that begins at this step, if there is one."""
-        spike = None
-        if self.recent and not self._is_recovering(step):
-            self._usual = min(self._usual, median(self.recent))
-            if loss > self._usual + self._margin():
-                self.spikes.append(spike := Spike(step=step, loss=loss, usual_loss=self._usual))
-                self._usual = math.inf
+        """Adds the loss of a step that the run trains through. Returns the spike that begins there, if any."""
+        if spike := self.check(step, loss):
+            self.spikes.append(spike)
+            self.usual = None
         self.recent.append(loss)
         return spike
 
@@ -43,11 +47,11 @@ class SpikeDetector:
             return False
         return min(list(self.recent)[-age:]) > last.usual_loss + _least_margin(last.usual_loss)
 
-    def _margin(self) -> float:
+    def _margin(self, usual: float) -> float:
         if len(self.recent) < _ENOUGH_HISTORY:
-            return max(2 * max(self.recent), max(self.recent) + 3) - self._usual
+            return max(2 * max(self.recent), max(self.recent) + 3) - usual
         noise = median(abs(later - earlier) for earlier, later in pairwise(self.recent))
-        return max(_least_margin(self._usual), _NOISE_FACTOR * noise)
+        return max(_least_margin(usual), _NOISE_FACTOR * noise)
 
 
 def _least_margin(usual: float) -> float:

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable
 
-from titan.spec.config import LrScheduler
+from titan.spec.config import JobConfig, LrScheduler
 
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "sqrt": lambda progress: 1 - math.sqrt(progress),
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
+
+
+def learning_rate(step: int, config: JobConfig) -> float:
+    return config.optimizer.lr * lr_factor(step, config.training.steps, config.lr_scheduler)
 
 
 def lr_factor(step: int, training_steps: int, settings: LrScheduler) -> float:

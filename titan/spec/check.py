@@ -162,6 +162,10 @@ def _check_features(config: JobConfig, layout: Layout) -> None:
             f"profiling.profiler_warmup={profiling.profiler_warmup} and profiler_active={profiling.profiler_active} "
             f"steps do not fit into profile_freq={profiling.profile_freq}; raise that or lower them"
         )
+    if config.training.on_spike == "rollback" and not config.checkpoint.enable and config.comm.mode == "default":
+        raise ConfigError(
+            'training.on_spike="rollback" needs checkpoints to go back to; set checkpoint.enable=true, or use "skip"'
+        )
     if config.training.epochs is None:  # with epochs, the number of steps is known only after the data is read
         check_length(config)
     _check_simulation(config, layout)

@@ -177,6 +177,10 @@ class Training(Section):
     unless `steps` is given as an override. Mixtures, streams and synthetic data have no epochs."""
     max_norm: NotNegative = 1.0
     """Clips the gradient to this norm. 0 turns clipping off."""
+    on_spike: Literal["continue", "skip", "rollback", "stop"] = "continue"
+    """What follows a loss spike or a NaN. `continue` warns of a spike, and fails at a NaN. `skip` leaves out that
+    update. `rollback` goes back to a checkpoint and leaves out the batches around the spike; it needs
+    `checkpoint.enable`. `stop` fails at once. With any but `continue`, the host waits for the device once a step."""
     dtype: Dtype = "float32"
     """The type in which weights, gradients and the optimizer's state are stored. `bfloat16` keeps no float32 copy,
     which halves their memory and changes what is learnt."""

@@ -13,6 +13,7 @@ FailureKind = Literal[
     "out_of_memory",
     "write_error",  # a disk is full or accepts no writes
     "not_finite",  # the loss or the gradient became NaN or infinite
+    "loss_spike",  # the loss jumped, and `training.on_spike` stops the job or cannot roll it back
     "corruption",  # the same computation gave different bits
     "hang",  # the ranks made no progress within their timeout
     "rank_died",  # a process ended without a Python error, usually by a signal

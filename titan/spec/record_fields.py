@@ -110,6 +110,7 @@ class WindowRow(SpeedFigures, RoutingFigures, ValidationFigures, total=False):
     lr: float
     tokens_seen: int
     steady: bool
+    skipped_steps: int
     data_s: float
     peak_memory_bytes: int
     peak_memory_rank: int
@@ -143,6 +144,17 @@ class SpikeFigures(TypedDict):
     step: int
     loss: float
     usual_loss: float
+
+
+class LeftOutFigures(TypedDict):
+    action: str
+    why: str
+    step: int
+    loss: float | None
+    usual_loss: float | None
+    first_step: int
+    first_batch: int
+    last_batch: int
 
 
 class MismatchFigures(TypedDict):
@@ -201,6 +213,7 @@ class _TrainingSummary(SpeedFigures, RoutingFigures, ValidationFigures, total=Fa
     initial_validation_bits_per_byte: float
     initial_validation_tokens: int
     loss_spikes: list[SpikeFigures]
+    left_out: list[LeftOutFigures]
     lost_outputs: dict[str, str]
     duel: dict[str, Any]  # written by `benchmarks/duel.py`
 

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 import signal
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from functools import partial
 from typing import NoReturn
 
 import torch
+from torch import Tensor
 
 from titan.data.store.watch import check_all
 from titan.metrics import cores
@@ -22,8 +22,8 @@ from titan.metrics.memory import take_peak
 from titan.metrics.meter import PROFILED, STEADY, WARMUP, Meter
 from titan.metrics.own_time import own_time_on
 from titan.metrics.profiler import Profiler
-from titan.metrics.spikes import SpikeDetector
 from titan.metrics.telemetry import open_telemetry
+from titan.parallel.model import Loss
 from titan.runtime import torchrun
 from titan.runtime.progress import note_step
 from titan.runtime.signals import on_stop_signal
@@ -34,11 +34,12 @@ from titan.spec.history import History
 from titan.spec.lists import join_limited
 from titan.spec.record_fields import ValidationFigures
 from titan.spec.shapes import DecoderShape
-from titan.spec.spike import Spike
 from titan.torch_private.waits import watching_waits
 from titan.train.rank_info import gather_rank_info
 from titan.train.recorder import Recorder
+from titan.train.resume.rollback import roll_back
 from titan.train.resume.saving import Saver
+from titan.train.spike_policy import Decision, SpikePolicy
 from titan.train.trainer import Trainer
 from titan.train.validation import Validator
 
@@ -54,8 +55,9 @@ class Loop:
         profiler: Profiler,
         peak: Peak,
         saver: Saver | None,
-        spikes: SpikeDetector,
+        history: History | None,
     ) -> None:
+        """`history` is that of the checkpoint that the launch resumes from, or None for a new run."""
         self.trainer, self.recorder, self.watchdog, self.profiler = trainer, recorder, watchdog, profiler
         self.config, self.world, self.saver = trainer.config, trainer.world, saver
         float8 = "float8" in self.config.model.converters and not self.config.quantize.linear.float8.emulate
@@ -68,8 +70,13 @@ class Loop:
         corpus, loader = trainer.validation_corpus, trainer.validation_loader
         self.validator = Validator(trainer, corpus, loader) if corpus and loader else None
         self.first_step = trainer.step + 1
-        self.spikes = spikes
+        self.spikes = SpikePolicy(self.config, history or History(), trainer.step)
+        self._decides_each_step = self.spikes.decides_before_updates and not self.world.simulated
+        self._decision = Decision()  # about the last step
+        # A spike may come before the first checkpoint is due.
+        self._saves_start = history is None and self.config.training.on_spike == "rollback"
         self._checked_step = self._saved_step = trainer.step
+        self._steps_begun = 0  # in this launch, including those that a rollback has undone
         self._received_signals = [0]
         self._output_error: OSError | None = None
         warmup_steps = self.config.metrics.warmup_steps
@@ -81,6 +88,7 @@ class Loop:
     def run(self) -> int:
         """Trains to the last step and returns 0. If a signal stops it early, it returns the signal's number."""
         self.recorder.begin(self.trainer, self.aggregator, self.saver.series if self.saver else None)
+        self.recorder.note_left_out(self.spikes.left_out)
         if self.world.device.type == "cuda":
             torch.cuda.empty_cache()
             take_peak(self.world.device)
@@ -90,9 +98,13 @@ class Loop:
         with on_stop_signal(self._received_signals.append), collection, profiling, self._metering():
             if self.validator and self.config.validation.at_start and self.trainer.step == 0:
                 self.recorder.write_start(self._validate())
+            if self.saver is not None and self._saves_start:
+                self._save(self.saver, last=False)
             while self.trainer.step < self.config.training.steps and not stop:
                 with self._saving_if_the_data_fails():
                     lr = self._step(self.trainer.step + 1)
+                if self._act_on_decision(lr):
+                    continue
                 if stop := self.world.max(max(self._received_signals)):  # all ranks stop at the same step
                     log.info(f"{signal_name(stop)}: stopping after step {self.trainer.step}")
                 is_last = bool(stop) or self.trainer.step == self.config.training.steps
@@ -151,22 +163,68 @@ class Loop:
         """Loads a batch and trains on it. Returns the learning rate."""
         note_step(step)
         profiled = self.profiler.due(step)
-        self._set_timeout(long=step == self.first_step or profiled)
-        if step - self.first_step < self.warmup_steps:
+        self._set_timeout(long=not self._steps_begun or profiled)
+        if self._steps_begun < self.warmup_steps:
             self.meter.begin_step(WARMUP)
         else:
             self.meter.begin_step(PROFILED if profiled else STEADY)
+        self._steps_begun += 1
         with self.profiler.watch(step) if profiled else nullcontext():
             with self.meter.loading_data(), self._waiting_for_stream():
                 batch = next(self.trainer.loader)
-            result = self.trainer.train_step(batch, self.watchdog.progress)
-        self.meter.end_step(*result.loss, result.grad_norm, result.attention_span, result.routing, batch.counts)
-        if step == self.first_step:
+            accepts = self._accepts_update if self._decides_each_step else None
+            result = self.trainer.train_step(batch, self.watchdog.progress, accepts)
+        self.meter.end_step(
+            *result.loss, result.grad_norm, result.attention_span, result.routing, batch.counts, result.updated
+        )
+        if self._steps_begun == 1:
             gc.collect()
             gc.freeze()  # the objects from start-up and compilation live on, so later collections can skip them
         elif self.config.training.gc_freq and step % self.config.training.gc_freq == 0:
             gc.collect()
         return result.lr
+
+    def _accepts_update(self, loss: Loss, grad_norm: Tensor) -> bool:
+        """Asks the spike policy about the step in progress. All ranks pass it the same sums, and so decide alike."""
+        own = torch.stack([loss.total.double(), loss.tokens.double(), grad_norm.double()]).cpu()
+        with self.meter.not_own_time():
+            self._decision = self.spikes.decide(self.trainer.step + 1, *self.world.sum(own).tolist())
+        return self._decision.updates
+
+    def _act_on_decision(self, lr: float) -> bool:
+        """Reports and carries out what was decided about the last step. Returns whether the run has gone back."""
+        decision, self._decision, step = self._decision, Decision(), self.trainer.step
+        self._report(decision)
+        if decision.failure:
+            self._log(step, lr, {})
+            self._give_up(decision.failure)
+        if decision.left_out is None:
+            return False
+        if decision.left_out.action == "skip":
+            self.recorder.goodput.steps_left_out += 1
+            return False
+        assert self.saver is not None
+        with self._aside("spike"):
+            self.spikes.go_back(roll_back(self.trainer, self.saver, self._saved_step, self.spikes.left_out))
+            self.recorder.go_back(self.trainer.step)
+        self._saved_step = self.trainer.step
+        self.meter.forget(step - self.trainer.step)
+        self.recorder.goodput.steps_left_out += step - self.trainer.step
+        return True
+
+    def _report(self, decision: Decision) -> None:
+        spike, summary = decision.spike, self.recorder.record.summary
+        if spike and spike.figures() not in summary.get("loss_spikes", ()):  # a rollback may repeat an earlier one
+            summary.setdefault("loss_spikes", []).append(spike.figures())
+        if decision.left_out:
+            log.warning(decision.left_out.describe())
+            with self.meter.not_own_time():
+                self.recorder.note_left_out(self.spikes.left_out)
+        elif spike and not decision.failure:
+            action = self.config.training.on_spike
+            tried = "" if action == "continue" else f'; training.on_spike="{action}" has not helped, so the run goes on'
+            kept = "; the last checkpoint before it is kept" if self.config.checkpoint.enable else ""
+            log.warning(f"{spike.describe()}{tried}{kept}. If the loss does not come back, lower optimizer.lr")
 
     def _after_step(self, step: int, lr: float, last: bool) -> None:
         """Validates, logs, saves a checkpoint and checks for corruption, if each is due."""
@@ -215,7 +273,7 @@ class Loop:
         self._require_finite(self._check_losses())
         began = time.perf_counter()
         with self._aside("checkpoint"):
-            saver.save(last, History(recent_losses=list(self.spikes.recent), loss_spikes=list(self.spikes.spikes)))
+            saver.save(last, self.spikes.history())
         self._saved_step = self.trainer.step
         if last:  # no later window will include its time
             self.recorder.record.summary["last_save_s"] = time.perf_counter() - began
@@ -227,33 +285,24 @@ class Loop:
             self.recorder.write(self.aggregator.add(window, self.trainer.tokens_seen), validation)
         self._require_finite(broken)
 
-    def _check_losses(self) -> int | None:
-        """Looks for loss spikes in the steps since the last call. Returns the first step with a NaN or infinity, if
-        any.
+    def _check_losses(self) -> Failure | None:
+        """Looks for loss spikes in the steps since the last call, unless each step is decided on before its update.
+
+        Returns the failure of the first step with a NaN or infinity, if any.
         """
         first, self._checked_step = self._checked_step + 1, self.trainer.step
-        if self.world.simulated or first > self.trainer.step:
+        if self.world.simulated or self._decides_each_step or first > self.trainer.step:
             return None
         statistics = self.world.sum(self.meter.step_statistics()[first - self.trainer.step - 1 :])
-        for step, (loss_total, tokens, grad_norm) in enumerate(statistics.tolist(), first):
-            if not math.isfinite(loss_total + grad_norm):
-                return step
-            if tokens and (spike := self.spikes.add(step, loss_total / tokens)):
-                self._report_spike(spike)
+        for step, sums in enumerate(statistics.tolist(), first):
+            self._report(decision := self.spikes.decide(step, *sums))
+            if decision.failure:
+                return decision.failure
         return None
 
-    def _report_spike(self, spike: Spike) -> None:
-        self.recorder.record.summary.setdefault("loss_spikes", []).append(spike.figures())
-        kept = "; the last checkpoint before it is kept" if self.config.checkpoint.enable else ""
-        log.warning(f"{spike.describe()}{kept}. If the loss does not come back, lower optimizer.lr")
-
-    def _require_finite(self, broken: int | None) -> None:
-        if broken is not None:
-            cause = f"the loss or the gradient became NaN or infinite at step {broken}"
-            remedy = (
-                "lower optimizer.lr, raise lr_scheduler.warmup_steps, or check the configuration with `titan verify`"
-            )
-            self._give_up(Failure("not_finite", cause, remedy))
+    def _require_finite(self, failure: Failure | None) -> None:
+        if failure is not None:
+            self._give_up(failure)
 
     def _give_up(self, failure: Failure) -> NoReturn:
         """Ends the job with a failure. Every rank must call it."""

@@ -23,6 +23,7 @@ from titan.spec.failure import Failure
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
 from titan.spec.record_fields import Summary, ValidationFigures, WindowRow
 from titan.spec.secrets import redact_values
+from titan.spec.spike import LeftOut
 from titan.spec.stand_in import is_stand_in, only_counts
 from titan.train.describe import applied_settings, opening_lines
 from titan.train.trainer import Trainer
@@ -114,6 +115,21 @@ class Recorder:
         self.record.windows.append(row)
         for sink in self._sinks:
             sink.write(row)
+
+    def go_back(self, step: int) -> None:
+        """Takes back the windows after `step`, which a rollback has undone."""
+        self.record.windows = [row for row in self.record.windows if row["step"] <= step]
+        self.record.applied["first_step"] = min(self.record.applied["first_step"], step + 1)
+        for sink in self._sinks:
+            sink.go_back(step)
+
+    def note_left_out(self, left_out: list[LeftOut]) -> None:
+        """Writes the record at once, so that it says what was left out even if the job is killed."""
+        if not left_out:
+            return
+        self.record.summary["left_out"] = [one.figures() for one in left_out]
+        if self._writes:
+            self.record.model_copy(update={"windows": []}).write(self.folder / RECORD_NAME)
 
     def _note_async_tp(self) -> None:
         """The counts are known once the first step has compiled the blocks."""

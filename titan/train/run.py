@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
+from titan.data.loader import rows_trained
 from titan.kernels.allocator import release_memory, use_allocator, use_cuda_allocator
 from titan.metrics.ceiling import find_peak
 from titan.metrics.goodput import launch_began
 from titan.metrics.memory import forget_peak
 from titan.metrics.profiler import Profiler
-from titan.metrics.spikes import SpikeDetector
 from titan.runtime.dead_job import start_record_helper
 from titan.runtime.dtypes import compute_dtype
 from titan.runtime.failure_file import has_titan_parent, report_to_parent
@@ -116,8 +116,8 @@ def _train(config: JobConfig, world: World, recorder: Recorder, watchdog: Watchd
             keeps_nothing = recorder.record.stand_in and config.keeps_last_weights  # its weights have no values
             store = saving_store(config, recorder.record.id) if config.saves and not keeps_nothing else None
             agree_on_start(start, world, store)
-            saved = start.resumed and start.resumed.manifest
-            done = Progress(saved.step, saved.data_position["rows"], saved.data.fingerprint) if saved else None
+            saved = start.resumed.manifest if start.resumed else None
+            done = Progress(saved.step, rows_trained(saved.data_position), saved.data.fingerprint) if saved else None
             trainer = build_trainer(start.config, world, start.shape, done)
             cleanup.enter_context(trainer.loader)
             if trainer.workload.is_custom and world.device.type == "cpu":
@@ -136,8 +136,7 @@ def _train(config: JobConfig, world: World, recorder: Recorder, watchdog: Watchd
             if saver is not None and world.size == 1:  # among several ranks, a failure cannot wait for the others
                 cleanup.callback(saver.wait)
             try:
-                spikes = SpikeDetector(saved.recent_losses, saved.loss_spikes) if saved else SpikeDetector([], [])
-                return Loop(trainer, recorder, watchdog, profiler, peak, saver, spikes).run()
+                return Loop(trainer, recorder, watchdog, profiler, peak, saver, saved).run()
             except BaseException:
                 if world.size > 1:  # the launcher's SIGTERM follows, and would interrupt closing the loader
                     ignoring_signals.enter_context(on_stop_signal(lambda _number: None))

@@ -13,7 +13,7 @@ from titan.batch import Batch
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader, ValidationLoader
 from titan.optim.optimizer import ShardOptimizer
-from titan.optim.schedule import lr_factor
+from titan.optim.schedule import learning_rate
 from titan.parallel.model import Loss, ParallelModel
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
@@ -31,6 +31,7 @@ class StepResult(NamedTuple):
     lr: float
     attention_span: float  # the length of a token's document or sequence, averaged over the tokens
     routing: Tensor | None = None  # see `Workload.take_routing`
+    updated: bool = True
 
 
 @dataclass
@@ -63,21 +64,34 @@ class Trainer(Evaluator):
     validation_loader: ValidationLoader | None = None
     step: int = 0  # steps done
     tokens_seen: int = 0  # without padding
+    skipped_steps: int = 0  # those of the steps done that made no update
 
     @cached_property
     def counts(self) -> Counts:
         return count_model(self.workload)
 
-    def train_step(self, batch: Batch, progress: Callable[[], None] = lambda: None) -> StepResult:
+    def train_step(
+        self,
+        batch: Batch,
+        progress: Callable[[], None] = lambda: None,
+        accepts: Callable[[Loss, Tensor], bool] | None = None,
+    ) -> StepResult:
         """Runs forward, backward and the optimizer. `batch` is this rank's share of the global batch.
 
-        `progress` is called after each local batch, to tell the watchdog that the job is alive.
+        `progress` is called after each local batch, to tell the watchdog that the job is alive. `accepts` gets the loss
+        and the gradient norm. If it returns False, the step leaves the weights, buffers and moments as they were.
         """
-        loss = self.backward(batch, progress)
-        grad_norm, lr = self.update()
+        buffers = {name: self._buffer(name).clone() for name in self.workload.saved_buffers} if accepts else {}
+        loss, updated = self.backward(batch, progress), True
+        if accepts is None:
+            grad_norm, lr = self.update()
+        else:
+            grad_norm = self.model.grad_norm()
+            updated = accepts(loss, grad_norm)
+            lr = self.update(grad_norm)[1] if updated else self._skip_update(buffers)
         self.model.zero_grad()
         routing = self.workload.take_routing(self.model.parts)
-        return StepResult(loss, grad_norm, lr, self._attention_span(batch), routing)
+        return StepResult(loss, grad_norm, lr, self._attention_span(batch), routing, updated)
 
     def backward(self, batch: Batch, progress: Callable[[], None] = lambda: None) -> Loss:
         """Runs the forward and backward passes, and leaves the gradients in the model."""
@@ -86,17 +100,28 @@ class Trainer(Evaluator):
             seed_host_generators(self.config.debug.seed, self.step + 1)
         return self.model.forward_backward(batch, progress)
 
-    def update(self) -> tuple[Tensor, float]:
+    def update(self, grad_norm: Tensor | None = None) -> tuple[Tensor, float]:
         """Clips the gradients and applies them. Returns their norm before clipping, and the learning rate."""
         self.step += 1
-        training = self.config.training
-        lr = self.config.optimizer.lr * lr_factor(self.step, training.steps, self.config.lr_scheduler)
+        training, lr = self.config.training, learning_rate(self.step, self.config)
         with torch.profiler.record_function("titan::optimizer"):
-            norm = self.model.grad_norm()
+            norm = self.model.grad_norm() if grad_norm is None else grad_norm
             divisor = ((norm + 1e-6) / training.max_norm).clamp(min=1) if training.max_norm else torch.ones_like(norm)
-            self.optimizer.step(self.step, lr, divisor)
+            self.optimizer.step(self.step - self.skipped_steps, lr, divisor)
             self.model.weights_changed()
         return norm, lr
+
+    def _skip_update(self, buffers: dict[str, Tensor]) -> float:
+        """Counts the step, and gives the buffers their earlier values back. Returns the step's learning rate."""
+        self.step += 1
+        self.skipped_steps += 1
+        for name, values in buffers.items():
+            self._buffer(name).copy_(values)
+        self.model.weights_changed()  # float8 prepares its casts anew for each step
+        return learning_rate(self.step, self.config)
+
+    def _buffer(self, name: str) -> Tensor:
+        return self.model.parts[0].get_buffer(name)
 
     def moments(self) -> dict[str, DTensor]:
         """Returns views of the optimizer's state, named `<parameter name>.<moment>`."""

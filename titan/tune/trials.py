@@ -51,6 +51,8 @@ class Trials:
         total = max(self.config.lr_scheduler.total_steps or self.config.training.steps, self._warmup + MOST_STEPS)
         settings = {"lr_scheduler.total_steps": total, "metrics.warmup_steps": self._warmup, "checkpoint.load_step": -1}
         own_work = {"debug.corruption_check_freq": 0, "job.dump_folder": str(self.folder)}
+        if self.config.training.on_spike == "rollback":  # it needs checkpoints, and a step costs the same with "skip"
+            own_work["training.on_spike"] = "skip"
         quiet = changed(self.config, dict.fromkeys(_QUIET, False) | settings | own_work)
         write_atomically(self.folder / "trial.toml", as_toml(quiet.model_dump(mode="json")))
 

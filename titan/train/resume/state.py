@@ -1,6 +1,7 @@
 """Converts a trainer's state to the pieces and manifest of a checkpoint, and restores it from them."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import changed
 from titan.spec.secrets import redact_values
 from titan.spec.shapes import DecoderShape
+from titan.spec.spike import LeftOut, batch_gaps
 from titan.train.loaders import host_peers
 from titan.train.resume.matching import (
     check_tokenizer,
@@ -55,8 +57,8 @@ def random_pieces(trainer: Trainer) -> dict[str, Piece]:
 
 
 def describe(trainer: Trainer, series: str, start: Start, resumable: bool) -> Manifest:
-    """Returns the manifest for the trainer's state. The optimizer's step count and the learning rate follow from
-    `step`.
+    """Returns the manifest for the trainer's state. The learning rate follows from `step`, and the optimizer's step
+    count from `step` and the skipped updates.
     """
     return Manifest(
         step=trainer.step,
@@ -83,7 +85,6 @@ def restore(trainer: Trainer, start: Start) -> None:
         log.warning(notice)
     if start.resumed:
         _resume(trainer, start.resumed)
-        _finish_loading(trainer)
     elif start.initial:
         load_initial(trainer, start, trainer.corpus.tokenizer)
         if isinstance(start.initial, Checkpoint):
@@ -137,16 +138,13 @@ def _finish_loading(target: Evaluator) -> None:
     target.model.weights_changed()
 
 
-def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
+def load_state(trainer: Trainer, checkpoint: Checkpoint, left_out: Sequence[LeftOut]) -> None:
+    """Puts the trainer into the state that its run saved. The data goes on without the batches in `left_out`."""
     saved = checkpoint.manifest
-    if differences := _differences(trainer, saved):
-        raise InputError(
-            f"cannot resume from {checkpoint.folder}, which belongs to another run: {'; '.join(differences)}. Set that "
-            "back, or choose another job.dump_folder (checkpoint.initial_load_path can load its weights if they fit)"
-        )
-    trainer.loader.load_state_dict(saved.data_position)
+    trainer.loader.load_state_dict(saved.data_position, saved.step, batch_gaps(left_out))
     require_resumable(checkpoint, trainer.config.training.steps)
     trainer.step, trainer.tokens_seen = saved.step, saved.tokens_seen
+    trainer.skipped_steps = sum(one.action == "skip" and one.step <= saved.step for one in left_out)
     reader = TensorReader(checkpoint)
     _fill(checkpoint, trainer, "model.", weight_pieces(trainer) | buffer_pieces(trainer))
     if saved.resumable:
@@ -156,6 +154,17 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
         torch.set_rng_state(reader.read(f"{random}.cpu"))
         if trainer.world.device.type == "cuda" and f"{random}.cuda" in reader:
             torch.cuda.set_rng_state(reader.read(f"{random}.cuda"), trainer.world.device)
+    _finish_loading(trainer)
+
+
+def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    saved = checkpoint.manifest
+    if differences := _differences(trainer, saved):
+        raise InputError(
+            f"cannot resume from {checkpoint.folder}, which belongs to another run: {'; '.join(differences)}. Set that "
+            "back, or choose another job.dump_folder (checkpoint.initial_load_path can load its weights if they fit)"
+        )
+    load_state(trainer, checkpoint, saved.left_out)
     is_finished = saved.step == trainer.config.training.steps
     # The number of steps matters only through the learning-rate schedule.
     changes = _changed_settings(trainer, saved, with_steps=not (is_finished or trainer.config.lr_scheduler.total_steps))
