@@ -29,6 +29,8 @@ class Batch:
     padding_mask: Tensor | None = None
     # Of the step's global batch, over all ranks. None means that there is no padding and no loss mask.
     counts: TokenCounts | None = None
+    # The data source of each of this rank's rows in the step, except rows of padding. None if the run has only one.
+    sources: tuple[str, ...] | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:

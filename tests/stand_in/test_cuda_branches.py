@@ -70,6 +70,7 @@ JOBS = {
     "interleaved_pipeline": PIPELINED
     | {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B", "model.n_layers": 2 * LAYERS},
     "spike_policy": {"training.on_spike": "skip"},
+    "phases": {"training.phases": '[{from_step = 2, mixture = ["1:synthetic", "1:synthetic"]}]'},
     "pinned_saves": {
         "model.vocab_size": 2**13,
         "checkpoint.enable": True,

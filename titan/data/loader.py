@@ -7,6 +7,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor
 from torchdata.nodes import IterableWrapper, Prefetcher
 
 from titan.batch import Batch, positions_in_documents
-from titan.data.corpus import Corpus
+from titan.data.corpus import Corpus, phase_facts, source_names, training_sampler
 from titan.data.sampler.packing import packed_row
 from titan.data.sampler.peers import SINGLE_RANK, Peers
 from titan.data.sampler.rows import Sampler
@@ -73,6 +74,7 @@ class TrainLoader:
             )
         rows_per_rank = global_batch_size // dp_size
         self._corpus = corpus
+        self._phases, self._source_names = dict(corpus.phases), source_names(corpus)
         self._seq_len = seq_len
         self._seed = seed
         self._total_rows = total_rows if corpus.is_chat and total_rows else sys.maxsize
@@ -94,7 +96,7 @@ class TrainLoader:
 
     def __next__(self) -> Batch:
         if self._prefetcher is None:
-            sampler = self._corpus.tokens.sampler(self._seq_len, self._seed, self._peers)
+            sampler = training_sampler(self._corpus, self._seq_len, self._seed, self._peers)
             if self._sampler_state is not None:
                 sampler.load_state(self._sampler_state)
             steps = IterableWrapper(self._steps(sampler, self._steps_done, self._rows_done, self._rows_left_out))
@@ -104,6 +106,8 @@ class TrainLoader:
             self._prefetcher = None
             raise step
         self._steps_done += 1
+        if phase := self._phases.get(self._steps_done):
+            log.info("step %d begins a new phase: %s", self._steps_done, phase.description)
         self._rows_done, self._rows_left_out = step.rows_done, step.rows_left_out
         self._sampler_state = step.sampler_state
         for name in sorted(set(step.repeated) - self._announced):
@@ -117,6 +121,8 @@ class TrainLoader:
             for step in itertools.count(steps_done + 1):
                 if self._last_step is not None and step > self._last_step:
                     return
+                if step in self._phases:
+                    sampler.begin_phase(first)
                 gap = self._gaps.get(step, 0) * self._global_batch_size
                 first, left_out = first + gap, left_out + gap
                 check_some(self._corpus.watched, first // self._global_batch_size)
@@ -132,7 +138,8 @@ class TrainLoader:
 
     def _batch(self, sampler: Sampler, first: int, end: int) -> Batch:
         """Builds this rank's batch for the step that has the rows from `first` up to `end`."""
-        own = [sampler.row(first + offset) for offset in self._own_rows if first + offset < end]
+        indexes = [first + offset for offset in self._own_rows if first + offset < end]
+        own = [sampler.row(index) for index in indexes]
         if self._corpus.is_chat:
             by_row = [sampler.token_counts(index) for index in range(first, end)]
             lengths = [length for row in by_row for length in row.document_lengths]
@@ -142,6 +149,8 @@ class TrainLoader:
             block = np.stack(own, dtype=np.int64)
             tokens, labels = torch.from_numpy(block[:, :-1].copy()), torch.from_numpy(block[:, 1:].copy())
             batch = text_batch(tokens, labels, self._corpus)
+        if self._source_names:
+            batch = replace(batch, sources=tuple(self._source_names[sampler.source_of(index)] for index in indexes))
         if self._pin_device is None:
             return batch
         torch.cuda.set_device(self._pin_device)
@@ -155,7 +164,8 @@ class TrainLoader:
             "seed": self._seed,
             _SAMPLER_STATE_KEY: self._sampler_state,
         }
-        return state | {"rows_left_out": self._rows_left_out} if self._rows_left_out else state
+        optional = {"rows_left_out": self._rows_left_out, "phases": phase_facts(self._corpus, self._steps_done)}
+        return state | {key: value for key, value in optional.items() if value}
 
     def load_state_dict(self, state: dict[str, Any], step: int = 0, gaps: Mapping[int, int] | None = None) -> None:
         """Resumes from the result of `state_dict` after `step`. The number of ranks and the batch size may differ.

@@ -27,26 +27,35 @@ from titan.data.tokenizers.files import named_tokenizer
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import JobConfig
 from titan.spec.families import WORD_SHAPES
+from titan.spec.load import in_phase
 from titan.spec.model import vocabulary_follows_data
+from titan.spec.phases import Phase
 
 log = logging.getLogger(__name__)
 
 
 def open_corpus(
-    config: JobConfig, vocab_size: int, split: Split, peers: Peers = SINGLE_RANK, without: np.ndarray | None = None
+    config: JobConfig,
+    vocab_size: int,
+    split: Split,
+    peers: Peers = SINGLE_RANK,
+    without: np.ndarray | None = None,
+    phase: Phase | None = None,
 ) -> Corpus:
     """Opens the data of `split`, and tokenizes it first if it is not in the cache.
 
     All ranks may call this at once: one tokenizes while the others wait, and only rank 0 of `peers` asks the hub.
-    `without` holds the hashes of documents to leave out.
+    `without` holds the hashes of documents to leave out. With a `phase`, it opens that phase's training data, with the
+    tokenizer and the chat template of the run's first data.
     """
     origin = origin_of(config, split)
-    weighted_sources = inspected_sources(config, origin)
+    weighted_sources = inspected_sources(in_phase(config, phase) if phase else config, origin)
     sources = [source for _, source in weighted_sources]
     if split == "validation":
         check_validation_data(config)
     check_source_kinds(config, origin, sources)
-    report_unused_settings(config, origin, sources)
+    if not (origin == "train" and config.training.phases):  # a setting may be meant for another phase
+        report_unused_settings(config, origin, sources)
 
     options = configured_read_options(config, split)
     settings = SplitSettings(config, options, configured_holdout(config, split), without)
@@ -55,9 +64,8 @@ def open_corpus(
     templates = None
     if config.is_chat and tokenizer:
         training_sources = [source for _, source in configured_sources(config, "train")]
-        templates = peers.on_rank_zero(
-            lambda: sft_corpus.choose_templates(config, training_sources + sources, tokenizer)
-        )
+        deciding = training_sources if phase else training_sources + sources
+        templates = peers.on_rank_zero(lambda: sft_corpus.choose_templates(config, deciding, tokenizer))
 
     parts = []
     for weight, source in weighted_sources:
@@ -69,7 +77,7 @@ def open_corpus(
             part = open_source(source, settings, tokenizer, templates, datasets.get(source.name))
         if not vocabulary_follows_data(config):
             part = _with_ids_in_use(part, vocab_size)
-        parts.append((weight, part))
+        parts.append((weight, replace(part, name=source.name)))
     corpus = parts[0][1] if len(parts) == 1 else mix(parts, tokenizer)
     corpus = replace(corpus, masks_documents=config.masks_documents)
     if split == origin:

@@ -8,6 +8,7 @@ import numpy as np
 
 from titan.metrics.ceiling import Peak
 from titan.metrics.meter import STEADY, WARMUP, TokenTotals, Window
+from titan.metrics.sources import source_figures
 from titan.metrics.straggler import RankInfo, StragglerReport, find_straggler
 from titan.spec.hardware import utilization
 from titan.spec.layout import Layout
@@ -83,6 +84,8 @@ class Aggregator:
             row["active_memory_bytes"] = max(rank.memory.active_bytes or 0 for rank in ranks)
             row["alloc_retries"] = max(rank.memory.alloc_retries or 0 for rank in ranks)
             row["ooms"] = max(rank.memory.ooms or 0 for rank in ranks)
+        if sources := source_figures([rank.sources for rank in ranks if rank.sources is not None]):
+            row["sources"] = sources
         if window.skipped_steps:
             row["skipped_steps"] = window.skipped_steps
         if window.updated or self._final_loss is None:

@@ -20,6 +20,7 @@ from titan.batch import TokenCounts
 from titan.metrics.energy import Energy
 from titan.metrics.memory import Memory
 from titan.metrics.own_time import DATA, NOT_OWN, OwnTime
+from titan.metrics.sources import SourceRows, SourceTotals, source_totals
 
 STEADY, WARMUP, PROFILED = "steady", "warmup", "profiled"
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class RankWindow:
     memory: Memory
     latencies_s: dict[str, list[float]] = field(default_factory=dict)  # of each "train" and "eval" batch
     routing: np.ndarray | None = None  # see `RoutingStatistics.take`
+    sources: SourceTotals | None = None
 
 
 class TokenTotals(NamedTuple):
@@ -112,6 +114,7 @@ class Meter:
         self._steps: dict[str, int] = defaultdict(int)
         self._statistics: list[Tensor] = []
         self._updated: list[bool] = []
+        self._sources: list[SourceRows | None] = []
         self._spans: list[float] = []
         self._token_totals: dict[str, TokenTotals] = defaultdict(TokenTotals)
         self._routing: Tensor | None = None
@@ -146,6 +149,7 @@ class Meter:
         routing: Tensor | None = None,
         counts: TokenCounts | None = None,
         updated: bool = True,
+        sources: SourceRows | None = None,
     ) -> None:
         if counts is not None:
             step = TokenTotals(1, counts.non_padding_tokens, counts.loss_tokens)
@@ -154,6 +158,7 @@ class Meter:
             self._routing = routing if self._routing is None else self._routing + routing
         self._statistics.append(torch.stack([loss_total.double(), tokens.double(), grad_norm.double()]))
         self._updated.append(updated)
+        self._sources.append(sources if updated else None)
         self._spans.append(attention_span)
         self._untimed_steps += 1
         if self._own_time is not None:
@@ -211,7 +216,7 @@ class Meter:
 
     def forget(self, steps: int) -> None:
         """Takes the losses of the last `steps` steps out of the window, after a rollback. Their time stays in it."""
-        del self._statistics[-steps:], self._updated[-steps:]
+        del self._statistics[-steps:], self._updated[-steps:], self._sources[-steps:]
 
     def close_window(self, step: int, lr: float, memory: Memory) -> Window:
         """The window's loss leaves out the steps whose update was skipped, unless it has no others."""
@@ -222,7 +227,12 @@ class Meter:
         seconds, latencies = dict(self._seconds), dict(self._latencies_s)
         intervals = None if self._own_time is None else self._own_time.intervals()
         routing = None if self._routing is None else self._routing.cpu().numpy()
-        own = RankWindow(seconds, self._data_s, intervals, sum(losses), sum(tokens), span, memory, latencies, routing)
+        rows = [one for one in self._sources if one is not None]
+        row_losses = [one.losses for one in rows if one.losses is not None]
+        sources = source_totals(rows, torch.cat(row_losses).tolist() if row_losses else []) if rows else None
+        own = RankWindow(
+            seconds, self._data_s, intervals, sum(losses), sum(tokens), span, memory, latencies, routing, sources
+        )
         ranks, totals, skipped = self._gather(own), dict(self._token_totals), self._updated.count(False)
         window = Window(step, dict(self._steps), grad_norms[-1], lr, ranks, totals, skipped, any(self._updated))
         self._reset()

@@ -38,14 +38,19 @@ class JsonLinesSink(Sink):
         _append(path, b"")
 
     def write(self, row: WindowRow) -> None:
-        numbers: Mapping[str, Any] = row
-        strict = {key: value if math.isfinite(value) else None for key, value in numbers.items()}
-        _append(self._path, f"{json.dumps(strict)}\n".encode())
+        _append(self._path, f"{json.dumps(_strict(row))}\n".encode())
 
     def go_back(self, step: int) -> None:
         with writing(self._path):
             lines = self._path.read_bytes().splitlines(keepends=True)
             os.truncate(self._path, sum(len(line) for line in lines if json.loads(line)["step"] <= step))
+
+
+def _strict(value: Any) -> Any:
+    """Replaces NaN and infinities, which JSON does not have, with None."""
+    if isinstance(value, Mapping):
+        return {key: _strict(each) for key, each in value.items()}
+    return value if math.isfinite(value) else None
 
 
 def _append(path: Path, data: bytes) -> None:
@@ -100,6 +105,10 @@ def tagged(row: WindowRow) -> dict[str, float]:
     values = _renamed(row)
     if step_time_s := row.get("step_time_s"):  # the stand-in GPU's rows have no times
         values["time_metrics/data_loading(%)"] = 100 * row["data_s"] / step_time_s
+    for name, figures in row.get("sources", {}).items():
+        values[f"source_tokens/{name}"] = figures["tokens"]
+        if "loss" in figures:
+            values[f"source_loss/{name}"] = figures["loss"]
     if "active_memory_bytes" in row:  # on a GPU
         sizes = {"reserved": row["peak_memory_bytes"], "active": row["active_memory_bytes"]}
     else:

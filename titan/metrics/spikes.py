@@ -41,6 +41,11 @@ class SpikeDetector:
         self.recent.append(loss)
         return spike
 
+    def restart(self) -> None:
+        """Forgets the level of the loss, because new data may rightly have another."""
+        self.recent.clear()
+        self.usual = None
+
     def _is_recovering(self, step: int) -> bool:
         """Whether the last spike is recent and the loss has not come back from it."""
         if not self.spikes or (age := step - (last := self.spikes[-1]).step) > HISTORY:

@@ -74,6 +74,8 @@ class LMHead(nn.Module):
         self.merge: Callable[[Tensor], Tensor] | None = None
         self.row_statistics, self.overwrite_with_gradient = row_statistics, overwrite_with_gradient
         self.plain_loss = plain_loss
+        # While this is a list, each forward pass adds its tokens' losses to it, for the log of each data source.
+        self.token_losses: list[Tensor] | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -93,14 +95,24 @@ class LMHead(nn.Module):
         assert weight is not None
         with torch.profiler.record_function("titan::loss"):
             if self.is_plain:
-                return self.plain_loss(self.mm(hidden, weight.T), labels)
+                logits = self.mm(hidden, weight.T)
+                if self.token_losses is not None:
+                    log_sum, picked = self.row_statistics(logits.detach(), labels)
+                    self.token_losses.append(torch.where(labels >= 0, log_sum - picked, 0))
+                return self.plain_loss(logits, labels)
             size = -(-len(labels) // max(self.chunks, 1))
             # Keep whole chunks, so that compiled kernels always see the same shapes.
             needed = len(labels) if max_loss_tokens is None else max(-(-max_loss_tokens // size), 1) * size
-            if needed < len(labels):
-                kept = (labels < 0).int().argsort(stable=True)[:needed]
-                hidden, labels = hidden.index_select(0, kept), labels[kept]
-            return _ChunkedLoss.apply(hidden, weight, labels, self, size, torch.is_grad_enabled())
+            if needed >= len(labels):
+                return _ChunkedLoss.apply(hidden, weight, labels, self, size, torch.is_grad_enabled())
+            kept = (labels < 0).int().argsort(stable=True)[:needed]
+            loss = _ChunkedLoss.apply(
+                hidden.index_select(0, kept), weight, labels[kept], self, size, torch.is_grad_enabled()
+            )
+            if self.token_losses is not None:  # back to their tokens' places
+                losses = self.token_losses.pop()
+                self.token_losses.append(losses.new_zeros(len(labels)).index_copy_(0, kept, losses))
+            return loss
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -126,7 +138,10 @@ class _ChunkedLoss(torch.autograd.Function):
             del logits  # free them before the next chunk's are computed
         if training:
             ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, hidden if saves_logits else None)
-        return torch.cat(losses).sum()
+        token_losses = torch.cat(losses)
+        if head.token_losses is not None:
+            head.token_losses.append(token_losses)
+        return token_losses.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:

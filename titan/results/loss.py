@@ -30,6 +30,7 @@ _NEEDED = ("debug.seed", "applied.data_fingerprint", "applied.layout.global_batc
 _DEFINING = (
     *_NEEDED,
     "applied.trainer",
+    "applied.phases",
     "applied.tokenizer_fingerprint",
     "applied.layout.seq_len",
     "applied.first_step",

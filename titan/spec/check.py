@@ -180,6 +180,12 @@ def check_length(config: JobConfig) -> None:
         raise ConfigError(f"metrics.warmup_steps={warmup} leaves none of {length} to measure; lower it, or run longer")
     if total is not None and total < training.steps:
         raise ConfigError(f"lr_scheduler.total_steps={total} ends before {length}; raise it or leave it unset")
+    if training.phases and (last := training.phases[-1].from_step) > (total or training.steps):
+        end = f"lr_scheduler.total_steps={total}" if total else length
+        raise ConfigError(
+            f"training.phases has from_step={last}, which is past {end}; lower it, or remove that phase. For a run "
+            "that stops early, give the full length in lr_scheduler.total_steps"
+        )
 
 
 def _check_simulation(config: JobConfig, layout: Layout) -> None:

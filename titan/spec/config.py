@@ -28,6 +28,7 @@ from titan.spec.key_types import (
     TokenDtype,
     as_list,
 )
+from titan.spec.phases import Phase, Phases
 
 
 class Job(Section):
@@ -140,6 +141,10 @@ class Training(Section):
     mixture: Names = ()
     """Several sources, each as `WEIGHT:SOURCE`. It has priority over `dataset`, and cannot be combined with
     `dataset_path`."""
+    phases: Phases = ()
+    """Changes the data at given steps, and keeps the optimizer and the schedule. Each `[[training.phases]]` has
+    `from_step`, its first step, and one of `dataset_path`, `dataset` and `mixture`. A resume may add, change or remove
+    the phases that have not begun."""
     text_column: str | None = None
     """The column or field that holds the text, the token ids or the conversation. If unset, titan infers it."""
     prompt_column: str | None = None
@@ -206,8 +211,28 @@ class Training(Section):
 
     @property
     def data_names(self) -> set[str]:
-        """The names and paths of all training sources."""
-        return {entry.partition(":")[2].strip() for entry in self.mixture} or {self.dataset_path or self.dataset}
+        """The names and paths of all training sources, in all phases."""
+        names: set[str] = set()
+        phases = [Phase.model_validate(phase) for phase in self.phases]  # a stored config's are plain tables
+        every: list[Training | Phase] = [self, *phases]
+        for data in every:
+            mixed = {entry.partition(":")[2].strip() for entry in data.mixture}
+            names |= mixed or {data.dataset_path or data.dataset or ""}
+        return names
+
+    @model_validator(mode="after")
+    def _check_phases(self) -> Self:
+        """A phase from step 1 becomes the section's own data, so that every other phase is a change."""
+        if self.phases and self.epochs is not None:
+            raise ValueError("phases begin at steps, and cannot be combined with training.epochs; set training.steps")
+        if not self.phases or self.phases[0].from_step > 1:
+            return self
+        if self.dataset_path or self.mixture:
+            raise ValueError(
+                "phases has from_step=1, so training.dataset_path or training.mixture would never be read; remove "
+                "that key, or begin the phase later"
+            )
+        return self.model_copy(update=self.phases[0].data_settings | {"phases": self.phases[1:]})
 
     def compute_dtype(self, fast_bfloat16: bool) -> Dtype:
         if self.mixed_precision_param != "auto":

@@ -14,6 +14,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.hints import unknown_keys
 from titan.spec.paths import settle_paths
+from titan.spec.phases import DATA_KEYS, Phase
 from titan.spec.toml import find_toml, presets_folder, read_toml
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | N
         legacy.settle(settings, notices)
         settle_paths(settings)
         config = build_config(JobConfig, settings)
+        _check_phase_paths(config)
     except ConfigError as error:
         problems.append(str(error))
     if problems:
@@ -80,6 +82,12 @@ def load_config(name: str | Path | None = None, overrides: Mapping[str, Any] | N
     for notice in notices.values():
         log.warning(notice)
     return config
+
+
+def _check_phase_paths(config: JobConfig) -> None:
+    """Applies the checks of the data's paths to each phase, and to a phase from step 1, which has become that data."""
+    for data in (config.training, *config.training.phases):
+        settle_paths({f"training.{key}": getattr(data, key) or "" for key in DATA_KEYS})
 
 
 def _as_sentence(problem: str) -> str:
@@ -126,7 +134,9 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
         reasons.setdefault(key, []).append(problem["msg"].removeprefix("Value error, ").removeprefix("Input "))
     messages = []
     for key, texts in reasons.items():
-        if key in settings:
+        if key == "training.phases":  # the reason names the phase, and all of them would be too long to show
+            messages.append(f"{key} {texts[0]}")
+        elif key in settings:
             messages.append(f"{key}={settings[key]!r} {', or '.join(texts)}")
         else:  # the check of a whole section, whose text starts with the name of a key
             messages.append(f"{key}{' ' if is_arg(key) else '.'}{texts[0]}")
@@ -141,6 +151,11 @@ def with_overrides(config: BaseModel, overrides: Mapping[str, Any]) -> JobConfig
 
 def setting_of(config: JobConfig, key: str) -> Any:
     return attrgetter(key)(config)
+
+
+def in_phase(config: JobConfig, phase: Phase) -> JobConfig:
+    """Returns the config of a job that trains only on the data of `phase`."""
+    return changed(config, {f"training.{key}": value for key, value in (phase.data_settings | {"phases": ()}).items()})
 
 
 def changed(config: JobConfig, settings: Mapping[str, Any]) -> JobConfig:

@@ -71,6 +71,8 @@ def _arg_text(value: Any) -> str:
 
 
 def setting_text(value: Any) -> str:
+    if isinstance(value, list | tuple) and any(isinstance(each, Mapping) for each in value):  # an array of tables
+        return _arg_text(value)
     if isinstance(value, list | tuple):
         return ",".join(map(setting_text, value))
     if isinstance(value, bool):

@@ -25,6 +25,12 @@ class BaselineReference(TypedDict):
     started_at: str
 
 
+class PhaseFacts(TypedDict):
+    from_step: int
+    data: str
+    data_fingerprint: str
+
+
 class Applied(TypedDict, total=False):
     """What really ran, as opposed to what the config asked for."""
 
@@ -52,6 +58,7 @@ class Applied(TypedDict, total=False):
     resumed_from: str | None
     data: str
     data_fingerprint: str
+    phases: list[PhaseFacts]
     tokenizer_fingerprint: str | None
     stands_for: str
     # Training by another trainer, measured with `benchmarks/duel.py`.
@@ -100,6 +107,11 @@ class ValidationFigures(TypedDict, total=False):
     validation_tokens: int
 
 
+class SourceFigures(TypedDict, total=False):
+    tokens: int
+    loss: float
+
+
 class WindowRow(SpeedFigures, RoutingFigures, ValidationFigures, total=False):
     """One log window. For training, it is also one line of `metrics.jsonl`."""
 
@@ -111,6 +123,7 @@ class WindowRow(SpeedFigures, RoutingFigures, ValidationFigures, total=False):
     tokens_seen: int
     steady: bool
     skipped_steps: int
+    sources: dict[str, SourceFigures]
     data_s: float
     peak_memory_bytes: int
     peak_memory_rank: int
@@ -214,6 +227,7 @@ class _TrainingSummary(SpeedFigures, RoutingFigures, ValidationFigures, total=Fa
     initial_validation_tokens: int
     loss_spikes: list[SpikeFigures]
     left_out: list[LeftOutFigures]
+    sources: dict[str, SourceFigures]
     lost_outputs: dict[str, str]
     duel: dict[str, Any]  # written by `benchmarks/duel.py`
 

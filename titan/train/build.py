@@ -2,14 +2,17 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from titan.data.corpus import Corpus
+from titan.data.corpus import Corpus, with_phases
 from titan.data.open_split import open_corpus
 from titan.data.separation import require_separate
-from titan.data.sources.resolve import Split, matching_paths
+from titan.data.sources.resolve import Split, configured_sources, matching_paths
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -20,10 +23,11 @@ from titan.runtime.dtypes import compute_dtype
 from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError, InputError
+from titan.spec.errors import ConfigError, InputError, error_from
 from titan.spec.layout import resolve_layout
-from titan.spec.load import changed
+from titan.spec.load import changed, in_phase
 from titan.spec.model import model_shape
+from titan.spec.phases import Phase
 from titan.spec.shapes import Shape
 from titan.train.length import Progress, with_length
 from titan.train.loaders import host_peers, train_loader, validation_loader
@@ -71,12 +75,40 @@ def _open_splits(config: JobConfig, vocab_size: int, world: World) -> tuple[Corp
     """
     settings = config.validation
     if not (settings.names_data if settings.enable else _has_validation_files(config, vocab_size, world)):
-        corpus = open_agreed(config, vocab_size, "train", world)
+        corpus = _open_training(config, vocab_size, world)
         return corpus, open_agreed(config, vocab_size, "validation", world) if settings.enable else None
     validation = open_agreed(config, vocab_size, "validation", world)
-    corpus = open_agreed(config, vocab_size, "train", world, without=validation.hashes)
-    require_separate(corpus, validation)
-    return corpus, validation if settings.enable else None
+    return _open_training(config, vocab_size, world, validation), validation if settings.enable else None
+
+
+def _open_training(config: JobConfig, vocab_size: int, world: World, validation: Corpus | None = None) -> Corpus:
+    """Opens the data of every phase, so that a fault in a late one ends the job now and not after a week."""
+
+    def open_phase(phase: Phase | None) -> Corpus:
+        corpus = open_agreed(config, vocab_size, "train", world, validation.hashes if validation else None, phase)
+        if validation:
+            require_separate(corpus, validation)
+        return corpus
+
+    phases, later = config.training.phases, []
+    for phase in phases:  # a wrong path should not wait for the earlier phases to be tokenized
+        with _naming(phase):
+            configured_sources(in_phase(config, phase), "train")
+    first = open_phase(None)
+    for phase in phases:
+        with _naming(phase):
+            later.append((phase.from_step, open_phase(phase)))
+    return with_phases(first, later)
+
+
+@contextmanager
+def _naming(phase: Phase) -> Iterator[None]:
+    """Adds the phase to the message of bad input."""
+    try:
+        yield
+    except InputError as error:
+        cause = f"in the phase from step {phase.from_step} of training.phases: {error.cause}"
+        raise error_from(replace(error.failure, cause=cause)) from None
 
 
 def _has_validation_files(config: JobConfig, vocab_size: int, world: World) -> bool:
@@ -130,10 +162,15 @@ def allocate(model: ParallelModel, workload: Workload) -> None:
 
 
 def open_agreed(
-    config: JobConfig, vocab_size: int, split: Split, world: World, without: np.ndarray | None = None
+    config: JobConfig,
+    vocab_size: int,
+    split: Split,
+    world: World,
+    without: np.ndarray | None = None,
+    phase: Phase | None = None,
 ) -> Corpus:
     """Opens one split, and checks that every rank has the same data and tokenizer."""
-    corpus = open_corpus(config, vocab_size, split, host_peers(world), without)
+    corpus = open_corpus(config, vocab_size, split, host_peers(world), without, phase)
     facts = {
         "the tokenizer": corpus.tokenizer and corpus.tokenizer.fingerprint,
         f"the {split} data": corpus.fingerprint,

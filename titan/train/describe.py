@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from titan.data.corpus import phase_facts
 from titan.runtime.dtypes import dtype_name
 from titan.spec.pipeline import schedule_name
 from titan.spec.record import RunRecord
@@ -33,6 +34,8 @@ def applied_settings(trainer: Trainer) -> Applied:
         "data_fingerprint": corpus.fingerprint,
         "tokenizer_fingerprint": corpus.tokenizer.fingerprint if corpus.tokenizer else None,
     }
+    if corpus.phases:
+        applied["phases"] = phase_facts(corpus)
     if workload.code:
         applied["model_code"] = workload.code
     if has_experts(workload.shape):
@@ -56,6 +59,7 @@ def opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
     if layout.local_batch_size < training.local_batch_size:
         lines.append(f"the local batch shrinks to {layout.local_batch_size}, to fit the ranks and the global batch")
     lines.append(f"data: {trainer.corpus.description}")
+    lines += [f"data from step {step:,}: {phase.description}" for step, phase in trainer.corpus.phases]
     if training.epochs:
         lines.append(f"length: {training.steps:,} steps for training.epochs={training.epochs:g}")
     if trainer.world.simulated:

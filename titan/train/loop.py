@@ -175,7 +175,13 @@ class Loop:
             accepts = self._accepts_update if self._decides_each_step else None
             result = self.trainer.train_step(batch, self.watchdog.progress, accepts)
         self.meter.end_step(
-            *result.loss, result.grad_norm, result.attention_span, result.routing, batch.counts, result.updated
+            *result.loss,
+            result.grad_norm,
+            result.attention_span,
+            result.routing,
+            batch.counts,
+            result.updated,
+            result.sources,
         )
         if self._steps_begun == 1:
             gc.collect()

@@ -14,6 +14,7 @@ from titan.metrics.goodput import Goodput
 from titan.metrics.meter import Meter
 from titan.metrics.optional_output import OptionalOutput
 from titan.metrics.sinks import JsonLinesSink, Sink, TensorBoardSink, WandbSink
+from titan.metrics.sources import launch_sources
 from titan.parallel.async_tp import AsyncTP
 from titan.runtime.watchdog import print_failure
 from titan.runtime.world import World
@@ -197,6 +198,8 @@ class Recorder:
             if (meter := self._meter) is not None:
                 waits_s = self._aggregator.stragglers().waits_s
                 self.record.summary["goodput"] = self.goodput.summary(meter.total_s, meter.total_steps, waits_s)
+        if sources := launch_sources(self.record.windows):
+            self.record.summary["sources"] = sources
         if self._is_dry_run and "peak_memory_rank" in self.record.summary:
             self.record.summary["peak_memory_rank"] = self.record.config["comm"]["simulated_rank"]
         if self.record.stand_in:

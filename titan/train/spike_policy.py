@@ -38,6 +38,7 @@ class SpikePolicy:
     def __init__(self, config: JobConfig, history: History, step: int = 0) -> None:
         """`history` is that of the checkpoint of `step`."""
         self._config, self._action = config, config.training.on_spike
+        self._phase_starts = {phase.from_step for phase in config.training.phases}
         self.left_out = list(history.left_out)
         self._repeats_skips = any(one.step > step for one in self._taken("skip"))
         self.go_back(history)
@@ -62,6 +63,8 @@ class SpikePolicy:
 
     def decide(self, step: int, loss_total: float, tokens: float, grad_norm: float) -> Decision:
         """Takes the sums over all ranks. Call it for every step, in order."""
+        if step in self._phase_starts:
+            self._detector.restart()
         if skipped := next((one for one in self._taken("skip") if one.step == step), None):
             return Decision(left_out=skipped)  # a rollback repeats this step, and must repeat the skip
         is_finite = math.isfinite(loss_total + grad_norm)
@@ -113,13 +116,14 @@ class SpikePolicy:
         return count
 
     def _earliest_change(self, step: int) -> int:
-        """Returns the first step whose batch a rollback may replace.
+        """Returns the first step whose batch a rollback may replace. It is in the same phase, and after any skip.
 
         Pruning keeps the newest K checkpoints, so one of them is at least K steps before the furthest step reached,
         however often the run has saved.
         """
         furthest, kept = max([step, *(one.step for one in self.left_out)]), self._config.checkpoint.keep_latest_k
-        return max([1, furthest - kept + 1 if kept else 1, *(one.step + 1 for one in self._taken("skip"))])
+        begun = [first for first in self._phase_starts if first <= step]
+        return max([1, furthest - kept + 1 if kept else 1, *begun, *(one.step + 1 for one in self._taken("skip"))])
 
     def _not_finite(self, step: int) -> Failure:
         cause = f"the loss or the gradient became NaN or infinite at step {step}"

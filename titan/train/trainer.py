@@ -1,6 +1,7 @@
 """`Trainer`: one optimizer step, and the state that a checkpoint holds. It has no clocks, files or printing."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from titan.batch import Batch
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader, ValidationLoader
+from titan.metrics.sources import SourceRows
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import learning_rate
 from titan.parallel.model import Loss, ParallelModel
@@ -19,6 +21,7 @@ from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.layout import Layout
 from titan.spec.shapes import Counts
+from titan.train.source_losses import SourceLosses
 from titan.workloads.choose import count_model
 from titan.workloads.workload import Workload, seed_host_generators
 
@@ -32,6 +35,7 @@ class StepResult(NamedTuple):
     attention_span: float  # the length of a token's document or sequence, averaged over the tokens
     routing: Tensor | None = None  # see `Workload.take_routing`
     updated: bool = True
+    sources: SourceRows | None = None
 
 
 @dataclass
@@ -70,6 +74,10 @@ class Trainer(Evaluator):
     def counts(self) -> Counts:
         return count_model(self.workload)
 
+    @cached_property
+    def _source_losses(self) -> SourceLosses:
+        return SourceLosses(self.model, self.workload.is_custom)
+
     def train_step(
         self,
         batch: Batch,
@@ -82,7 +90,9 @@ class Trainer(Evaluator):
         and the gradient norm. If it returns False, the step leaves the weights, buffers and moments as they were.
         """
         buffers = {name: self._buffer(name).clone() for name in self.workload.saved_buffers} if accepts else {}
-        loss, updated = self.backward(batch, progress), True
+        with nullcontext() if batch.sources is None else self._source_losses.collecting():
+            loss, updated = self.backward(batch, progress), True
+        sources = None if batch.sources is None else self._source_losses.take(batch)
         if accepts is None:
             grad_norm, lr = self.update()
         else:
@@ -91,7 +101,7 @@ class Trainer(Evaluator):
             lr = self.update(grad_norm)[1] if updated else self._skip_update(buffers)
         self.model.zero_grad()
         routing = self.workload.take_routing(self.model.parts)
-        return StepResult(loss, grad_norm, lr, self._attention_span(batch), routing, updated)
+        return StepResult(loss, grad_norm, lr, self._attention_span(batch), routing, updated, sources)
 
     def backward(self, batch: Batch, progress: Callable[[], None] = lambda: None) -> Loss:
         """Runs the forward and backward passes, and leaves the gradients in the model."""

@@ -10,6 +10,7 @@ from titan.data.sources.resolve import is_dataset_name, is_hub_name, named_sourc
 from titan.report.document import one_line
 from titan.spec.config import JobConfig
 from titan.spec.load import changed, setting_of
+from titan.spec.phases import Phase
 from titan.spec.toml import as_toml
 
 NAME = "best.toml"
@@ -31,11 +32,23 @@ def with_absolute_paths(config: JobConfig, resumes: bool) -> JobConfig:
             settings[f"{section}.dataset_path"] = _data_path(path)
         elif by_name:
             settings[f"{section}.dataset"] = _dataset(setting_of(config, f"{section}.dataset"))
-    parts = [[part.strip() for part in entry.split(":", 1)] for entry in config.training.mixture]
-    settings["training.mixture"] = tuple(
-        f"{weight}:{source if is_dataset_name(source) else _data_path(source)}" for weight, source in parts
-    )
+    settings["training.mixture"] = _mixture(config.training.mixture)
+    settings["training.phases"] = tuple(map(_phase, config.training.phases))
     return changed(config, settings)
+
+
+def _mixture(entries: tuple[str, ...]) -> tuple[str, ...]:
+    parts = [[part.strip() for part in entry.split(":", 1)] for entry in entries]
+    return tuple(f"{weight}:{source if is_dataset_name(source) else _data_path(source)}" for weight, source in parts)
+
+
+def _phase(phase: Phase) -> Phase:
+    return Phase(
+        from_step=phase.from_step,
+        dataset_path=phase.dataset_path and _data_path(phase.dataset_path),
+        dataset=phase.dataset and _dataset(phase.dataset),
+        mixture=_mixture(phase.mixture),
+    )
 
 
 def _data_path(name: str) -> str:

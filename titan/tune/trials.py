@@ -50,7 +50,7 @@ class Trials:
         # All launches get one learning-rate schedule, whatever their length, so that their losses can be compared.
         total = max(self.config.lr_scheduler.total_steps or self.config.training.steps, self._warmup + MOST_STEPS)
         settings = {"lr_scheduler.total_steps": total, "metrics.warmup_steps": self._warmup, "checkpoint.load_step": -1}
-        own_work = {"debug.corruption_check_freq": 0, "job.dump_folder": str(self.folder)}
+        own_work = {"debug.corruption_check_freq": 0, "job.dump_folder": str(self.folder), "training.phases": ()}
         if self.config.training.on_spike == "rollback":  # it needs checkpoints, and a step costs the same with "skip"
             own_work["training.on_spike"] = "skip"
         quiet = changed(self.config, dict.fromkeys(_QUIET, False) | settings | own_work)

@@ -77,7 +77,7 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
             elif isinstance(module, nn.RMSNorm):
                 module.__class__ = FusedNorm
     no_data = {"training.dataset": "synthetic", "training.dataset_path": "", "training.mixture": ()}
-    no_data |= {"training.epochs": "", "validation.holdout": "0"}
+    no_data |= {"training.phases": (), "training.epochs": "", "validation.holdout": "0"}
     corpus = open_corpus(with_overrides(config, no_data), shape.vocab_size, "train")
     rows = layout.global_batch_size
     loader = TrainLoader(corpus, seq_len=layout.seq_len, global_batch_size=rows, dp_rank=0, dp_size=layout.dp, seed=0)

@@ -106,6 +106,7 @@ def scale_down(config: JobConfig, shape: Shape, world_size: int) -> tuple[JobCon
         "training.add_bos": True,
         "training.add_eos": True,
         "training.mixture": (),
+        "training.phases": (),
     }
     return with_overrides(config, overrides), shape
 

@@ -18,19 +18,35 @@ class Mixture:
         self._parts = parts
 
     def sampler(self, seq_len: int, seed: int, peers: Peers = SINGLE_RANK) -> Sampler:
-        # Each part has its own seed. Otherwise a source that is named twice would repeat each row at once.
-        samplers = [
-            part.sampler(seq_len, seed + (position << 64), peers) for position, (_, part) in enumerate(self._parts)
-        ]
-        weights = [weight for weight, _ in self._parts]
-        mixed = samplers[-1]
-        for position in reversed(range(len(samplers) - 1)):
-            mixed = _InterleavedSampler(samplers[position], mixed, weights[position] / sum(weights[position:]))
-        return mixed
+        parts = enumerate(self._parts)
+        return interleave(
+            [(weight, part.sampler(seq_len, seed_of_part(seed, number), peers)) for number, (weight, part) in parts]
+        )
 
     def in_order(self) -> Iterator[np.ndarray]:
         for _, tokens in self._parts:
             yield from tokens.in_order()
+
+
+def seed_of_part(seed: int, number: int) -> int:
+    """Gives each part its own seed. Otherwise a source that is named twice would repeat each row at once."""
+    return seed + (number << 64)
+
+
+def interleave(parts: Sequence[tuple[Fraction, Sampler]]) -> Sampler:
+    weights, mixed = [weight for weight, _ in parts], parts[-1][1]
+    for position in reversed(range(len(parts) - 1)):
+        mixed = _InterleavedSampler(parts[position][1], mixed, weights[position] / sum(weights[position:]))
+    return mixed
+
+
+def rows_by_part(weights: Sequence[Fraction], count: int) -> list[int]:
+    """Returns how many of the first `count` rows `interleave` takes from each part."""
+    counts = []
+    for position, weight in enumerate(weights):
+        counts.append(int(count * weight / sum(weights[position:])))
+        count -= counts[-1]
+    return counts
 
 
 class _InterleavedSampler(Sampler):
@@ -60,6 +76,10 @@ class _InterleavedSampler(Sampler):
     def token_counts(self, index: int) -> TokenCounts:
         sampler, own = self._find(index)
         return sampler.token_counts(own)
+
+    def source_of(self, index: int) -> int:
+        sampler, own = self._find(index)
+        return 0 if sampler is self._first else 1 + sampler.source_of(own)
 
     def repeated_sources(self, count: int) -> list[str]:
         taken = self._from_first(count)

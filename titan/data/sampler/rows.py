@@ -25,6 +25,14 @@ class Sampler:
         """Returns the lengths and the number of labels of a row of conversations. It may be another rank's row."""
         raise NotImplementedError
 
+    def source_of(self, index: int) -> int:
+        """Returns the number of the source that a row comes from."""
+        return 0
+
+    def begin_phase(self, row: int) -> None:
+        """Takes the rows from `row` on from the next phase's data. All peers call it."""
+        raise NotImplementedError
+
     def repeated_sources(self, count: int) -> list[str]:
         """Returns the names of the sources that begin a second epoch within the first `count` rows."""
         return []

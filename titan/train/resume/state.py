@@ -9,7 +9,7 @@ import torch
 
 from titan.checkpoint.manifest import Checkpoint, Identity, Manifest
 from titan.checkpoint.tensors import Piece, TensorReader
-from titan.data.corpus import Corpus
+from titan.data.corpus import Corpus, changed_phase
 from titan.data.open_split import open_corpus
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import Model
@@ -19,6 +19,7 @@ from titan.spec.secrets import redact_values
 from titan.spec.shapes import DecoderShape
 from titan.spec.spike import LeftOut, batch_gaps
 from titan.train.loaders import host_peers
+from titan.train.resume.lr_jump import describe_lr_jump
 from titan.train.resume.matching import (
     check_tokenizer,
     holdout_of,
@@ -164,6 +165,12 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
             f"cannot resume from {checkpoint.folder}, which belongs to another run: {'; '.join(differences)}. Set that "
             "back, or choose another job.dump_folder (checkpoint.initial_load_path can load its weights if they fit)"
         )
+    if change := changed_phase(saved.data_position.get("phases", []), trainer.corpus, saved.step):
+        raise ConfigError(
+            f"cannot resume from {checkpoint.folder}: {change}. Only phases after step {saved.step} may change; set "
+            f"that back and add a phase with from_step={saved.step + 1} or later, or pick an earlier "
+            "checkpoint.load_step"
+        )
     load_state(trainer, checkpoint, saved.left_out)
     is_finished = saved.step == trainer.config.training.steps
     # The number of steps matters only through the learning-rate schedule.
@@ -180,6 +187,8 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
     log.info(f"checkpoint: resuming from {checkpoint.folder}")
     if changes:
         log.warning(f"settings changed since the checkpoint: {'; '.join(changes)}")
+    if jump := describe_lr_jump(saved, trainer.config):
+        log.warning(jump)
 
 
 def _changed_settings(trainer: Trainer, saved: Manifest, with_steps: bool) -> list[str]:
@@ -219,7 +228,11 @@ def _differences(trainer: Trainer, saved: Manifest) -> list[str]:
     found += _settings_changes(trainer, saved, "checkpoint", ("initial_load_weights",))
     found += _settings_changes(trainer, saved, "optimizer", ("name", "state_dtype"))
     data = Identity(trainer.corpus.description, trainer.corpus.fingerprint)
-    for what, then, now in (("tokenizer", saved.tokenizer, _tokenizer(trainer)), ("data", saved.data, data)):
+    compared = [("tokenizer", saved.tokenizer, _tokenizer(trainer)), ("data", saved.data, data)]
+    if trainer.corpus.phases or saved.config["training"]["phases"]:
+        # After synthetic data, a future phase may bring the tokenizer. Each phase's fingerprint covers its own.
+        del compared[0]
+    for what, then, now in compared:
         if (then and then.fingerprint) != (now and now.fingerprint):
             first, second = (f"{each.name} [{each.fingerprint}]" if each else "none" for each in (then, now))
             found.append(f"the {what} was {first} and is now {second}")

@@ -1,0 +1,78 @@
+"""`training.phases` in job files, overrides and printed configs."""
+
+import pytest
+
+from titan.cli.main import main
+from titan.spec.check import check_job
+from titan.spec.errors import ConfigError
+from titan.spec.load import load_config, with_overrides
+from titan.spec.overrides import override_words, parse_overrides
+from titan.tune.job_file import job_text, with_absolute_paths
+
+JOB = """
+[training]
+steps = 20
+[[training.phases]]
+from_step = 5
+dataset_path = "a, 'b'.npy"
+[[training.phases]]
+from_step = 9
+mixture = ["3:c4", "1:more.npy"]
+[[training.phases]]
+from_step = 20
+dataset = "synthetic"
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "job.toml").write_text(JOB)
+    return load_config(tmp_path / "job.toml")
+
+
+def test_phases_survive_the_printed_config_and_the_command_line(config, tmp_path, capsys):
+    assert config.training.data_names == {"builtin", "a, 'b'.npy", "c4", "more.npy", "synthetic"}
+    assert main(["config", f"--config={tmp_path / 'job.toml'}"]) == 0
+    (tmp_path / "printed.toml").write_text(capsys.readouterr().out)
+    assert load_config(tmp_path / "printed.toml").training == config.training
+    words = override_words({"training.phases": config.model_dump(mode="json")["training"]["phases"]})
+    assert load_config(None, parse_overrides(words)).training.phases == config.training.phases
+    assert with_overrides(config, {"training.steps": 30}).training.phases == config.training.phases
+    assert load_config(tmp_path / "job.toml", parse_overrides(["--training.phases="])).training.phases == ()
+
+
+def test_a_tuned_job_file_has_the_phases_with_absolute_paths(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "best.toml").write_text(job_text(with_absolute_paths(config, resumes=False), []))
+    names = {"builtin", str(tmp_path / "a, 'b'.npy"), "c4", str(tmp_path / "more.npy"), "synthetic"}
+    assert load_config("best.toml").training.data_names == names
+
+
+def test_a_phase_from_step_1_is_the_first_data():
+    phases = [{"from_step": 1, "dataset_path": "a"}, {"from_step": 4, "dataset": "c4"}]
+    training = with_overrides(load_config(None, {"training.phases": phases}), {"training.steps": 9}).training
+    assert (training.dataset_path, [phase.from_step for phase in training.phases]) == ("a", [4])
+
+
+@pytest.mark.parametrize(
+    ("phases", "more", "message"),
+    [
+        ('[{from_step=7, dataset="c4"}, {from_step=3, dataset="c4"}]', {}, "from_step=3 after from_step=7"),
+        ('[{from_step=3, dataset="c4"}, {from_step=3, dataset="c4"}]', {}, "two phases with from_step=3"),
+        ('[{from_step=11, dataset="c4"}]', {"training.steps": 10}, "from_step=11, which is past training.steps=10"),
+        ('[{from_step=3, dataset="c4"}]', {"training.epochs": 2}, "training.phases begin at steps"),
+        ('[{from_step=3, dataset="c4", dataset_path="a"}]', {}, "has dataset_path and dataset in phase 1"),
+        ("[{from_step=3}]", {}, "training.phases has no data in phase 1"),
+        ('[{dataset="c4"}]', {}, "has no from_step in phase 1"),
+        ('[{from_step=0, dataset="c4"}]', {}, "from_step=0 in phase 1, which should be greater than or equal to 1"),
+        ('[{step=3, dataset="c4"}]', {}, "the unknown key step in phase 1"),
+        ('[{from_step=1, dataset="c4"}]', {"training.dataset_path": "a"}, "would never be read"),
+        ('[{from_step=3, dataset_path="ftp://data/a"}]', {}, "is the URL ftp://data/a"),
+        ("3:c4", {}, "should be an array of TOML tables"),
+        ("[3]", {}, "should be an array of tables"),
+    ],
+)
+def test_bad_phases_are_refused(phases, more, message):
+    with pytest.raises(ConfigError) as raised:
+        check_job(load_config(None, {"training.phases": phases} | more), 1)
+    assert message in str(raised.value)
