@@ -1,4 +1,4 @@
-"""A URL is no path, and its credentials are never written down."""
+"""Only some settings take a URL, and its credentials are never written down."""
 
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
@@ -12,23 +12,43 @@ from tests.tiny import TINY, flags, run_python
 from titan.cli.main import main
 from titan.spec.errors import ConfigError
 from titan.spec.load import DEFAULTS, load_config
+from titan.spec.paths import URL_PATHS
 from titan.spec.secrets import redact
 
 PATH_KEYS = [key for key in DEFAULTS if key.endswith(("folder", "_path", ".dataset", "chat_template"))]
 
 
 @pytest.mark.parametrize("key", [*PATH_KEYS, "training.mixture"])
-@pytest.mark.parametrize("url", ["s3://bucket/run", "gs:/bucket/run", "https://ann:hunter2@example.com/a.txt"])
-def test_a_url_in_any_path_key_is_refused(key, url):
+@pytest.mark.parametrize(
+    "url", ["s3:/bucket/run", "gs://bucket/run", "gs:/bucket/run", "https://ann:hunter2@example.com/a.txt"]
+)
+def test_a_url_of_another_kind_in_any_path_key_is_refused(key, url):
     with pytest.raises(ConfigError, match=f"{key} is the URL") as refusal:
         load_config(None, {key: ["1:builtin", f"2:{url}"] if key == "training.mixture" else url})
     assert "hunter2" not in str(refusal.value)
 
 
-@pytest.mark.parametrize(
-    "words", ["export outputs s3://b/m", "prepare a.txt --out s3://b/t", "report a --out=s3://b/r"]
-)
-def test_a_url_in_any_commands_arguments_is_refused(tmp_path, monkeypatch, capsys, words):
+@pytest.mark.parametrize("key", sorted(set(PATH_KEYS) - set(URL_PATHS)))
+def test_a_key_for_local_files_refuses_an_object_store(key):
+    with pytest.raises(ConfigError, match=f"{key} is the URL s3://bucket/run, and must be a local path"):
+        load_config(None, {key: "s3://bucket/run"})
+
+
+@pytest.mark.parametrize("url", ["s3://ann:hun/ter2@bucket/run", "s3://host:9000/bucket", "s3://", "s3://b/../c"])
+def test_a_malformed_url_is_refused_without_being_repeated(url):
+    with pytest.raises(ConfigError, match="should have the form s3://BUCKET/KEY") as refusal:
+        load_config(None, {"checkpoint.folder": url})
+    assert "ter2" not in str(refusal.value)
+
+
+def test_a_url_is_saved_to_in_the_background_unless_the_job_says_otherwise():
+    remote = {"checkpoint.folder": "s3://bucket/run"}
+    assert load_config(None, remote).checkpoint.async_mode == "async"
+    assert load_config(None, remote | {"checkpoint.async_mode": "disabled"}).checkpoint.async_mode == "disabled"
+
+
+@pytest.mark.parametrize("words", ["history s3://b/m", "prepare a.txt --out s3://b/t", "report a --out=s3://b/r"])
+def test_a_url_in_an_argument_for_local_files_is_refused(tmp_path, monkeypatch, capsys, words):
     monkeypatch.chdir(tmp_path)
     assert main(words.split()) == 2
     assert "is the URL s3://b/" in capsys.readouterr().err and not list(tmp_path.iterdir())

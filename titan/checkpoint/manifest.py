@@ -1,6 +1,7 @@
 """`checkpoint.json`: what a checkpoint holds, and the checksums that show it is complete and undamaged."""
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from titan.checkpoint.migration import migrate
 from titan.runtime.progress import note_progress
+from titan.runtime.remote import Url
+from titan.runtime.remote_cache import fetch_folder
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
 from titan.spec.history import History
@@ -82,14 +85,34 @@ class Manifest(History):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path | Url
     manifest: Manifest
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """The local folder of its tokenizer, which does not exist if it has none."""
+        names = [name for name in self.manifest.files if name.startswith(f"{TOKENIZER_FOLDER}/")]
+        return self.local_folder([MANIFEST_NAME, *names]) / TOKENIZER_FOLDER
+
+    def local_folder(self, names: Iterable[str]) -> Path:
+        """Returns a local folder that holds these files of the checkpoint. From a store, they come into the cache."""
+        if isinstance(self.folder, Path):
+            return self.folder
+        found = {}
+        for name in names:
+            if (info := (self.folder / name).info()) is None:
+                raise InputError(f"{self.folder / name} is missing; restore it from a copy, or use another step")
+            found[name] = info
+        return fetch_folder(self.folder, found)
 
     def verify(self, part: slice = slice(None), contents: bool = True) -> None:
         """Checks a slice of the files: their sizes, and with `contents` also their checksums."""
-        for name, expected in sorted(self.manifest.files.items())[part]:
+        files = sorted(self.manifest.files.items())[part]
+        # One listing gives all sizes, but a rank that checks one file of many asks only for that.
+        listed = self.folder.files() if isinstance(self.folder, Url) and len(files) > 2 else None
+        for name, expected in files:
             try:
-                size = (self.folder / name).stat().st_size
+                size = _size_of(self.folder / name) if listed is None or name not in listed else listed[name].size
                 if size != expected.size:
                     raise Damaged(f"{name} has {size:,} bytes instead of {expected.size:,}")
                 if contents and checksum_of(self.folder / name) != expected:
@@ -98,11 +121,15 @@ class Checkpoint:
                 raise _unreadable(self.folder, name, error) from None
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(folder: Path | Url) -> Checkpoint:
     try:
-        fields = read_json_object(folder / MANIFEST_NAME)
+        fetched = (folder / MANIFEST_NAME).read_bytes() if isinstance(folder, Url) else b""
+    except FileNotFoundError as error:  # Any other error of a store says nothing about the checkpoint.
+        raise _unreadable(folder, MANIFEST_NAME, error) from None
+    try:
+        fields = json.loads(fetched) if isinstance(folder, Url) else read_json_object(folder / MANIFEST_NAME)
         version, seal = int(fields["format_version"]), fields.pop("checksum", None)
-    except (InputError, ValueError, TypeError, KeyError, OverflowError) as error:
+    except (InputError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         if isinstance(error.__context__, OSError):
             raise _unreadable(folder, MANIFEST_NAME, error.__context__) from None
         raise Damaged(f"{MANIFEST_NAME} is truncated or garbled") from None
@@ -117,13 +144,27 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         raise Damaged(f"{MANIFEST_NAME}: {problem['loc'][0]}: {problem['msg']}") from None
 
 
-def checksum_of(path: Path) -> Checksum:
-    digest = new_digest()
+def checksum_of(path: Path | Url) -> Checksum:
+    digest, size = new_digest(), 0
+    for block in path.blocks(_size_of(path)) if isinstance(path, Url) else _blocks_of(path):
+        digest.update(block)
+        size += len(block)
+        note_progress()
+    return Checksum(size, digest.hexdigest())
+
+
+def _blocks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while block := file.read(1 << 22):
-            digest.update(block)
-            note_progress()
-        return Checksum(file.tell(), digest.hexdigest())
+            yield block
+
+
+def _size_of(path: Path | Url) -> int:
+    if isinstance(path, Path):
+        return path.stat().st_size
+    if (info := path.info()) is None:
+        raise FileNotFoundError(str(path))
+    return info.size
 
 
 def _seal(fields: dict[str, Any]) -> str:
@@ -131,7 +172,7 @@ def _seal(fields: dict[str, Any]) -> str:
     return new_digest(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def _unreadable(folder: Path, name: str, error: OSError) -> Exception:
+def _unreadable(folder: Path | Url, name: str, error: OSError) -> Exception:
     if isinstance(error, PermissionError):  # the checkpoint is fine, so the job must not fall back to an older one
         return InputError(f"cannot read {folder / name}: {error.strerror}; check its permissions")
     return Damaged(f"{name} is missing" if isinstance(error, FileNotFoundError) else f"{name}: {error.strerror}")

@@ -4,40 +4,63 @@ import logging
 import os
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from titan.checkpoint.lock import locked
-from titan.checkpoint.manifest import MANIFEST_NAME, Checkpoint, Damaged, open_checkpoint
+from titan.checkpoint.manifest import MANIFEST_NAME, Checkpoint, Damaged, Manifest, open_checkpoint
 from titan.runtime.agreement import SINGLE_RANK, Ranks
+from titan.runtime.remote import Url
 from titan.spec.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_PUBLISHED = re.compile(r"step-(0|[1-9][0-9]*)")
+STEP_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
 _HIDDEN = re.compile(r"\.step-[0-9]+\.partial")
 LAST_WEIGHTS = "weights"
 
 
-@dataclass(frozen=True)
-class Store:
-    folder: Path
+class BaseStore(ABC):
+    """What a folder on a disk and one in an object store share. A save is `begin`, `staging` and `commit`."""
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step}"
+    folder: Path | Url
 
-    def hidden(self, step: int) -> Path:
-        """Returns where a checkpoint is while it is being written or deleted."""
-        return self.folder / f".step-{step}.partial"
+    @abstractmethod
+    def path(self, step: int) -> Path | Url: ...
 
+    @abstractmethod
     def steps(self) -> list[int]:
-        try:
-            entries = list(self.folder.iterdir()) if self.folder.is_dir() else []
-        except OSError as error:
-            raise InputError(f"cannot list {self.folder}: {error.strerror}; check its permissions") from None
-        return sorted(int(match[1]) for entry in entries if (match := _PUBLISHED.fullmatch(entry.name)))
+        """Returns the steps that are published, in order. They may have been damaged since."""
+
+    @abstractmethod
+    def claim(self) -> AbstractContextManager[None]:
+        """Keeps other jobs out, and deletes what an interrupted save left."""
+
+    @abstractmethod
+    def begin(self, step: int, after: int, label: str) -> None:
+        """Prepares a save, on rank 0. This or `commit` sets the steps after `after` aside, under the name `label`."""
+
+    @abstractmethod
+    def staging(self, step: int) -> AbstractContextManager[Path]:
+        """Yields the local folder that this rank writes to."""
+
+    @abstractmethod
+    def commit(self, staged: Path, manifest: Manifest, after: int, label: str) -> None:
+        """Publishes a step, on rank 0, once all files and the manifest are written."""
+
+    @abstractmethod
+    def discard(self, step: int) -> None:
+        """Removes what a failed save has left."""
+
+    @abstractmethod
+    def delete(self, step: int) -> None: ...
+
+    def links(self) -> dict[Path, Path]:
+        """Returns the user's symlinks, with their targets."""
+        return {}
 
     def newest(self, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Checkpoint | None:
         """Returns the newest undamaged checkpoint, or None if there is no checkpoint at all.
@@ -45,7 +68,7 @@ class Store:
         Without `thorough`, it checks only file sizes and warns about nothing.
         """
         problems: list[str] = []
-        for step in reversed(ranks.gather(self.steps())[0]):
+        for step in reversed(ranks.gather(self.steps() if ranks.rank == 0 else [])[0]):
             try:
                 checkpoint = _open_whole(self.path(step), ranks, thorough)
             except Damaged as problem:
@@ -62,6 +85,25 @@ class Store:
             )
         return None
 
+
+@dataclass(frozen=True)
+class Store(BaseStore):
+    folder: Path
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def hidden(self, step: int) -> Path:
+        """Returns where a checkpoint is while it is being written or deleted."""
+        return self.folder / f".step-{step}.partial"
+
+    def steps(self) -> list[int]:
+        try:
+            entries = list(self.folder.iterdir()) if self.folder.is_dir() else []
+        except OSError as error:
+            raise InputError(f"cannot list {self.folder}: {error.strerror}; check its permissions") from None
+        return sorted(int(match[1]) for entry in entries if (match := STEP_NAME.fullmatch(entry.name)))
+
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Locks the folder against other jobs, and deletes what an interrupted save left."""
@@ -70,6 +112,18 @@ class Store:
                 if _HIDDEN.fullmatch(entry.name):
                     _remove(entry)
             yield
+
+    def begin(self, step: int, after: int, label: str) -> None:
+        """Does nothing, since the hidden folder is in no other step's way."""
+
+    @contextmanager
+    def staging(self, step: int) -> Iterator[Path]:
+        yield self.hidden(step)
+
+    def commit(self, staged: Path, manifest: Manifest, after: int, label: str) -> None:
+        Checkpoint(staged, manifest).verify(contents=False)  # another node may have written to a disk of its own
+        self.set_aside(after, label)
+        self.publish(manifest.step)
 
     def publish(self, step: int) -> None:
         _sync(self.hidden(step))
@@ -91,8 +145,12 @@ class Store:
         """Moves away the checkpoints after step `after`, so that a run that went back to that step does not mix with
         them.
         """
-        target = self.folder / f"replaced-{label}"
-        for step in reversed([step for step in self.steps() if step > after]):
+        later = [step for step in self.steps() if step > after]
+        target, count = self.folder / f"replaced-{label}", 1
+        while later and target.exists():  # one launch may go back past the same step several times
+            count += 1
+            target = self.folder / f"replaced-{label}-{count}"
+        for step in reversed(later):
             former, links = self.folder.resolve() / f"step-{step}", self.links()
             target.mkdir(exist_ok=True)
             moved = self.path(step).rename(target / f"step-{step}")
@@ -120,7 +178,7 @@ def find_last_weights(dump_folder: Path, ranks: Ranks = SINGLE_RANK) -> Checkpoi
     return require_whole(dump_folder.joinpath(*found[-1].parts[-4:-1]), ranks, thorough=False) if found else None
 
 
-def require_whole(folder: Path, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Checkpoint:
+def require_whole(folder: Path | Url, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Checkpoint:
     """Opens a checkpoint that was asked for by name. If it is damaged, no other checkpoint may replace it."""
     try:
         return _open_whole(folder, ranks, thorough)
@@ -128,9 +186,9 @@ def require_whole(folder: Path, ranks: Ranks = SINGLE_RANK, thorough: bool = Tru
         raise InputError(f"{folder} is damaged ({problem}); restore it from a copy, or use another step") from None
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Path | Url) -> bool:
     """Whether the path is one checkpoint, damaged or not, and not a folder of checkpoints."""
-    return (path / MANIFEST_NAME).exists() or bool(_PUBLISHED.fullmatch(path.name))
+    return (path / MANIFEST_NAME).is_file() or bool(STEP_NAME.fullmatch(path.name))
 
 
 def find_checkpoint(path: Path, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Checkpoint | None:
@@ -149,7 +207,7 @@ def find_checkpoint(path: Path, ranks: Ranks = SINGLE_RANK, thorough: bool = Tru
     return latest if latest is newest or latest is None else require_whole(latest.folder, ranks, thorough)
 
 
-def _open_whole(folder: Path, ranks: Ranks, contents: bool) -> Checkpoint:
+def _open_whole(folder: Path | Url, ranks: Ranks, contents: bool) -> Checkpoint:
     """Opens and verifies a checkpoint. Each rank checks some of the files, and all get the same result."""
     problem = None
     try:

@@ -11,8 +11,8 @@ import os
 import struct
 import warnings
 import zipfile
-from collections.abc import Generator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, cast
 
@@ -30,7 +30,8 @@ from torch.futures import Future
 from titan.checkpoint.manifest import Checkpoint, Checksum, new_digest
 from titan.runtime.dtypes import dtype_name
 from titan.runtime.progress import note_progress
-from titan.spec.errors import InputError
+from titan.runtime.remote import Url
+from titan.spec.errors import InputError, TitanError
 from titan.spec.files import read_json_object
 from titan.torch_private import StorageInfo
 from titan.torch_private.patches import local_corner
@@ -39,6 +40,10 @@ INDEX_NAME = "tensors.json"
 _REMEDY = "restore the checkpoint from a copy, or use another step"
 _FLOATS = ("float64", "float32", "bfloat16", "float16", "complex64", "complex128")
 DTYPES = {name: getattr(torch, name) for name in (*_FLOATS, "uint8", "int8", "int16", "int32", "int64", "bool")}
+
+
+# Takes a file's name, and yields a function that appends bytes to it.
+Upload = Callable[[str], AbstractContextManager[Callable[[Any], None]]]
 
 
 class Piece(NamedTuple):
@@ -57,15 +62,19 @@ class Piece(NamedTuple):
 
 
 def write_pieces(
-    pieces: Mapping[str, Piece], folder: Path, group: dist.ProcessGroup, dtype: torch.dtype | None = None
+    pieces: Mapping[str, Piece],
+    folder: Path,
+    group: dist.ProcessGroup,
+    dtype: torch.dtype | None = None,
+    upload: Upload | None = None,
 ) -> dict[str, Checksum]:
     """Writes the pieces, and returns the checksums of this rank's files. All ranks of `group` must call it.
 
     A piece that several ranks hold is written once. One piece at a time is copied to host memory, and converted to
-    `dtype` if that is given.
+    `dtype` if that is given. With `upload`, the tensors go there, and only the indexes go into `folder`.
     """
-    files = _SummingFiles()
-    writer = _Writer(folder, overwrite=False)
+    files = _SummingFiles(upload)
+    writer = _Writer(folder, overwrite=False, sync_files=False)  # `_synced` does that
     writer.fs = files
     dcp.save({}, storage_writer=writer, planner=_Planner(pieces, dtype), process_group=group)
     return files.checksums
@@ -106,7 +115,6 @@ class _Writer(dcp.FileSystemWriter):
                 torch.save(planner.resolve_data(item), cast(IO[bytes], file))
                 length = file.tell() - offset
                 results.append(WriteResult(item.index, length, StorageInfo(name, offset, length)))
-            os.fsync(file.fileno())
         written: Future[list[WriteResult]] = Future()
         written.set_result(results)
         return written
@@ -128,49 +136,58 @@ class _Writer(dcp.FileSystemWriter):
         }
         with self.fs.create_stream(Path(self.path) / INDEX_NAME, "wb") as file:
             file.write(json.dumps(index, separators=(",", ":")).encode())
-            file.flush()
-            os.fsync(file.fileno())
 
 
 class _SummingFiles(FileSystem):
     """Computes each file's checksum while it is written, so that nothing has to be read back."""
 
-    def __init__(self) -> None:
+    def __init__(self, upload: Upload | None) -> None:
         self.checksums: dict[str, Checksum] = {}
+        self._upload = upload
 
     @contextmanager
     def create_stream(self, path: Any, mode: str) -> Generator[io.IOBase, None, None]:
-        with _SummingFile(io.FileIO(path, mode)) as file:
+        name = Path(path).name
+        with self._upload(name) if self._upload and name.endswith(DEFAULT_SUFFIX) else _synced(path) as write:
+            file = _SummingFile(write)
             try:
                 yield file
             except RuntimeError as error:  # torch.save hides a failed write behind an error of its own
                 raise file.failure or error from None
-        self.checksums[Path(path).name] = Checksum(file.size, file.digest.hexdigest())
+        self.checksums[name] = Checksum(file.size, file.digest.hexdigest())
 
     def rename(self, path: Any, new_path: Any) -> None:
         super().rename(path, new_path)
         self.checksums[Path(new_path).name] = self.checksums.pop(Path(path).name)
 
 
-class _SummingFile(io.BufferedWriter):
-    def __init__(self, raw: io.FileIO) -> None:
-        super().__init__(raw)
+@contextmanager
+def _synced(path: Path) -> Generator[Callable[[Any], object], None, None]:
+    with open(path, "wb") as file:
+        yield file.write
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class _SummingFile(io.RawIOBase):
+    def __init__(self, write: Callable[[Any], object]) -> None:
+        self._write = write
         self.digest, self.size = new_digest(), 0
-        self.failure: OSError | None = None
+        self.failure: Exception | None = None
 
     def write(self, data: Any, /) -> int:
         try:
-            written = super().write(data)
-        except OSError as error:
+            self._write(data)
+        except (OSError, TitanError) as error:
             self.failure = error
             raise
         self.digest.update(data)
+        written = memoryview(data).nbytes
         self.size += written
         return written
 
-    def fileno(self) -> int:
-        self.flush()  # the caller is about to fsync the file
-        return super().fileno()
+    def tell(self) -> int:
+        return self.size
 
 
 class TensorReader:
@@ -178,7 +195,7 @@ class TensorReader:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._index = read_json_object(checkpoint.folder / INDEX_NAME, _REMEDY)
+        self._index = read_json_object(checkpoint.local_folder([INDEX_NAME]) / INDEX_NAME, _REMEDY)
 
     def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         with self._explained(INDEX_NAME):
@@ -217,9 +234,12 @@ class TensorReader:
         """
         if file not in self._checkpoint.manifest.files:
             raise ValueError(f"{file} is not among the checkpoint's files")
-        with (self._checkpoint.folder / file).open("rb") as stream:
-            stream.seek(offset)
-            archive = stream.read(length)
+        if isinstance(path := self._checkpoint.folder / file, Url):
+            archive = path.read_bytes(offset, offset + length)
+        else:
+            with path.open("rb") as stream:
+                stream.seek(offset)
+                archive = stream.read(length)
         (member,) = (m for m in zipfile.ZipFile(io.BytesIO(archive)).infolist() if m.filename.endswith("/data/0"))
         # The bytes follow a 30-byte header, which ends with the lengths of two fields that lie between.
         start = member.header_offset + 30 + sum(struct.unpack_from("<HH", archive, member.header_offset + 26))

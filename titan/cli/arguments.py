@@ -13,15 +13,25 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import DEFAULTS, load_config
 from titan.spec.overrides import parse_overrides
-from titan.spec.paths import refuse_url
+from titan.spec.paths import is_url, refuse_bad_url, refuse_url
 from titan.spec.record import new_run_id
 
 CONFIG_OPTIONS = ("--config", "--job.config_file", "--job.config-file")
+# A URL after one of these is the value of --tokenizer, or a positional argument after a flag.
+_MAY_PRECEDE_URL = ("--tokenizer", "--json", "--stacked-experts")
 _LONGEST_S = 7 * 24 * 3600
 
 
 def new_parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(prog=f"titan {command}", description=description, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog=f"titan {command}", description=description, allow_abbrev=False)
+    parser.register("type", Path, _local_path)  # an argument that may be a URL is declared as a string
+    return parser
+
+
+def _local_path(text: str) -> Path:
+    if is_url(text):
+        refuse_url("an argument", text)
+    return Path(text)
 
 
 def job_parser(
@@ -56,12 +66,14 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def refuse_urls(argv: Sequence[str]) -> None:
-    """Refuses a URL in the command's own options. Overrides are checked when the config loads."""
+    """Refuses a URL that the command's own options cannot take. Overrides are checked when the config loads."""
     own = split_overrides(argv)[0]
     for before, word in zip(["", *own], own, strict=False):
         name, value = word.split("=", 1) if word.startswith("--") and "=" in word else (before, word)
         if re.match(r"[A-Za-z][\w+.-]+://", value) and name != "--rdzv-endpoint":
-            refuse_url(name if name.startswith("--") else "an argument", value)
+            if name.startswith("--") and name not in _MAY_PRECEDE_URL and "=" not in name:
+                refuse_url(name, value)
+            refuse_bad_url("an argument", value)
 
 
 def parse_with_overrides(

@@ -1,15 +1,13 @@
 """`titan export`: writes a checkpoint as a folder that `transformers` loads."""
 
-from pathlib import Path
-
 from titan.cli.arguments import new_parser, print_json
 from titan.workloads.hf.export import export
 
 
 def run(argv: list[str]) -> int:
     parser = new_parser("export", "Write a checkpoint as a Hugging Face model.")
-    parser.add_argument("checkpoint", type=Path, help="a step-N folder, or a dump folder for its newest checkpoint")
-    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument("checkpoint", help="a step-N folder, or a dump folder for its newest checkpoint; may be a URL")
+    parser.add_argument("out", help="a new or empty folder; may be a URL")
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's checkpoint.export_dtype"
     )

@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         "source",
         nargs="?",
         metavar="SOURCE",
-        help="a file, folder or quoted glob, c4, or OWNER/NAME[:SUBSET[:SPLIT]] (default: the config's data)",
+        help="a file, folder, quoted glob or URL, c4, or OWNER/NAME[:SUBSET[:SPLIT]] (default: the config's data)",
     )
     parser.add_argument(*CONFIG_OPTIONS, help="a TOML file or preset, for its tokenizer and data")
     parser.add_argument("--tokenizer", help="builtin, a file, a folder or a hub name (default: the config's)")

@@ -1,4 +1,4 @@
-"""Checks the data settings before any rank starts. It needs no torch and no network, and tokenizes nothing."""
+"""Checks the data settings before any rank starts. It needs no torch, and downloads and tokenizes no data."""
 
 from titan.data.sources.resolve import Source, Split, configured_sources, is_hub_name, origin_of
 from titan.data.sources.skipped_files import check_skipped_files
@@ -18,7 +18,7 @@ def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
     kinds = {}
     for split in splits:
         origin = origin_of(config, split)
-        sources = [source for _, source in configured_sources(config, origin)]
+        sources = [source for _, source in configured_sources(config, origin, fetch=False)]
         check_source_kinds(config, origin, sources)
         kinds[split] = {source.kind for source in sources}
     if "synthetic" in kinds.get("validation", ()) and config.validation.steps == -1:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from titan.checkpoint.manifest import Checkpoint
-from titan.checkpoint.store import Store
+from titan.checkpoint.store import BaseStore
 from titan.data.file_hashes import content_hash
 from titan.data.sources.resolve import is_hub_name
 from titan.data.tokenizers.files import named_tokenizer
@@ -15,10 +15,12 @@ from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement, Facts, require_same, shared_settings
 from titan.runtime.build_cache import fingerprint_of
 from titan.runtime.dtypes import compute_dtype
+from titan.runtime.remote import Url
 from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.files import write_atomically
 from titan.spec.lists import name_ranks
+from titan.spec.paths import is_url
 from titan.spec.shapes import Shape
 from titan.train.resume.start import Start
 from titan.workloads.hf.files import required_file
@@ -32,6 +34,7 @@ def job_facts(config: JobConfig) -> Facts:
     return {
         **shared_settings(config),
         "checkpoint.initial_load_path": "set" if config.checkpoint.initial_load_path else "unset",
+        "checkpoint.folder": str(Url.parse(folder)) if is_url(folder := config.checkpoint.folder) else "a local folder",
         # Only rank 0 asks the hub, so a different name on another rank would be ignored.
         "the tokenizer from the hub": tokenizer if is_hub_name(tokenizer) else None,
         # All ranks use the template of rank 0.
@@ -44,7 +47,7 @@ def shape_facts(shape: Shape) -> Facts:
     return {f"the model's {key}": value for key, value in asdict(shape).items()}
 
 
-def agree_on_start(start: Start, world: World, store: Store | None = None) -> None:
+def agree_on_start(start: Start, world: World, store: BaseStore | None = None) -> None:
     """Raises `Disagreement` unless all ranks start from the same weights and share `store`, where the job saves."""
     if world.host_group is None:
         return
@@ -56,9 +59,9 @@ def agree_on_start(start: Start, world: World, store: Store | None = None) -> No
     require_same(world.gather(facts), _REMEDY)
     dtype = {"training.mixed_precision_param": str(compute_dtype(start.config.training, world.device.type))}
     require_same(world.gather(dtype), 'Their GPUs differ; set it to "float32"')
-    if store:
+    if store and isinstance(store.folder, Path):  # `job_facts` has compared URLs
         _agree_on_folder(store.folder, world)
-    if isinstance(start.initial, str) and not is_hub_name(start.initial):
+    if isinstance(start.initial, str) and not is_hub_name(start.initial) and not is_url(start.initial):
         _agree_on_files(sorted(Path(start.initial).expanduser().glob("*.safetensors")), world)
 
 
@@ -68,6 +71,8 @@ def _identity(weights: Checkpoint | str | None) -> str | None:
         return f"step {weights.manifest.step} [{fingerprint_of(weights.manifest.files)}]"
     if weights and is_hub_name(weights):  # the hub's cache names a folder after its commit
         return f"{weights}@{required_file(weights, 'config.json').parent.name}"
+    if weights and is_url(weights):
+        return f"objects [{fingerprint_of(Url.parse(weights).files('model'))}]"
     return weights and "a Hugging Face folder"
 
 

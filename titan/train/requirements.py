@@ -16,6 +16,7 @@ from titan.runtime.world import check_gpu_count, device_type
 from titan.spec.check import fsdp_tuning_keys
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
+from titan.spec.paths import is_url
 from titan.spec.pipeline import schedule_name
 
 
@@ -126,7 +127,11 @@ def check_folders(config: JobConfig, first_node: bool) -> None:
     """Those that a run would come to only after its first steps."""
     profiling, curves = config.profiling, config.metrics.enable_tensorboard and first_node
     for key, name, used in (
-        ("checkpoint.folder", config.checkpoint.folder, config.checkpoint.enable),
+        (
+            "checkpoint.folder",
+            config.checkpoint.folder,
+            config.checkpoint.enable and not is_url(config.checkpoint.folder),
+        ),
         ("job.dump_folder", LAST_WEIGHTS, config.keeps_last_weights),
         ("metrics.save_tb_folder", config.metrics.save_tb_folder, curves),
         ("profiling.save_traces_folder", profiling.save_traces_folder, profiling.enable_profiling),

@@ -1,18 +1,25 @@
-"""Resolves the data settings to sources: lists of files, or names on the hub. It reads no data and uses no network."""
+"""Resolves the data settings to sources: lists of files, or names on the hub. It reads no data.
+
+Only a URL needs the network. Its files are downloaded into the cache, unless `fetch` is false: then they have the
+right names and sizes, but no content.
+"""
 
 import glob
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
 from titan.data.sources.folders import MAPPED_TABLE, describes_a_folder, files_under, not_a_file
+from titan.data.sources.object_listing import ObjectListing
 from titan.data.sources.splits import Selection, select_split
 from titan.data.sources.splits import Split as Split
+from titan.runtime.remote import Url
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.hints import is_typo
+from titan.spec.paths import is_url
 
 JSON_FORMATS = (".jsonl", ".ndjson", ".json")
 PLAIN_FORMATS = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst")
@@ -46,6 +53,12 @@ class Source:
     unknown: tuple[Path, ...] = ()  # in no known format
     other_splits: tuple[Path, ...] = ()
     unlabelled: tuple[Path, ...] = ()  # named for no split, while the files beside them are
+    urls: tuple[Url, ...] = ()  # where `files` come from, if that is an object store
+
+    @property
+    def origins(self) -> set[Path | Url]:
+        """Its files, under names that are the same however a setting has spelt them."""
+        return set(self.urls or (file.resolve() for file in self.files))
 
     @property
     def is_remote(self) -> bool:
@@ -53,16 +66,16 @@ class Source:
         return self.kind == "hub" and not Path(re.split("[:@]", self.name)[0]).is_dir()
 
 
-def configured_sources(config: JobConfig, split: Split) -> list[tuple[Fraction, Source]]:
+def configured_sources(config: JobConfig, split: Split, fetch: bool = True) -> list[tuple[Fraction, Source]]:
     """Returns each source of a split, with its weight in the mixture."""
     section = config.training if split == "train" else config.validation
     by_name = config.training.split_by_name
     if split == "train" and config.training.mixture:
         if section.dataset_path:
             raise ConfigError("training.mixture and training.dataset_path are both set; move the path into the mixture")
-        return [_weighted(entry, by_name) for entry in config.training.mixture]
+        return [_weighted(entry, by_name, fetch) for entry in config.training.mixture]
     path = section.dataset_path
-    return [(Fraction(1), path_source(path, split, by_name) if path else named_source(section.dataset))]
+    return [(Fraction(1), path_source(path, split, by_name, fetch) if path else named_source(section.dataset))]
 
 
 def origin_of(config: JobConfig, split: Split) -> Split:
@@ -70,16 +83,16 @@ def origin_of(config: JobConfig, split: Split) -> Split:
     return "train" if config.validation.reads_holdout else split
 
 
-def _weighted(entry: str, by_name: bool) -> tuple[Fraction, Source]:
+def _weighted(entry: str, by_name: bool, fetch: bool) -> tuple[Fraction, Source]:
     parts = re.fullmatch(r"\s*(\d*\.?\d+)\s*:\s*(\S.*?)\s*", entry)
     if not parts or not Fraction(parts[1]):
         raise ConfigError(f'training.mixture entry {entry!r} should be WEIGHT:SOURCE with a weight above 0, as "3:c4"')
-    return Fraction(parts[1]), any_source(parts[2], by_name)
+    return Fraction(parts[1]), any_source(parts[2], by_name, fetch)
 
 
-def any_source(name: str, by_name: bool = True) -> Source:
+def any_source(name: str, by_name: bool = True, fetch: bool = True) -> Source:
     """Resolves `name` as a data set if it can be the name of one, and otherwise as a path."""
-    return named_source(name) if is_dataset_name(name) else path_source(name, "train", by_name)
+    return named_source(name) if is_dataset_name(name) else path_source(name, "train", by_name, fetch)
 
 
 def is_dataset_name(name: str) -> bool:
@@ -137,13 +150,34 @@ def indexes_of(path: Path) -> list[Path]:
     return [path.with_name(path.stem + ending) for ending in endings[path.suffix.lower()]]
 
 
-def path_source(name: str, split: Split = "train", by_name: bool = True) -> Source:
+def path_source(name: str, split: Split = "train", by_name: bool = True, fetch: bool = True) -> Source:
     """Resolves a file, a folder or a glob to its data files, sorted by name.
 
     With `by_name`, files whose names show that they belong to another split than `split` are left out.
     """
+    if is_url(name):
+        return _url_source(name, split, by_name, fetch)
     if not (matches := matching_paths(name)):
         raise InputError(f"data path {name} matches no file (from {Path.cwd()}); give a file, a folder or a glob")
+    return _source_of(name, matches, split, by_name)
+
+
+def _url_source(name: str, split: Split, by_name: bool, fetch: bool) -> Source:
+    listing = ObjectListing(Url.parse(name))
+    if not (matches := matching_paths(listing.pattern)):
+        raise InputError(f"data path {name} matches no object; give a file, a folder or a glob")
+    try:
+        source = _source_of(name, matches, split, by_name)
+    except InputError as error:
+        raise InputError(listing.with_urls(error.cause), remedy=error.remedy) from None
+    source = replace(source, urls=tuple(map(listing.url_of, source.files)))
+    if not fetch:
+        return source
+    indexes = [index for file in source.files for index in indexes_of(file)] if source.kind == "tokens" else []
+    return replace(source, files=tuple(listing.fetch(list(source.files), indexes)))
+
+
+def _source_of(name: str, matches: list[Path], split: Split, by_name: bool) -> Source:
     if len(matches) == 1 and (matches[0] / MANIFEST).is_file():
         return Source("prepared", name, (matches[0],))
     found, left_out = _list_files(matches, split)
@@ -196,7 +230,7 @@ def _list_files(matches: list[Path], split: Split) -> tuple[dict[Path, str | Non
 
 def matching_paths(name: str) -> list[Path]:
     """Returns the paths that `name` stands for: itself, a Megatron prefix, or the matches of a glob."""
-    path = Path(name).expanduser()
+    path = Path(ObjectListing(Url.parse(name)).pattern if is_url(name) else name).expanduser()
     if path.exists():
         return [path]
     # Megatron names a data set by the common prefix of its two files.

@@ -1,9 +1,11 @@
-"""Finds the tokenizer that a config asks for, and downloads its files if it is on the hub."""
+"""Finds the tokenizer that a config asks for, and downloads its files if it is on the hub or in a store."""
 
 from pathlib import Path
 
 from titan.data.sources.hub_files import HubError, first_hub_file, hub_extras, hub_file, hub_folder
 from titan.data.sources.resolve import MANIFEST, configured_sources, is_hub_name
+from titan.runtime.remote import Url, location
+from titan.runtime.remote_cache import fetch_folder
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 
@@ -23,11 +25,12 @@ def named_tokenizer(config: JobConfig) -> str | None:
     start = config.checkpoint.initial_load_path
     if not start or is_hub_name(start):
         return start
-    folder = Path(start).expanduser()
+    folder = location(start)
     if not (folder / MODEL_CONFIG).is_file():
         return None
     has_one = any((folder / name).is_file() for name in TOKENIZER_FILES)
-    reads_text = any(source.kind not in ("tokens", "synthetic") for _, source in configured_sources(config, "train"))
+    sources = configured_sources(config, "train", fetch=False)
+    reads_text = any(source.kind not in ("tokens", "synthetic") for _, source in sources)
     return start if has_one or (reads_text and config.checkpoint.initial_load_weights) else None
 
 
@@ -48,7 +51,9 @@ def find_tokenizer_file(source: str) -> Path:
 
 def local_tokenizer_file(source: str) -> Path:
     """Returns `source` if it is a file, and the preferred tokenizer file in it if it is a folder."""
-    path = Path(source).expanduser()
+    path = location(source)
+    if isinstance(path, Url):
+        path = _fetch(path)
     if path.is_file():
         return path
     if not path.is_dir():
@@ -57,6 +62,20 @@ def local_tokenizer_file(source: str) -> Path:
         if (path / name).is_file():
             return path / name
     raise InputError(f"{source} holds no tokenizer.json or tokenizer.model; {REMEDY}")
+
+
+def _fetch(url: Url) -> Path:
+    """Downloads a tokenizer file or folder with its settings, but not the weights or data beside them."""
+    is_file = url.is_file()
+    folder = url.parent if is_file else url
+    settings = (CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, MODEL_CONFIG, CHAT_TEMPLATE)
+    wanted = [folder / name for name in (*([url.name] if is_file else TOKENIZER_FILES), *settings)]
+    if folder.name == "tokenizer":  # for `is_stored`
+        wanted += [folder.parent / MANIFEST, folder.parent / "checkpoint.json"]
+    found = {file.key: info for file in wanted if (info := file.info())}
+    templates = folder / MORE_CHAT_TEMPLATES
+    found |= {(templates / name).key: info for name, info in templates.files().items()}
+    return fetch_folder(Url(url.bucket, ""), found) / url.key
 
 
 def _download(name: str) -> str:

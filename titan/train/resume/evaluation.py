@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
+from titan.checkpoint.manifest import Checkpoint
 from titan.checkpoint.store import find_last_weights, latest_of
 from titan.data.precheck import check_validation_data
 from titan.data.sft.templates import AUTO, named_templates, templates_in
@@ -15,6 +15,7 @@ from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed
 from titan.spec.model import model_shape
+from titan.spec.paths import is_url
 from titan.spec.shapes import DecoderShape
 from titan.train.resume.matching import (
     holds_out_more,
@@ -37,7 +38,7 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
     source = settings.initial_load_path if settings.initial_load_weights else None
     if "checkpoint.initial_load_path" in overridden and source and settings.load_step < 0:
         own = _newest_weights(config, may_be_damaged=True)
-        if own and not Path(source).resolve().is_relative_to(Path(config.job.dump_folder).resolve()):
+        if own and not _is_the_jobs_own(source, config):
             notices.append(f"evaluating {source}; for this job's own checkpoint, name {own.folder.parent} in its place")
     elif checkpoint := _newest_weights(config):
         began = checkpoint.manifest.config["checkpoint"]["initial_load_path"]
@@ -68,6 +69,12 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
     if reads_builtin:
         notices.append("evaluating on the builtin text; validation.dataset_path or validation.holdout gives other data")
     return replace(start, notices=tuple(notices))
+
+
+def _is_the_jobs_own(source: str, config: JobConfig) -> bool:
+    if is_url(source):
+        return Path(source).is_relative_to(config.checkpoint.folder)
+    return Path(source).resolve().is_relative_to(Path(config.job.dump_folder).resolve())
 
 
 def _newest_weights(config: JobConfig, may_be_damaged: bool = False) -> Checkpoint | None:
@@ -103,7 +110,7 @@ def _read_as_in_training(config: JobConfig, checkpoint: Checkpoint, overridden: 
     """Takes the checkpoint's chat template, and its BOS and EOS settings unless the job sets them."""
     saved, training = checkpoint.manifest.config["training"], config.training
     settings = {key: saved[key] for key in {"add_bos", "add_eos"} - training.model_fields_set}
-    folder = checkpoint.folder / TOKENIZER_FOLDER
+    folder = checkpoint.tokenizer_folder
     was_chat = saved["dataset_format"] == "chat"
     if config.is_chat and (was_chat or not training.chat_template) and (own := templates_in(folder, str(folder))):
         named = training.chat_template if "training.chat_template" in overridden else None

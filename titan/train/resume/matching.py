@@ -4,12 +4,13 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
+from titan.checkpoint.manifest import Checkpoint
 from titan.data.sources.resolve import any_source, path_source
 from titan.data.tokenizers.files import TOKENIZER_FILES, named_tokenizer
 from titan.data.tokenizers.load import load_tokenizer
 from titan.data.tokenizers.same_ids import gives_same_ids
 from titan.data.tokenizers.tokenizer import Tokenizer
+from titan.runtime.remote import Url
 from titan.spec.config import JobConfig, Training
 from titan.spec.errors import ConfigError, InputError
 from titan.train.resume.start import Start
@@ -32,7 +33,7 @@ def check_tokenizer(start: Start, tokenizer: Tokenizer) -> None:
             return
         if saved.tokenizer.fingerprint == tokenizer.fingerprint:
             return
-        own = load_tokenizer(start.initial.folder / TOKENIZER_FOLDER)
+        own = load_tokenizer(start.initial.tokenizer_folder)
         own.name = saved.tokenizer.name
     else:
         weights = str(start.initial)
@@ -78,11 +79,11 @@ def names_same_data(config: JobConfig, checkpoint: Checkpoint) -> bool:
     return not (then.isdisjoint(now) and _files_of(then).isdisjoint(_files_of(now)))
 
 
-def _files_of(names: set[str]) -> set[Path]:
-    files: set[Path] = set()
+def _files_of(names: set[str]) -> set[Path | Url]:
+    files: set[Path | Url] = set()
     for name in names:
         with suppress(InputError):  # it may have moved
-            files.update(file.resolve() for file in any_source(name).files)
+            files |= any_source(name, fetch=False).origins
     return files
 
 
@@ -90,7 +91,7 @@ def scores_training_files(config: JobConfig, checkpoint: Checkpoint) -> bool:
     """Whether the files named for validation are among those that the checkpoint's run was given to train on."""
     path = config.validation.dataset_path
     with suppress(InputError):
-        scored = {file.resolve() for file in path_source(path, "validation").files} if path else set()
+        scored = path_source(path, "validation", fetch=False).origins if path else set()
         return not scored.isdisjoint(_files_of(trained_on(checkpoint)))
     return False
 

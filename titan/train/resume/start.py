@@ -3,18 +3,21 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
-from titan.checkpoint.store import Store, find_checkpoint, is_checkpoint, last_weights_store, require_whole
+from titan.checkpoint.manifest import Checkpoint
+from titan.checkpoint.object_store import ObjectStore, find_checkpoint_at
+from titan.checkpoint.store import BaseStore, Store, is_checkpoint, last_weights_store, require_whole
 from titan.data.sft.templates import AUTO
 from titan.data.tokenizers.files import CHAT_TEMPLATE, named_tokenizer
 from titan.runtime import torchrun
 from titan.runtime.agreement import SINGLE_RANK, Ranks, require_same
+from titan.runtime.remote import Url, location
 from titan.spec.config import Checkpointing, JobConfig, LrScheduler
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.families import FLAVORS
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed, flatten
 from titan.spec.model import model_shape, shape_overrides, word_shape
+from titan.spec.paths import is_url
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape, divisors
 from titan.train.resume.earlier_releases import generation_settings, ignored_tokenizer_settings
 from titan.workloads.hf.config import read_hf_shape
@@ -49,11 +52,12 @@ class Start:
         return self.resumed or (self.initial if isinstance(self.initial, Checkpoint) else None)
 
 
-def store_of(config: JobConfig) -> Store:
-    return Store(Path(config.job.dump_folder) / config.checkpoint.folder)
+def store_of(config: JobConfig) -> BaseStore:
+    dump_folder, folder = Path(config.job.dump_folder), config.checkpoint.folder
+    return ObjectStore(Url.parse(folder), dump_folder) if is_url(folder) else Store(dump_folder / folder)
 
 
-def saving_store(config: JobConfig, run_id: str) -> Store:
+def saving_store(config: JobConfig, run_id: str) -> BaseStore:
     return last_weights_store(Path(config.job.dump_folder), run_id) if config.keeps_last_weights else store_of(config)
 
 
@@ -65,6 +69,11 @@ def find_start(
     Without `thorough` it reads no tensors, which suits a check before the launch.
     """
     settings = config.checkpoint
+    if settings.load_step >= 0 and settings.enable is None:
+        raise ConfigError(
+            f"checkpoint.load_step={settings.load_step} needs checkpoint.enable=true; add that to resume from the "
+            "step, or remove checkpoint.load_step to start at step 1"
+        )
     later = _saved_since_load_step(config, ranks, thorough) if settings.enable else None
     if settings.enable and (checkpoint := later or own_checkpoint(config, ranks, thorough)):
         start = _resume(config, checkpoint, world_size, first_node)
@@ -81,7 +90,7 @@ def find_start(
     if config.keeps_last_weights and (steps := store_of(config).steps()):
         notice = f"{store_of(config).path(steps[-1])} is not loaded; to resume from it, add --checkpoint.enable"
         return replace(start, notices=(notice,))
-    if not settings.enable and settings.load_step >= 0:
+    if not settings.enable and settings.load_step >= 0:  # as in torchtitan, `enable = false` turns the section off
         notice = f"step {settings.load_step} is not loaded; to resume from it, add --checkpoint.enable"
         return replace(start, notices=(notice,))
     return start
@@ -104,7 +113,7 @@ def first_start(config: JobConfig, ranks: Ranks = SINGLE_RANK, thorough: bool = 
         shape, context_length = read_hf_shape(required_file(source, "config.json"), source)
         start = Start(config, _overridden(shape, config), generation=read_generation(source) if same_ids else {})
         return replace(start, context_length=context_length, initial=source) if loads else start
-    if checkpoint := find_checkpoint(Path(source).expanduser(), ranks, thorough):
+    if checkpoint := find_checkpoint_at(place := location(source), ranks, thorough):
         saved = checkpoint.manifest
         generation = saved.generation if same_ids else {}
         start = Start(_with_tokenizer(config, checkpoint), _overridden(saved.shape, config), generation=generation)
@@ -112,7 +121,8 @@ def first_start(config: JobConfig, ranks: Ranks = SINGLE_RANK, thorough: bool = 
             return start
         config = _with_template(start.config, checkpoint)
         return replace(start, config=config, context_length=saved.context_length, initial=checkpoint)
-    problem = "holds no config.json and no checkpoint" if Path(source).expanduser().is_dir() else "is not a folder"
+    is_folder = isinstance(place, Url) or place.is_dir()
+    problem = "holds no config.json and no checkpoint" if is_folder else "is not a folder"
     raise InputError(
         f"checkpoint.initial_load_path={source!r} {problem}; give the folder or hub name (OWNER/NAME) of a "
         "Hugging Face model, or a checkpoint or dump folder of titan's"
@@ -124,7 +134,7 @@ def _kind_of(source: str | None) -> str:
         return "unset"
     if is_hf_model(source):
         return "a Hugging Face model"
-    return "a checkpoint" if is_checkpoint(Path(source).expanduser()) else "a folder of checkpoints"
+    return "a checkpoint" if is_checkpoint(location(source)) else "a folder of checkpoints"
 
 
 def check_initial_weights(start: Start) -> None:
@@ -147,7 +157,7 @@ def own_checkpoint(config: JobConfig, ranks: Ranks, thorough: bool) -> Checkpoin
     store, step = store_of(config), config.checkpoint.load_step
     if step < 0:
         return store.newest(ranks, thorough)
-    if step not in (steps := store.steps()):
+    if step not in (steps := ranks.gather(store.steps() if ranks.rank == 0 else [])[0]):
         choice = f"use one of {steps}, or -1 for the newest" if steps else "check job.dump_folder, or set -1"
         raise InputError(f"checkpoint.load_step={step}, but {store.folder} has no such checkpoint; {choice}")
     return require_whole(store.path(step), ranks, thorough)
@@ -157,11 +167,12 @@ def _saved_since_load_step(config: JobConfig, ranks: Ranks, thorough: bool) -> C
     """Returns the newest checkpoint if this job has already gone back to `checkpoint.load_step` once, as before a
     requeue.
 
-    If a setting other than the length has changed, this is a new attempt from that step, and it returns None.
+    After a rollback, that checkpoint may be of an earlier step. If a setting other than the length has changed, this is
+    a new attempt from that step, and it returns None.
     """
     step = config.checkpoint.load_step
     newest = store_of(config).newest(ranks, thorough=False) if step >= 0 else None
-    if newest is None or newest.manifest.step <= step or newest.manifest.config["checkpoint"]["load_step"] != step:
+    if newest is None or newest.manifest.step == step or newest.manifest.config["checkpoint"]["load_step"] != step:
         return None
     then, now = flatten(newest.manifest.config), flatten(config.model_dump(mode="json"))
     keys = [f"{section}.{key}" for section, names in CHANGEABLE_ON_RESUME.items() for key in names]
@@ -213,7 +224,7 @@ def _with_saved_tokenizer(start: Start, checkpoint: Checkpoint, ranks: Ranks) ->
         f"{checkpoint.folder} was trained with {named_tokenizer(start.config)} without the settings beside it, so the "
         "run continues with the checkpoint's own copy of the tokenizer"
     )
-    config = changed(start.config, {"model.tokenizer_path": str(checkpoint.folder / TOKENIZER_FOLDER)})
+    config = changed(start.config, {"model.tokenizer_path": str(checkpoint.tokenizer_folder)})
     return replace(start, config=config, notices=(*start.notices, notice))
 
 
@@ -256,7 +267,7 @@ def _overridden(shape: Shape, config: JobConfig) -> Shape:
 
 def _with_template(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
     """Uses the chat template that the weights were trained with, unless the job names another."""
-    folder = checkpoint.folder / TOKENIZER_FOLDER
+    folder = checkpoint.tokenizer_folder
     if config.is_chat and config.training.chat_template in (None, AUTO) and (folder / CHAT_TEMPLATE).is_file():
         return changed(config, {"training.chat_template": str(folder)})
     return config
@@ -265,4 +276,4 @@ def _with_template(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
 def _with_tokenizer(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
     if named_tokenizer(config) or checkpoint.manifest.tokenizer is None:
         return config
-    return changed(config, {"model.tokenizer_path": str(checkpoint.folder / TOKENIZER_FOLDER)})
+    return changed(config, {"model.tokenizer_path": str(checkpoint.tokenizer_folder)})

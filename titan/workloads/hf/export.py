@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from titan.checkpoint.manifest import Checkpoint
-from titan.checkpoint.store import find_checkpoint
+from titan.checkpoint.object_store import find_checkpoint_at
+from titan.runtime.remote import Url, location
 from titan.spec.errors import InputError, TitanError
 from titan.spec.families import FAMILIES
 from titan.spec.files import read_json_object
@@ -21,16 +22,19 @@ log = logging.getLogger(__name__)
 
 
 def export(
-    source: Path, target: Path, dtype: str | None, tokenizer: str | None, stacked: bool = False
+    source: str | Path, target: str | Path, dtype: str | None, tokenizer: str | None, stacked: bool = False
 ) -> dict[str, Any]:
     """Exports the checkpoint at `source`, and returns a description of what it wrote."""
-    out = target.expanduser().resolve()
+    place, out = location(source), location(target).resolve()
     check_empty(out, target)
-    if not source.expanduser().exists():
+    if isinstance(place, Path) and not place.exists():
         raise InputError(f"{source} does not exist; give the job.dump_folder of a run, or one of its checkpoints")
-    checkpoint = find_checkpoint(source.expanduser())
+    checkpoint = find_checkpoint_at(place)
     if checkpoint is None:
-        raise InputError(f"{source} holds no checkpoint; give the job.dump_folder of a run with checkpoint.enable=true")
+        raise InputError(
+            f"{source} holds no checkpoint; give the job.dump_folder of a run with checkpoint.enable=true, or its "
+            "checkpoint.folder if that is elsewhere"
+        )
     saved = checkpoint.manifest
     if not isinstance(saved.shape, DecoderShape):
         raise InputError(
@@ -63,7 +67,12 @@ def export(
 
 
 def _write_model(
-    checkpoint: Checkpoint, shape: DecoderShape, out: Path, dtype: str, tokenizer_source: str | None, stacked: bool
+    checkpoint: Checkpoint,
+    shape: DecoderShape,
+    out: Path | Url,
+    dtype: str,
+    tokenizer_source: str | None,
+    stacked: bool,
 ) -> DecoderShape:
     """Returns the shape as it was written."""
     from titan.data.tokenizers.export import splits_as_qwen

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from titan.checkpoint.manifest import TOKENIZER_FOLDER, Checkpoint
+from titan.checkpoint.manifest import Checkpoint
 from titan.data.sft.templates import templates_in
 from titan.data.tokenizers.load import load_tokenizer
 from titan.data.tokenizers.same_ids import gives_same_ids
@@ -12,7 +12,7 @@ from titan.spec.errors import InputError
 
 def choose_tokenizer(checkpoint: Checkpoint, named: str | None, vocab_size: int) -> Tokenizer | None:
     """Returns the `named` tokenizer, or else the checkpoint's. None for a run on token files that had none."""
-    own = load_tokenizer(checkpoint.folder / TOKENIZER_FOLDER, vocab_size) if checkpoint.manifest.tokenizer else None
+    own = load_tokenizer(checkpoint.tokenizer_folder, vocab_size) if checkpoint.manifest.tokenizer else None
     if not named:
         return own
     tokenizer = load_tokenizer(named, vocab_size)
@@ -35,7 +35,7 @@ def write_tokenizer(tokenizer: Tokenizer, checkpoint: Checkpoint, folder: Path) 
     """Writes the tokenizer and the checkpoint's chat template into the export's `folder`."""
     saved = checkpoint.manifest
     is_chat = saved.config["training"]["dataset_format"] == "chat"
-    templates = templates_in(checkpoint.folder / TOKENIZER_FOLDER, "the checkpoint")
+    templates = templates_in(checkpoint.tokenizer_folder, "the checkpoint")
     if is_chat and templates and not saved.stop_ids:
         raise InputError(
             f"{checkpoint.folder} was trained with a chat template that ends no answer with a stop token, so the "

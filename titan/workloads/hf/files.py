@@ -1,4 +1,4 @@
-"""Finds the files of a Hugging Face model, in a folder or on the hub. It imports no torch."""
+"""Finds the files of a Hugging Face model, in a folder, in an object store or on the hub. It imports no torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,8 @@ from pathlib import Path
 
 from titan.data.sources.hub_files import HubError, cached_file, hub_extras, hub_file, hub_has
 from titan.data.sources.resolve import is_hub_name
+from titan.runtime.remote import Url, location
+from titan.runtime.remote_cache import fetch_file
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object
 
@@ -13,7 +15,7 @@ SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
 def is_hf_folder(source: str) -> bool:
-    return (Path(source).expanduser() / "config.json").is_file()
+    return (location(source) / "config.json").is_file()
 
 
 def is_hf_model(source: str) -> bool:
@@ -22,7 +24,10 @@ def is_hf_model(source: str) -> bool:
 
 def optional_file(source: str, name: str) -> Path | None:
     if not is_hub_name(source):
-        path = Path(source).expanduser() / name
+        path = location(source) / name
+        if isinstance(path, Url):
+            info = path.info()
+            return fetch_file(path, info) if info else None
         return path if path.is_file() else None
     with _asking_the_hub(source):
         return hub_file(source, name)
@@ -71,7 +76,9 @@ def _is_sharded(source: str) -> bool:
         return False
     if _has_file(source, INDEX_FILE):
         return True
-    pickles = (file for file in Path(source).expanduser().glob("*") if file.suffix in (".bin", ".pt", ".pth"))
+    folder = location(source)
+    files = map(Path, folder.files()) if isinstance(folder, Url) else folder.glob("*")
+    pickles = (file for file in files if file.suffix in (".bin", ".pt", ".pth"))
     remedies = ["to train its shape from random weights, set checkpoint.initial_load_weights=false"]
     if is_hub_name(source) or any(pickles):
         remedies += [
@@ -83,7 +90,7 @@ def _is_sharded(source: str) -> bool:
 
 def _has_file(source: str, name: str) -> bool:
     if not is_hub_name(source):
-        return optional_file(source, name) is not None
+        return (location(source) / name).is_file()
     with _asking_the_hub(source):
         return hub_has(source, name)
 

@@ -3,13 +3,16 @@
 import json
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from titan.runtime.build_cache import cache_folder
+from titan.runtime.remote import Url
 from titan.runtime.signals import exit_on_termination
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
@@ -20,10 +23,14 @@ _JOURNAL = "titan_export.json"
 _LOCK, _MODEL = "lock", "model"
 
 
-def check_empty(out: Path, name: Path) -> None:
+def check_empty(out: Path | Url, name: str | Path) -> None:
     """Deletes what killed exports to `out` left, and refuses anything else there. `name` is the path as the user gave
     it.
     """
+    if isinstance(out, Url):
+        if files := out.files():
+            raise InputError(f"{name} is not an empty folder (it holds {min(files)}); remove it or choose another")
+        return
     pattern = re.compile(rf"\.{re.escape(out.name)}\.[0-9a-f]{{8}}\.partial")
     for parent in (out.parent, out):
         with suppress(OSError):  # a parent may be missing, or unlistable
@@ -34,9 +41,24 @@ def check_empty(out: Path, name: Path) -> None:
         raise InputError(f"{name} exists and is not an empty folder{holds}; remove it or choose another")
 
 
-@contextmanager
-def staged(out: Path) -> Iterator[Path]:
+def staged(out: Path | Url) -> AbstractContextManager[Path]:
     """Yields an empty folder, whose files become those of `out` if the block ends without an error."""
+    return _uploaded(out) if isinstance(out, Url) else _renamed(out)
+
+
+@contextmanager
+def _uploaded(out: Url) -> Iterator[Path]:
+    """Uploads the config last, because without it no tool treats the folder as a model."""
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with exit_on_termination(), tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as scratch:
+        yield (model := Path(scratch))
+        check_empty(out, str(out))
+        for file in sorted(filter(Path.is_file, model.rglob("*")), key=lambda file: file == model / CONFIG):
+            (out / file.relative_to(model).as_posix()).upload(file)
+
+
+@contextmanager
+def _renamed(out: Path) -> Iterator[Path]:
     # An empty folder that exists may be a mount point or someone's working directory, so it is filled, not replaced.
     scratch = (out if out.exists() else out.parent) / f".{out.name}.{uuid.uuid4().hex[:8]}.partial"
     with exit_on_termination():
@@ -64,7 +86,7 @@ def _move_files(scratch: Path, out: Path) -> None:
         file.rename(out / file.name)
 
 
-def _clear_if_abandoned(scratch: Path, out: Path, name: Path) -> None:
+def _clear_if_abandoned(scratch: Path, out: Path, name: str | Path) -> None:
     if scratch.is_symlink() or not scratch.is_dir():
         return
     if not (scratch / _JOURNAL).is_file():

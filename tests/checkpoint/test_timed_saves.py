@@ -1,0 +1,50 @@
+"""Saves by the clock, and milestones."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.checkpoint.jobs import refusal, saved_steps, train, train_in
+from tests.ranks import run_ranks
+from titan.runtime.progress import current_step
+from titan.train.resume import saving
+
+TIMED = {"checkpoint.interval": 7, "checkpoint.interval_minutes": 2.5}
+
+
+def clock(seconds_a_step):
+    return SimpleNamespace(monotonic=lambda: seconds_a_step * current_step(), perf_counter=time.perf_counter)
+
+
+def test_the_clock_starts_again_with_every_save(tmp_path, monkeypatch):
+    monkeypatch.setattr("titan.runtime.progress._step", 0)
+    monkeypatch.setattr(saving, "time", clock(60))
+    train(tmp_path, TIMED, {"training.steps": 11, "lr_scheduler.total_steps": 11})
+    assert saved_steps(tmp_path) == [3, 6, 7, 10, 11]
+
+
+def train_with_own_clock(world, folder):
+    saving.time = clock((100, 40)[world.rank])
+    train_in(world, folder, TIMED, {"training.steps": 6})
+
+
+@pytest.mark.slow
+def test_ranks_whose_clocks_differ_save_the_same_steps(tmp_path):
+    run_ranks(train_with_own_clock, 2, tmp_path)
+    assert saved_steps(tmp_path) == [4, 6]
+
+
+def test_milestones_are_saved_and_outlast_a_launch_that_names_none(tmp_path):
+    keep = {"checkpoint.keep_latest_k": 2, "lr_scheduler.total_steps": 20}
+    train(tmp_path, keep, {"checkpoint.keep_every": 4, "training.steps": 10})
+    assert saved_steps(tmp_path) == [4, 8, 9, 10]
+    train(tmp_path, keep, {"training.steps": 16})
+    assert saved_steps(tmp_path) == [4, 8, 15, 16]
+
+
+def test_a_load_step_without_checkpoints_is_refused_unless_they_are_turned_off(tmp_path, caplog):
+    settings = {"checkpoint.load_step": 3, "training.steps": 1}
+    assert "load_step=3 needs checkpoint.enable=true" in refusal(tmp_path, settings, {"checkpoint.enable": ""})
+    train(tmp_path, settings, {"checkpoint.enable": False})
+    assert "step 3 is not loaded" in caplog.text
