@@ -60,11 +60,11 @@ def observe(words):
 
 def run_cases(cases, rank):
     seen = {}
-    for number, (name, case) in enumerate(cases.items()):
+    for name, case in cases.items():
         if rank >= case["ranks"]:
             continue
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
-        place["TORCHELASTIC_RESTART_COUNT"] = number  # gives each case keys of its own in the store
+        place["TORCHELASTIC_MAX_RESTARTS"] = 1  # gives each case keys of its own in the store
         variables = case["variables"] | (place if case["ranks"] == 2 else {})
         print(f"--- {name}, rank {rank}", file=sys.stderr, flush=True)
         with patch.dict(os.environ, {key: str(value) for key, value in variables.items()}):

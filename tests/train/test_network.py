@@ -39,7 +39,7 @@ def join_with_few_files(world):
     world.close()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 2, hard))
-    os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
+    os.environ["TORCHELASTIC_MAX_RESTARTS"] = "1"  # so that this join has keys of its own in the store
     again = join_world("cpu", 60)
     for _ in range(3):
         dist.barrier(dist.new_group(backend="gloo"))

@@ -19,6 +19,7 @@ from titan.spec.errors import TitanError
 COMMANDS = {
     "qualify": "check whether a cluster is healthy, and name what is at fault",
     "train": "train a model and measure it",
+    "status": "show a run over all its launches: state, failures and goodput",
     "validate": "evaluate a checkpoint or a Hugging Face model, without training",
     "config": "check a config and print it resolved",
     "prepare": "tokenize text or conversations into the token cache",

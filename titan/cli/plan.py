@@ -10,6 +10,7 @@ from titan.cli.arguments import at_least, job_parser, parse_job, print_json
 from titan.plan.hardware import ManualSpecs
 from titan.plan.ranges import fit_warnings
 from titan.plan.request import PlanRequest, answer
+from titan.plan.saving import Reliability
 from titan.plan.search import MOST_RANKS
 from titan.report import plan as plan_report
 from titan.report.document import to_text, write_output
@@ -69,6 +70,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--link-gb-per-s", type=_amount, metavar="X", help="the bandwidth between the GPUs of a node, one way")
     add("--network-gbit-per-s", type=_amount, metavar="X", help="the bandwidth between nodes, for each GPU")
     add("--gpus-per-node", type=at_least(1), metavar="N", help="default: 8, or as in a record of several nodes")
+    add = parser.add_argument_group("for the advice on how often to save").add_argument
+    add("--mtbf-hours", type=_amount, metavar="X", help="the mean time between failures of the whole job")
+    add("--save-seconds", type=_amount, metavar="X", help="how long a save holds up training")
+    add("--restart-seconds", type=_amount, metavar="X", help="the time from a failure to the next step")
     return parser
 
 
@@ -121,6 +126,9 @@ def _make_plan(args: argparse.Namespace, config: JobConfig) -> plan_report.Plan:
     tokens = args.tokens
     if args.price and not tokens:
         tokens = config.training.steps * candidates[0].prediction.job.layout.tokens_per_step
+    reliability = Reliability(args.mtbf_hours, args.save_seconds, args.restart_seconds)
+    if reliability != Reliability() and reliability.advice(candidates[0].prediction) is None:
+        raise InputError("no failure rate is known for CPUs, so the advice on saving needs --mtbf-hours")
     return plan_report.Plan(
-        found.config, found.given, candidates, request.search, least_ranks, tokens, args.price, args.config
+        found.config, found.given, candidates, request.search, least_ranks, tokens, args.price, args.config, reliability
     )

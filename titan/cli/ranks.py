@@ -42,7 +42,7 @@ class Placement:
     @property
     def is_first_node(self) -> bool:
         if self.is_worker:
-            return not torchrun.place().node
+            return torchrun.place().node_rank == 0
         return self.nodes is None or self.nodes.rank == 0
 
     @property
@@ -59,19 +59,35 @@ class _NodeCount(argparse.Action):
     """Notes that --nnodes was given, so that `--nnodes 1` under srun means a separate job on each node."""
 
     def __call__(self, _parser: Any, args: argparse.Namespace, count: Any, _option: str | None = None) -> None:
-        args.nnodes, args.has_nnodes = count, True
+        args.min_nodes, args.nnodes = count if isinstance(count, tuple) else (count, count)
+        args.has_nnodes = True
 
 
-def add_node_options(parser: argparse.ArgumentParser, default: str) -> None:
-    """Adds --nproc, whose default is `default`, and the options for several nodes."""
+def _node_range(text: str) -> tuple[int, int]:
+    least, colon, most = text.partition(":")
+    counts = at_least(1)(least), at_least(1)(most if colon else least)
+    if counts[0] > counts[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} should be MIN:MAX, with the smaller number first")
+    return counts
+
+
+def add_node_options(parser: argparse.ArgumentParser, default: str, is_elastic: bool = False) -> None:
+    """Adds --nproc, whose default is `default`, and the options for several nodes. `is_elastic` allows MIN:MAX."""
     add = parser.add_argument
     about = f"ranks on this node (default: {default}); `auto` is one for each GPU, or 2 without a GPU"
     add("--nproc", type=rank_count, metavar="N", help=about)
     about = "nodes in the job (default: the nodes that srun started, or 1)"
-    add("--nnodes", type=at_least(1), default=1, action=_NodeCount, metavar="N", help=about)
+    if is_elastic:
+        about += "; with MIN:MAX it goes on without lost nodes, at the same global batch"
+    count, shown = (_node_range, "N|MIN:MAX") if is_elastic else (at_least(1), "N")
+    add("--nnodes", type=count, default=1, action=_NodeCount, metavar=shown, help=about)
     add("--node-rank", type=int, default=0, metavar="N", help="this node's number, counted from 0")
     add("--rdzv-endpoint", metavar="HOST:PORT", help="where the nodes meet: node 0 and a free port on it")
-    parser.set_defaults(has_nnodes=False, default_nproc=rank_count(default))
+    parser.set_defaults(has_nnodes=False, min_nodes=None, default_nproc=rank_count(default))
+
+
+def asks_for_restarts(args: argparse.Namespace) -> bool:
+    return bool(getattr(args, "max_restarts", 0)) or args.min_nodes not in (None, args.nnodes)
 
 
 def nodes_of(args: argparse.Namespace) -> Nodes | None:
@@ -148,7 +164,7 @@ def _way_to_other_nodes(args: argparse.Namespace) -> Callable[[Any], None] | Non
                 from titan.runtime.handshake import refuse_handshake
 
                 return refuse_handshake
-        elif nodes := nodes_of(args):
+        elif not asks_for_restarts(args) and (nodes := nodes_of(args)):  # such launchers meet in their own way
             from titan.runtime.rendezvous import tell_other_nodes
 
             return lambda failure: tell_other_nodes(nodes, failure)
@@ -187,3 +203,14 @@ def run_here(work: Callable[[], T]) -> T:
 
     with printed_once(Disagreement), restoring_process_state():
         return work()
+
+
+def run_reporting(work: Callable[[], T]) -> T:
+    """Calls `work` as a rank that titan has started, and tells the launcher of an error that no watchdog has seen."""
+    from titan.runtime.supervised import explain_error
+
+    try:
+        return run_here(work)
+    except Exception as error:
+        report_to_parent(explain_error(error, torchrun.place().rank)[0])
+        raise

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_PRINTED_SECTIONS = ("results", "ratios", "breakdown", "machine", "skipped", "problems")
+_PRINTED_SECTIONS = ("whole_run", "results", "ratios", "breakdown", "machine", "skipped", "problems")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

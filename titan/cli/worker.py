@@ -5,21 +5,15 @@ import sys
 from pathlib import Path
 
 from titan.cli.main import run_as_command
-from titan.cli.ranks import RESULT_NAME, WORK_NAME, run_here
+from titan.cli.ranks import RESULT_NAME, WORK_NAME, run_reporting
 from titan.runtime import torchrun
-from titan.runtime.failure_file import report_to_parent
-from titan.runtime.supervised import explain_error
 from titan.spec.files import write_atomically
 
 
 def _work(folder: Path) -> int:
-    place = torchrun.place()
-    try:
-        result = run_here(pickle.loads((folder / WORK_NAME).read_bytes()))
-    except Exception as error:  # one that no watchdog has reported
-        report_to_parent(explain_error(error, place.rank)[0])
-        raise
-    if result and place.local_rank == 0:  # a training run that succeeds writes nothing, so a full TMPDIR cannot fail it
+    result = run_reporting(lambda: pickle.loads((folder / WORK_NAME).read_bytes())())
+    # A training run that succeeds writes nothing, so a full TMPDIR cannot fail it.
+    if result and torchrun.place().local_rank == 0:
         write_atomically(folder / RESULT_NAME, pickle.dumps(result))
     return 0
 

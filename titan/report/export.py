@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from titan.report import whole_run
 from titan.report.load import Report
 from titan.report.runs import repeat_command
 from titan.results.compare import metric_name
@@ -41,7 +42,8 @@ def _rows(report: Report) -> list[list[Any]]:
 
 def as_json(report: Report) -> dict[str, Any]:
     rows = [dict(zip(_COLUMNS, row, strict=True)) for row in _rows(report)]
-    return {"rows": rows, "problems": report.problems, "skipped": list(report.skips)}
+    runs = {"whole_runs": {str(source): whole_run.as_json(run) for source, run in report.whole_runs}}
+    return {"rows": rows, "problems": report.problems, "skipped": list(report.skips), **runs}
 
 
 def to_csv(report: Report) -> str:

@@ -3,15 +3,17 @@
 import os
 import shlex
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from titan.plan.choices import ASYNC, SHARD, Settings
 from titan.plan.predict import Prediction
 from titan.plan.ranges import Range, fit_warnings, memory_range, speed_evidence, speed_range
+from titan.plan.saving import Reliability
 from titan.plan.search import MOST_RANKS, Candidate
 from titan.report.document import Block, Items, Paragraph, Table
+from titan.report.whole_run import advice_text
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.hardware import GIB
@@ -47,6 +49,7 @@ class Plan:
     tokens: float | None = None
     price: float | None = None  # of one GPU hour
     source: str = "debug_model"  # the config's file or preset, as the user named it
+    reliability: Reliability = field(default_factory=Reliability)
 
     def overrides(self, candidate: Candidate) -> Settings:
         return self.given | candidate.settings
@@ -101,9 +104,25 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "sources": list(cluster.notes),
         "constants": asdict(cluster.constants),
         "warnings": fit_warnings(cluster),
+        "save_advice": _advice_json(plan),
         "least_gpus": plan.least_ranks,
         "candidates": [_candidate_json(plan, candidate) for candidate in plan.candidates],
     }
+
+
+def _advice_json(plan: Plan) -> dict[str, Any] | None:
+    first = plan.candidates[0].prediction
+    if (advice := plan.reliability.advice(first)) is None:
+        return None
+    steps = max(round(advice.interval_s / first.step_time_s), 1)
+    return {**advice.figures(), "interval_steps": steps, "assumptions": plan.reliability.assumptions()}
+
+
+def _advice_blocks(plan: Plan) -> list[Block]:
+    if (advice := plan.reliability.advice(plan.candidates[0].prediction)) is None:
+        return []
+    assumed = f" Assumed: {'; '.join(plan.reliability.assumptions())}." if plan.reliability.assumptions() else ""
+    return [Paragraph(f"Saving: {advice_text(advice)}{assumed}")]
 
 
 def _candidate_json(plan: Plan, candidate: Candidate) -> dict[str, Any]:
@@ -224,7 +243,7 @@ def as_blocks(plan: Plan) -> list[Block]:
     if layout.world_size > cluster.ranks_per_node:
         where = ", run this on each node, with NODE_RANK set to its index and NODE_0 to the first node's host"
     launch = [Paragraph(f"To launch the first{where}:"), Paragraph(plan.launch_line(plan.candidates[0]))]
-    return [*blocks, Paragraph(ending), *launch, Paragraph(_dry_run(first))]
+    return [*blocks, Paragraph(ending), *_advice_blocks(plan), *launch, Paragraph(_dry_run(first))]
 
 
 def _range_bases(predictions: list[Prediction]) -> str:

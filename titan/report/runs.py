@@ -4,11 +4,13 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import median
 
-from titan.report import run_plots
+from titan.report import run_plots, whole_run
 from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
 from titan.report.load import Report
+from titan.report.plots import Plot
 from titan.results import stats
 from titan.results.compare import selected
 from titan.results.groups import Group, differences, find_mismatch, took_turns
@@ -244,7 +246,19 @@ def repeat_command(group: Group) -> str:
     return shlex.join(kept)
 
 
+def whole_runs(report: Report) -> list[Block]:
+    blocks: list[Block] = []
+    for index, (source, run) in enumerate(report.whole_runs):
+        own = [
+            replace(one, name=f"{one.name}-{index}") if isinstance(one, Plot) else one
+            for one in whole_run.as_blocks(run)
+        ]
+        blocks += [Heading(str(source), 3), *own] if len(report.whole_runs) > 1 else own
+    return blocks
+
+
 SECTIONS: dict[str, tuple[str, Callable[[Report], list[Block]]]] = {
+    "whole_run": ("The whole run", whole_runs),
     "problems": ("Unusable results", lambda report: [Items(report.problems)] if report.problems else []),
     "results": ("Results", results_table),
     "latency": ("Latency", latency_table),

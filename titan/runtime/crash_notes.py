@@ -114,12 +114,15 @@ class LocalRank:
             self._note = open(note_path, errors="replace")  # noqa: SIM115
 
     @classmethod
-    def find(cls, process: psutil.Process) -> "LocalRank | None":
-        """Opens the crash note of a child process. Returns None if the child has none yet."""
+    def find(cls, process: psutil.Process, rank: int | None = None) -> "LocalRank | None":
+        """Opens the crash note of a child process. Returns None if the child has none yet.
+
+        A forked child needs its `rank` given, because /proc shows only the variables that a program began with.
+        """
         with suppress(OSError, psutil.Error):
             for link in Path(f"/proc/{process.pid}/fd").iterdir():
                 if os.readlink(link).startswith(f"/memfd:{_NOTE_NAME}"):
-                    return cls(int(process.environ()["RANK"]), process, str(link))
+                    return cls(int(process.environ()["RANK"]) if rank is None else rank, process, str(link))
         return None
 
     def is_alive(self) -> bool:

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import time
 from contextlib import closing, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ import torch.distributed as dist
 from titan import __version__
 from titan.runtime import torchrun
 from titan.runtime.agreement import Disagreement, Facts, require_same
-from titan.runtime.rendezvous import TELLING_S, as_refusal, confirm_refusal, store_prefix
+from titan.runtime.rendezvous import PREFIX, TELLING_S, as_refusal, confirm_refusal
 from titan.runtime.store_client import StoreClient, WorkerThread
 from titan.runtime.torchrun import Nodes
 from titan.spec.failure import Failure
@@ -33,7 +35,35 @@ def software() -> Facts:
 def open_job_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
     """Connects to the store that torchrun's variables name. Returns it, this rank and the world size."""
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    return dist.PrefixStore(store_prefix(), store), rank, size
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        store = dist.PrefixStore(
+            f"launch-{_launch_number(dist.PrefixStore('titan-launches', store), rank, size)}", store
+        )
+    return dist.PrefixStore(PREFIX, store), rank, size
+
+
+def _launch_number(store: dist.Store, rank: int, size: int) -> int:
+    """Returns a number that all ranks of this launch share, and no earlier launch had.
+
+    torchrun keeps its store through restarts, and its TORCHELASTIC_RESTART_COUNT differs between nodes. So each rank
+    draws a ticket, and rank 0 answers it with the number.
+    """
+    if rank:
+        number = int(store.get(f"answer-{store.add('tickets', 1)}"))
+        store.add(f"informed-{number}", 1)
+        return number
+    number = store.add("launches", 1)
+
+    def answer(own: dist.Store) -> None:
+        while own.add(f"informed-{number}", 0) < size - 1:
+            for ticket in range(own.add("answered", 0) + 1, own.add("tickets", 0) + 1):
+                own.set(f"answer-{ticket}", str(number))
+                own.add("answered", 1)
+            time.sleep(0.02)
+
+    with closing(WorkerThread("tickets")) as thread:  # a rank that refuses to start may never draw one
+        thread.submit(partial(answer, store.clone()))  # type: ignore[attr-defined]
+    return number
 
 
 def shake_hands(store: dist.Store, rank: int, size: int, facts: Facts) -> None:

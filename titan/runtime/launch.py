@@ -9,7 +9,6 @@ import logging
 import os
 import runpy
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -17,36 +16,28 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import psutil
 
 from titan.runtime.cores import usable_cores
-from titan.runtime.crash_notes import KILL_REMEDY, LocalRank
+from titan.runtime.crash_notes import LocalRank
 from titan.runtime.disks import full_disk
+from titan.runtime.exits import FROZEN_AFTER_S, RanksFailed, explain_exits
 from titan.runtime.failure_file import FAILURE_VARIABLE, read_reported
 from titan.runtime.network import allow_sockets_for
 from titan.runtime.reaper import reaping, register_with_parent
 from titan.runtime.signals import on_stop_signal
 from titan.runtime.torchrun import Nodes
 from titan.spec.errors import TitanError
-from titan.spec.failure import Failure, signal_name, stopped_by
+from titan.spec.failure import stopped_by
 
 if TYPE_CHECKING:
     from torch.distributed.launcher.api import LaunchConfig
 
-log = logging.getLogger(__name__)
-
 _RENDEZVOUS_GRACE_S = 10  # for the agent's own timeout to fire first
 _EXIT_BARRIER_S = 60  # for the other nodes to finish after this one
-_FROZEN_AFTER_S = 3  # a rank that outlives its own hard timeout by this long is frozen
-
-
-class RanksFailed(NamedTuple):
-    failure: Failure
-    is_printed: bool  # whether the ranks have printed it themselves
 
 
 def launch(
@@ -57,17 +48,16 @@ def launch(
     from titan.runtime.rendezvous import all_nodes_ready
     from titan.runtime.store_client import WorkerThread
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(usable_cores()) // nproc)))
+    share_cores(nproc)
     allow_sockets_for((nodes.count if nodes else 1) * nproc)  # this process hosts the store
     with ExitStack() as stack:
         with on_stop_signal(lambda number: sys.exit(128 + number)):
             store = stack.enter_context(all_nodes_ready(nodes, nproc, timeout_s)) if nodes else None
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="titan-launch-")))
         (reported := scratch / "failure").touch()
-        stack.enter_context(_variable_set(FAILURE_VARIABLE, str(reported)))
         (handshake_pending := scratch / "handshake-pending").touch()
-        stack.enter_context(_variable_set(PENDING_VARIABLE, str(handshake_pending)))
-        stack.enter_context(_quiet_agent())
+        stack.enter_context(variables_set({FAILURE_VARIABLE: str(reported), PENDING_VARIABLE: str(handshake_pending)}))
+        stack.enter_context(quiet_agent())
         reaper = stack.enter_context(reaping(["rm", "-rf", str(scratch)]))
         workers = stack.enter_context(closing(_Workers()))
         stack.enter_context(on_stop_signal(workers.forward))
@@ -82,7 +72,10 @@ def launch(
         error = agent.exception()
         if isinstance(error, ChildFailedError):
             exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-            failed = _explain(exit_codes, read_reported(reported), workers)
+            failure = read_reported(reported)
+            if workers.signals and failure is None:  # the user sent it, so there is no error to print
+                return RanksFailed(stopped_by(workers.signals[0]), is_printed=True)
+            failed = explain_exits(exit_codes, failure, workers.ranks.values())
             may_be_awaited = handshake_pending.exists() and failed.failure.kind not in ("interrupted", "node_lost")
             if nodes and store and may_be_awaited:
                 release_handshake(store, nodes, failed.failure)
@@ -91,6 +84,11 @@ def launch(
         remedy = "check that every node reaches the endpoint, and that none has stopped with an error of its own"
         raise full_disk(error) or TitanError(f"could not start the ranks: {error}", remedy=remedy)
     return None
+
+
+def share_cores(nproc: int) -> None:
+    """Gives each rank that this process starts an equal number of threads, unless the user has set one."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(usable_cores()) // nproc)))
 
 
 def _agent_config(nproc: int, nodes: Nodes | None, timeout_s: float, scratch: Path) -> "LaunchConfig":
@@ -142,7 +140,7 @@ class _Workers:
             if worker.pid not in self.ranks and (found := LocalRank.find(worker)):
                 self.ranks[worker.pid] = found
         for rank in self.ranks.values():
-            if rank.hang(overdue_by_s=_FROZEN_AFTER_S):
+            if rank.hang(overdue_by_s=FROZEN_AFTER_S):
                 rank.kill()
 
     def close(self) -> None:
@@ -170,47 +168,23 @@ def _supervise(agent: Future[object], workers: _Workers, nodes: Nodes | None, ti
             has_early_signal = bool(workers.signals)
 
 
-def _explain(exit_codes: Mapping[int, int], reported: Failure | None, workers: _Workers) -> RanksFailed:
-    """Returns the failure behind the non-zero `exit_codes`, which are by rank. A negative one is a signal."""
-    host = socket.gethostname()
-    if workers.signals and reported is None:
-        return RanksFailed(stopped_by(workers.signals[0]), is_printed=True)  # the user sent it, so there is no error
-    # After the first failure, the agent itself ends the other ranks with SIGTERM.
-    killed = {rank: -code for rank, code in exit_codes.items() if code < 0 and code != -signal.SIGTERM}
-    # Without a watchdog, a rank reports the death of its peer as an error of its own.
-    if reported is not None and not (killed and reported.kind == "error"):
-        for rank, number in killed.items():
-            log.warning(f"rank {rank} on {host} was killed by {signal_name(number)}")
-        return RanksFailed(reported, is_printed=True)
-    for worker in workers.ranks.values():
-        if worker.rank in exit_codes and (failure := worker.crash() or worker.hang()):
-            print(worker.stacks(), end="", file=sys.stderr)
-            return RanksFailed(replace(failure, signal=killed.get(worker.rank)), is_printed=False)
-    rank = min(killed or exit_codes)
-    if (code := exit_codes[rank]) > 0:
-        cause = f"rank {rank} on {host} exited with code {code}"
-        return RanksFailed(Failure("rank_died", cause, "see its output above", [rank], [host]), is_printed=False)
-    cause = f"rank {rank} on {host} was killed by {signal_name(-code)}"
-    remedy = KILL_REMEDY if -code == signal.SIGKILL else "see its output above"
-    return RanksFailed(Failure("rank_died", cause, remedy, [rank], [host], -code), is_printed=False)
-
-
 @contextmanager
-def _variable_set(name: str, value: str) -> Iterator[None]:
-    """The agent gives its workers a copy of this process's environment."""
-    before = os.environ.get(name)
-    os.environ[name] = value
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """The agent takes some settings from this process's environment, and gives its workers a copy of it."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 @contextmanager
-def _quiet_agent() -> Iterator[None]:
+def quiet_agent() -> Iterator[None]:
     with ExitStack() as undo:
         for name in ("torch.distributed.elastic", "torch.distributed.elastic.multiprocessing.api"):
             logger = logging.getLogger(name)

@@ -23,6 +23,7 @@ from titan.spec.errors import InputError, TitanError, error_from
 from titan.spec.failure import Failure
 from titan.spec.lists import join_limited
 
+PREFIX = "titan"  # of the keys in the store
 TELLING_S = 60  # how long a node that cannot start stays, so that the other nodes can learn why
 _REPLY_S = 120
 _POLL_S = 0.1
@@ -32,13 +33,10 @@ _POLL_S = 0.1
 def connect_nodes(nodes: Nodes | None, timeout_s: float, hosted_by_torchrun: bool = False) -> Iterator[StoreClient]:
     """Connects to the store at the job's endpoint. Node 0 hosts it until the block ends, unless torchrun does."""
     store = _open_store(nodes, timeout_s, hosted_by_torchrun) if nodes else dist.HashStore()
-    with closing(StoreClient(store, store_prefix(), _REPLY_S)) as client:
+    # If torchrun restarts a qualification, the store stays. A qualification fails on all nodes, so their counts agree.
+    restart = f"-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}" if hosted_by_torchrun else ""
+    with closing(StoreClient(store, PREFIX + restart, _REPLY_S)) as client:
         yield client
-
-
-def store_prefix() -> str:
-    """Returns the prefix of titan's keys. It counts the restarts, because torchrun keeps its store through them."""
-    return f"titan-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 
 def _open_store(nodes: Nodes, timeout_s: float, hosted_by_torchrun: bool) -> dist.Store:

@@ -1,0 +1,272 @@
+"""One node's launcher in a job that restarts. torchrun's agent drives it from launch to launch."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from titan.runtime.dead_job import finish_dead_job
+from titan.runtime.rendezvous import TELLING_S
+from titan.runtime.restarts.folder import JobEnded, JobFolder
+from titan.runtime.restarts.group import Group, Pace
+from titan.runtime.restarts.local_ranks import LocalRanks
+from titan.runtime.restarts.plan import (
+    Member,
+    Outcome,
+    Plan,
+    Report,
+    RestartingJob,
+    is_final,
+    newest_plan,
+    reason_to_give_up,
+)
+from titan.runtime.restarts.watch import LaunchWatch
+from titan.spec.errors import TitanError
+from titan.spec.failure import Failure, stopped_by
+from titan.spec.files import write_atomically
+from titan.spec.progress import WAITING_NAME, Heartbeat
+from titan.spec.record import read_record, record_path
+
+log = logging.getLogger(__name__)
+
+_REPORTING_S = 3  # for the ranks to print a failure that they know of, and to write it into the record
+_FINISHING_S = 60  # for the ranks to exit after the last step
+_TAKING_BACK = Failure("interrupted", "saved and stopped in order to go on with more nodes")
+
+
+class Launcher:
+    """`check_folder` raises if another node has a different dump folder."""
+
+    def __init__(
+        self, job: RestartingJob, me: Member, folder: JobFolder, ranks: LocalRanks, check_folder: Callable[[], None]
+    ) -> None:
+        self.plan, self.me, self.ranks = Plan(), me, ranks
+        self._job, self._folder, self._check_folder = job, folder, check_folder
+        self._pace = Pace.of(job.policy.node_counts[-1], job.train_timeout_s)
+        self._group = Group(folder, me, job.policy, self._pace, self._check)
+        self._watch: LaunchWatch | None = None
+        self._outcome: Outcome | None = None
+        self._store: dist.TCPStore | None = None
+        self._signals: list[int] = []
+        self._forwarded = 0
+        self._is_growing = False
+        self._idle_since = self._next_beat = time.monotonic()
+        self._folder_error: OSError | None = None
+        self._waiting_note, self._next_note = Path(job.dump_folder, WAITING_NAME), 0.0
+
+    def note_signal(self, number: int) -> None:
+        self._signals.append(number)
+
+    def join_next_launch(self) -> None:
+        """Waits until `plan` is a launch with this node in it. Raises `JobEnded` if there will be none."""
+        self._idle_since = time.monotonic()
+        while True:
+            report = Report(
+                member=self.me,
+                plan=self.plan,
+                outcome=self._outcome,
+                signal=next(iter(self._signals), None),
+                refusal=self._job.refusal,
+            )
+            try:
+                if not self._agree(report):
+                    continue
+                self._follow(report)
+            except OSError as error:  # a mount may come back
+                self._folder_error = error
+                self._pause()
+                continue
+            if self._watch is None:
+                self._pause()
+            elif self.me in self.plan.nodes and not self._signals:
+                return
+            else:
+                self._stand_by(self._watch)
+
+    def has_launch_ended(self) -> bool:
+        """Looks once at this node's ranks and at the other nodes."""
+        assert self._watch is not None
+        self._forward_signals()
+        self._outcome = self._watch.posted()
+        if self._outcome is None and (outcome := self._own_outcome(self._watch)):
+            self._outcome = self._watch.post(outcome)
+        if self._outcome is None and time.monotonic() > self._next_beat and self._beats():
+            self._next_beat = time.monotonic() + self._pace.heartbeat_s
+            self._folder.beat()
+        leads = self.me == self.plan.nodes[0]
+        if leads and not self._is_growing and self.ranks.step() and self._watch.can_grow(self._group, self._job.policy):
+            log.info("restarts: more nodes are ready, so the job saves a checkpoint and takes them in")
+            self._is_growing = True
+            self._watch.announce_planned_stop()
+            self.ranks.send_signal(signal.SIGUSR1)
+        return self._outcome is not None
+
+    def stop(self) -> None:
+        """Ends this node's ranks. After a death or a lost node, they would only wait for a peer that is gone."""
+        failure = self._outcome and self._outcome.failure
+        if self._outcome is not None and failure is None:
+            self.ranks.stop(_FINISHING_S)
+        else:
+            self.ranks.stop(_REPORTING_S if failure and failure.kind not in ("rank_died", "node_lost") else 0)
+        if self._watch is not None:
+            self._watch.close()
+        self._watch, self._is_growing = None, False
+        if self._outcome is not None and failure is None:
+            self._folder.end(None)
+
+    def close(self) -> None:
+        self._group.close()
+        with suppress(OSError):
+            self._waiting_note.unlink()
+
+    # Between two launches.
+
+    def _agree(self, report: Report) -> bool:
+        """Takes the next plan as `plan`. Returns False if the nodes must meet again first."""
+        self._folder.raise_if_ended()
+        if not self._group.has_met:
+            self._group.meet()
+        # Each launch has a new store, so no key of an earlier one is left. Any node may become the first.
+        self._store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+        plan = self._group.agree(report.model_copy(update={"store_port": self._store.port}), self._on_plan_made)
+        if plan is not None:
+            self.plan, self._outcome, self._folder_error = plan, None, None
+            return True
+        if self._outcome is not None and (failure := self._outcome.failure):
+            self._record(self.plan, failure, overwrite=False)  # the wait for the nodes may be long
+            if failure.kind != "interrupted" and is_final(failure, self.plan.restarts, self._job.policy):
+                self._end(reason_to_give_up(failure, self.plan, self._job.policy, can_leave_out=False))
+            if failure.kind != "interrupted":
+                log.info("restarts: a node has gone or come, so the nodes meet again")
+        return False
+
+    def _on_plan_made(self, plan: Plan, reports: list[Report]) -> None:
+        if plan.cause is not None:
+            self._note_waiting()
+            self._record(newest_plan(reports), plan.cause, overwrite=True)
+
+    def _record(self, plan: Plan, failure: Failure, overwrite: bool) -> None:
+        """Finishes the record of `plan`'s launch. The launchers know more about the cause than its ranks did."""
+        path = record_path(self._job.dump_folder, plan.launch)
+        with suppress(TitanError, OSError):  # the job itself matters more
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                self._job.record.model_copy(update={"id": plan.launch, "started_at": plan.made_at}).write(path)
+            if not finish_dead_job(path, failure) and overwrite:
+                record = read_record(path)
+                if record.status != "ok" and record.failure != failure:
+                    record.fail(failure)
+                    record.write(path)
+
+    def _follow(self, report: Report) -> None:
+        """Acts on a new plan: ends this node's part, or starts to watch the launch."""
+        plan, policy = self.plan, self._job.policy
+        if plan.has_ended:
+            self._end(plan.verdict)
+        if report.signal:
+            raise JobEnded(stopped_by(report.signal))
+        if plan.cause is not None and plan.cause != _TAKING_BACK:
+            log.warning(f"the launch failed: {plan.cause}")
+        if self.me.id in plan.left_out and plan.cause is not None:
+            cause = (
+                f"the job goes on without this node, which keeps failing or computed wrong values: {plan.cause.cause}"
+            )
+            remedy = "test it with `titan qualify`, and run the same command here to rejoin the job"
+            raise JobEnded(replace(plan.cause, cause=cause, remedy=remedy))
+        if not plan.launch:
+            if plan.cause is not None:
+                log.info(f"restarts: waiting until {policy.node_counts[0]} nodes can reach each other")
+            return
+        self._watch = LaunchWatch(plan, self.me, self._folder, self._pace)
+        if plan.launch != plan.job or len(plan.nodes) < policy.node_counts[-1]:
+            nodes = f" on {len(plan.nodes)} of {policy.node_counts[-1]} nodes" if self._job.endpoint else ""
+            spare = "" if self.me in plan.nodes else "; this node stands by"
+            log.info(f"restarts: starting{nodes}, with {plan.restarts} of {policy.max_restarts} restarts used{spare}")
+
+    def _stand_by(self, watch: LaunchWatch) -> None:
+        """Waits for the end of a launch that does not use this node, or that this node must not start."""
+        if self.me in self.plan.nodes:
+            self._outcome = watch.post(Outcome(launch=self.plan.launch, failure=stopped_by(self._signals[0])))
+        while self._outcome is None:
+            if self._signals:
+                watch.withdraw()
+                raise JobEnded(stopped_by(self._signals[0]))
+            time.sleep(self._pace.poll_s)
+            self._outcome = watch.posted()
+            if self._outcome is None and (lost := watch.lost_nodes()):
+                self._outcome = watch.post(Outcome(launch=self.plan.launch, failure=lost))
+        self.stop()
+        self._idle_since = time.monotonic()
+
+    def _pause(self) -> None:
+        end = time.monotonic() + self._pace.heartbeat_s
+        while time.monotonic() < end:
+            self._check()
+            time.sleep(self._pace.poll_s)
+
+    def _check(self) -> None:
+        """Raises `JobEnded` if this node should wait no longer."""
+        self._folder.raise_if_ended()
+        if self._signals:
+            raise JobEnded(stopped_by(self._signals[0]))
+        if self.plan.job:
+            self._note_waiting()
+        else:
+            self._check_folder()
+        waited_s = time.monotonic() - self._idle_since
+        if self._job.refusal and waited_s > TELLING_S:
+            raise JobEnded(self._job.refusal)
+        # A node that waits to be taken into a running job may do so for any time.
+        if min(waited_s, self._folder.seconds_without_heartbeat()) > self._job.init_timeout_s:
+            limit = f"within comm.init_timeout_seconds={self._job.init_timeout_s:g}"
+            if self._folder_error is not None:
+                cause = f"{self._folder.path} did not become usable {limit}: {self._folder_error.strerror}"
+                raise JobEnded(Failure("write_error", cause, "check that file system, and run the command again"))
+            cause = f"fewer than {self._job.policy.node_counts[0]} nodes met {limit}"
+            remedy = "check that the nodes run, reach each other, and have the same job.dump_folder and --rdzv-endpoint"
+            self._end(Failure("node_lost", cause, remedy))
+
+    def _note_waiting(self) -> None:
+        """Tells `titan status` that the job has not given up."""
+        if time.monotonic() > self._next_note:
+            self._next_note = time.monotonic() + self._pace.heartbeat_s
+            with suppress(OSError):
+                write_atomically(self._waiting_note, Heartbeat.now().model_dump_json())
+
+    def _end(self, verdict: Failure | None) -> NoReturn:
+        self._folder.end(verdict)
+        raise JobEnded(verdict)
+
+    # During a launch.
+
+    def _own_outcome(self, watch: LaunchWatch) -> Outcome | None:
+        if self.ranks.have_finished():
+            return Outcome(launch=self.plan.launch, failure=None)
+        failure = self.ranks.failure() or watch.lost_nodes()
+        if failure is None:
+            return None
+        if self._signals and failure.signal in self._signals:  # it came before the ranks could handle it
+            failure = stopped_by(self._signals[0])
+        if failure == stopped_by(signal.SIGUSR1) and not self._signals and watch.is_stop_planned():
+            return Outcome(launch=self.plan.launch, failure=_TAKING_BACK, is_planned=True)
+        return Outcome(launch=self.plan.launch, failure=failure, step=self.ranks.step(failure.ranks))
+
+    def _beats(self) -> bool:
+        """Two nodes send the heartbeat, so that it does not stop with one of them."""
+        return self.me in self.plan.nodes[:2]
+
+    def _forward_signals(self) -> None:
+        """Passes the signals on to the ranks, which save and stop. A second Ctrl-C kills them."""
+        while self._forwarded < len(self._signals):
+            number = self._signals[self._forwarded]
+            is_second_interrupt = number == signal.SIGINT and number in self._signals[: self._forwarded]
+            if is_second_interrupt:
+                self._signals.append(signal.SIGKILL)  # so that their death counts as this stop
+            self.ranks.send_signal(number)
+            self._forwarded += 1
