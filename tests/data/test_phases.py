@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import replace
 from fractions import Fraction
+from itertools import islice
 
 import pytest
 from hypothesis import given, settings
@@ -33,9 +34,9 @@ def corpus_of(phases):
     return with_phases(corpora[0][1], corpora[1:])
 
 
-def load(phases, steps, state=None, done=0, gaps=None, place=ALONE):
+def load(phases, steps, state=None, done=0, gaps=None):
     """Returns the rows and their sources for each step after `done`, and the last state."""
-    with TrainLoader(corpus_of(phases), seq_len=SEQ_LEN, global_batch_size=BATCH, seed=0, **place) as loader:
+    with TrainLoader(corpus_of(phases), seq_len=SEQ_LEN, global_batch_size=BATCH, seed=0, **ALONE) as loader:
         loader.load_state_dict(state or loader.state_dict(), done, gaps)
         batches = [next(loader) for _ in range(done, steps)]
         return [(whole_rows(batch), batch.sources) for batch in batches], json.loads(json.dumps(loader.state_dict()))
@@ -78,7 +79,13 @@ STREAMS = {1: {"a": 1}, 3: {"b": 2, "c": 1}, 6: {"c": 1}, 8: {"b": 1, "a": 3}}
 
 
 def resume_streams(world, state):
-    return load(STREAMS, STEPS, state, 4, {9: 2}, team_of(world, [0, 1]))
+    """Reads ahead, and goes back to `state` as a rollback does."""
+    place = team_of(world, [0, 1])
+    with TrainLoader(corpus_of(STREAMS), seq_len=SEQ_LEN, global_batch_size=BATCH, seed=0, **place) as loader:
+        for _ in range(9):
+            next(loader)
+        loader.load_state_dict(state, 4, {9: 2})
+        return [(whole_rows(batch), batch.sources) for batch in islice(loader, STEPS - 4)], loader.state_dict()
 
 
 @pytest.mark.slow

@@ -48,6 +48,13 @@ def test_a_tuned_job_file_has_the_phases_with_absolute_paths(config, tmp_path, m
     assert load_config("best.toml").training.data_names == names
 
 
+def test_a_tuned_job_file_keeps_urls():
+    urls = {"training.dataset_path": "s3://bucket/a", "model.tokenizer_path": "s3://bucket/tokenizer"}
+    config = load_config(None, urls | {"training.phases": [{"from_step": 2, "mixture": ["1:s3://bucket/b", "2:c4"]}]})
+    written = with_absolute_paths(config, resumes=False)
+    assert (dict(written.training), dict(written.model)) == (dict(config.training), dict(config.model))
+
+
 def test_a_phase_from_step_1_is_the_first_data():
     phases = [{"from_step": 1, "dataset_path": "a"}, {"from_step": 4, "dataset": "c4"}]
     training = with_overrides(load_config(None, {"training.phases": phases}), {"training.steps": 9}).training

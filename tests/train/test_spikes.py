@@ -8,7 +8,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.chat.chats import chat_settings, random_conversations, write_records, write_tokenizer
 from tests.checkpoint.jobs import curve, job, one_rank, saved_steps, saved_tensors, train, train_all
+from tests.custom.models import own
 from tests.ranks import run_ranks
 from tests.spec.test_record_fields import assert_has_declared_types
 from titan.data.sampler.shuffle import shuffled_index
@@ -155,6 +157,51 @@ def test_a_nan_before_the_first_checkpoint_is_rolled_back_whatever_the_log_windo
 def test_a_window_leaves_a_skipped_nan_out_of_its_loss(skipped, tmp_path, nan_from_bad_batches):
     losses = curve(train(tmp_path, data(tmp_path), SKIP, {"metrics.log_freq": 4}))
     assert losses[24] == pytest.approx(np.mean([curve(skipped[1])[step] for step in (21, 23, 24)]), rel=1e-12)
+
+
+def nan_at_call(monkeypatch, number):
+    backward, calls = Trainer.backward, count(1)
+
+    def poisoned(self, *args):
+        loss = backward(self, *args)
+        return loss._replace(total=loss.total * torch.nan) if next(calls) == number else loss
+
+    monkeypatch.setattr(Trainer, "backward", poisoned)
+
+
+def test_a_rollback_to_an_earlier_phase_replaces_only_batches_of_its_own(tmp_path, monkeypatch):
+    phased = data(tmp_path) | ROLLBACK | {"training.steps": 7}
+    phased["training.phases"] = [{"from_step": 5, "dataset": "synthetic"}]
+    records = []
+    for interval in (3, 4):
+        nan_at_call(monkeypatch, 5)
+        records.append(train(tmp_path / str(interval), phased, {"checkpoint.interval": interval}))
+    assert curve(records[0]) == curve(records[1])
+    assert [(one["first_step"], one["last_batch"]) for one in records[0]["summary"]["left_out"]] == [(5, 5)]
+    assert [figures["tokens"] for figures in records[0]["summary"]["sources"].values()] == [4 * 64, 3 * 64]
+
+
+@pytest.mark.thorough
+def test_a_rollback_keeps_the_length_of_epochs_over_a_resume(tmp_path, tmp_path_factory, monkeypatch):
+    tokenizer = write_tokenizer(tmp_path_factory.mktemp("tokenizer"), merges=True)
+    chats = chat_settings(write_records(tmp_path / "a.jsonl", random_conversations(40)), tokenizer)
+    chats |= ROLLBACK | {"model.vocab_size": 320, "training.seq_len": 64, "training.global_batch_size": 6}
+    chats |= {"lr_scheduler.total_steps": 99, "checkpoint.interval": 1, "training.epochs": 1}
+    steps = list(curve(train(tmp_path / "clean", chats)))
+    nan_at_call(monkeypatch, 2)
+    unbroken = train(tmp_path / "unbroken", chats)
+    nan_at_call(monkeypatch, 2)
+    kill_before_call(monkeypatch, 5)
+    assert curve(train(tmp_path, chats, code=1), train(tmp_path, chats)) == curve(unbroken)
+    assert list(curve(unbroken)) == steps and unbroken["summary"]["left_out"]
+
+
+@pytest.mark.thorough
+def test_a_skip_gives_a_users_model_its_buffers_back(tmp_path, monkeypatch):
+    train(tmp_path / "clean", own("by_hand"), {"training.steps": 3})
+    nan_at_call(monkeypatch, 2)
+    train(tmp_path, own("by_hand"), SKIP, {"training.steps": 3})
+    assert saved_tensors(tmp_path, 3)["model.passes"] == saved_tensors(tmp_path / "clean", 3)["model.passes"] - 1
 
 
 def test_stop_fails_at_the_spike_and_keeps_the_checkpoint_before_it(tmp_path):

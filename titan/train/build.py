@@ -93,7 +93,7 @@ def _open_training(config: JobConfig, vocab_size: int, world: World, validation:
     phases, later = config.training.phases, []
     for phase in phases:  # a wrong path should not wait for the earlier phases to be tokenized
         with _naming(phase):
-            configured_sources(in_phase(config, phase), "train")
+            configured_sources(in_phase(config, phase), "train", fetch=False)
     first = open_phase(None)
     for phase in phases:
         with _naming(phase):

@@ -10,6 +10,7 @@ from titan.data.sources.resolve import is_dataset_name, is_hub_name, named_sourc
 from titan.report.document import one_line
 from titan.spec.config import JobConfig
 from titan.spec.load import changed, setting_of
+from titan.spec.paths import is_url
 from titan.spec.phases import Phase
 from titan.spec.toml import as_toml
 
@@ -17,13 +18,15 @@ NAME = "best.toml"
 
 
 def with_absolute_paths(config: JobConfig, resumes: bool) -> JobConfig:
-    """Returns `config` with each relative path made absolute. Names of data sets and models on the hub stay."""
+    """Returns `config` with each relative path made absolute. Names of data sets and models on the hub stay, and so
+    do URLs.
+    """
     settings: dict[str, Any] = {"job.dump_folder": str(Path(config.job.dump_folder).absolute())}
     keys = ["model.tokenizer_path", "model.hf_assets_path"]
     if not resumes:  # a checkpoint holds the path that its run began with, and resumes only with the same spelling
         keys.append("checkpoint.initial_load_path")
     for key in keys:
-        if (name := setting_of(config, key)) and name != "builtin" and not is_hub_name(name):
+        if (name := setting_of(config, key)) and name != "builtin" and not (is_hub_name(name) or is_url(name)):
             settings[key] = str(Path(name).expanduser().absolute())
     if (template := config.training.chat_template) and Path(template).expanduser().exists():
         settings["training.chat_template"] = str(Path(template).expanduser().absolute())
@@ -53,6 +56,8 @@ def _phase(phase: Phase) -> Phase:
 
 def _data_path(name: str) -> str:
     """Returns an absolute data path. If it is a glob, the name of the working folder is escaped."""
+    if is_url(name):
+        return name
     path = Path(name).expanduser()
     is_glob = not path.exists() and not Path(f"{path}.idx").exists()
     return str(Path(glob.escape(str(Path.cwd()))) / path if is_glob else path.absolute())
