@@ -1,8 +1,13 @@
 """`training.phases` in job files, overrides and printed configs."""
 
+import tomllib
+
 import pytest
 
+import titan
+from tests.tiny import tiny_config
 from titan.cli.main import main
+from titan.qualify.jobs import whole_job
 from titan.spec.check import check_job
 from titan.spec.errors import ConfigError
 from titan.spec.load import load_config, with_overrides
@@ -83,3 +88,24 @@ def test_bad_phases_are_refused(phases, more, message):
     with pytest.raises(ConfigError) as raised:
         check_job(load_config(None, {"training.phases": phases} | more), 1)
     assert message in str(raised.value)
+
+
+def test_short_measurements_of_a_long_run_leave_out_its_phases_and_rollbacks(tmp_path):
+    job = tmp_path / "job.toml"
+    job.write_text(
+        '[checkpoint]\nenable = true\n[training]\non_spike = "rollback"\n'
+        '[[training.phases]]\nfrom_step = 900\ndataset = "synthetic"\n'
+    )
+    whole_job(str(job), {}, nproc=1, nodes=1, gpu=False).check()
+    assert (
+        main(["plan", "--config", job, "--gpus=8", "--device=h100", "--top=1", "--sweep", tmp_path / "sweep.toml"]) == 0
+    )
+    assert tomllib.loads((tmp_path / "sweep.toml").read_text())["overrides"]["training.phases"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_program_can_pass_phases(tmp_path):
+    phases = [{"from_step": 2, "mixture": ["1:synthetic", "3:synthetic"]}]
+    record = titan.run(tiny_config({"job.dump_folder": str(tmp_path), "training.steps": 2, "training.phases": phases}))
+    assert record.config["training"]["phases"][0]["mixture"] == phases[0]["mixture"]

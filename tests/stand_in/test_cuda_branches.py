@@ -18,7 +18,9 @@ from torch.distributed import TCPStore
 
 from tests.custom.models import own
 from tests.tiny import ROOT, TINY, flags
+from titan.report.whole_run import as_json
 from titan.results.read import load_results
+from titan.results.whole_run import read_whole_run
 from titan.spec.record import read_record
 
 pytestmark = pytest.mark.slow
@@ -245,3 +247,15 @@ def test_qualify_runs_every_stage_and_passes_nothing(on_stand_in, tmp_path):
 def test_a_bad_variable_is_refused_by_name(on_stand_in, variable):
     code, output = on_stand_in("-c", "pass", **{variable: "80GB"})
     assert code == 2 and f"{variable}=80GB" in output
+
+
+def test_forked_ranks_start_cuda_and_a_killed_one_is_restarted_from_its_checkpoint(on_stand_in, tmp_path):
+    job = SMALL | own("by_hand") | {"model.name": "tests.restarts.faulty:build", "job.dump_folder": tmp_path}
+    job |= {"checkpoint.enable": True, "checkpoint.interval": 2}
+    code, output = on_stand_in("-m", "titan", "train", *flags(job), "--nproc=2", "--max-restarts=1", FAULTS="kill:1:4")
+    assert code == 0, output
+    first, second = (read_record(path) for path in sorted(tmp_path.glob("runs/*")))
+    assert (first.failure.kind, first.failure.ranks) == ("rank_died", [1])
+    assert (second.status, second.applied["device"], second.applied["first_step"]) == ("ok", "cuda", 3)
+    status = as_json(read_whole_run(tmp_path))
+    assert (status["state"], status["goodput"], status["kwh"]) == ("finished", None, None)

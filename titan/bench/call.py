@@ -40,7 +40,8 @@ def run(
     job = load_config(config, overrides)
     settings = flatten(overrides or {})
     for key, value in settings.items():
-        if isinstance(value, list | tuple) and not is_arg(key) and any("," in str(item) for item in value):
+        is_written_as_toml = is_arg(key) or key == "training.phases"
+        if isinstance(value, list | tuple) and not is_written_as_toml and any("," in str(item) for item in value):
             raise ConfigError(f"an entry of {key} has a comma, which an override cannot carry; put it in a TOML file")
     run_id = new_run_id()
     failure = _launch(["train", f"--config={config}", f"--nproc={nproc}", *override_words(settings)], run_id)

@@ -14,7 +14,7 @@ from titan.data.sources.resolve import Split, configured_sources, origin_of
 from titan.metrics.host import cpu_name, git_commit, package_version, query_gpu, tuning_variables
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
-from titan.spec.load import setting_of
+from titan.spec.load import in_phase, setting_of
 from titan.spec.micro import MicroConfig
 from titan.spec.secrets import redact
 
@@ -53,11 +53,13 @@ def inputs(config: JobConfig | MicroConfig) -> dict[str, str]:
         return {}
     found = {}
     splits: list[Split] = ["train", "validation"] if config.validation.enable else ["train"]
-    for split in splits:
+    readers = {f"{split} data": (config, split) for split in splits}
+    readers |= {f"data from step {one.from_step}": (in_phase(config, one), "train") for one in config.training.phases}
+    for name, (reader, split) in readers.items():
         with suppress(InputError):  # the launch says what is wrong with the data
-            sources = configured_sources(config, origin_of(config, split))
+            sources = configured_sources(reader, origin_of(reader, split))
             if paths := [path for _, source in sources for path in source.files]:
-                found[f"{split} data"] = _file_digest(paths)
+                found[name] = _file_digest(paths)
     for key in _PATH_KEYS:
         if (name := setting_of(config, key)) and os.path.exists(path := os.path.expanduser(name)):
             found[f"content of {key}"] = _file_digest([Path(path)])

@@ -15,7 +15,7 @@ from titan.cli.ranks import Placement, run_reporting
 from titan.runtime.failure_file import report_to_parent
 from titan.runtime.launch import share_cores
 from titan.runtime.restarts.fork_server import ForkServer
-from titan.runtime.restarts.plan import Policy, RestartingJob
+from titan.runtime.restarts.plan import Policy, RestartingJob, WorkFor
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError, error_from
@@ -114,15 +114,15 @@ def telling_other_nodes(job: RestartingJob, server: ForkServer, is_needed: bool)
 
         say_error(error.failure)  # first, because the other nodes may take a while
         with suppress(TitanError):
-            run_with_restarts(replace(job, refusal=as_refusal(error.failure, job.node_rank)), server, lambda _: int)
+            run_with_restarts(replace(job, refusal=as_refusal(error.failure, job.node_rank)), server, lambda *_: int)
         raise SystemExit(error.exit_code) from None
 
 
-def run_restarting(job: RestartingJob, server: ForkServer, work_for: Callable[[int], Callable[[], int]]) -> int:
-    """Runs this node's part of the job. `work_for(nodes)` returns what a rank calls. Returns the exit code."""
+def run_restarting(job: RestartingJob, server: ForkServer, work_for: WorkFor) -> int:
+    """Runs this node's part of the job. Returns the exit code."""
     from titan.runtime.restarts.agent import run_with_restarts
 
-    verdict = run_with_restarts(job, server, lambda nodes: partial(_as_rank, work_for(nodes)))
+    verdict = run_with_restarts(job, server, lambda *launch: partial(_as_rank, work_for(*launch)))
     if verdict is None:
         return 0
     if verdict.kind != "interrupted":

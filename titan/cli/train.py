@@ -18,6 +18,7 @@ from titan.cli.ranks import (
 )
 from titan.preflight.fit import check_fit
 from titan.preflight.job import preflight
+from titan.runtime.clock import launch_began
 from titan.spec.config import JobConfig
 from titan.spec.idle import refuse_idle_overrides, warn_of_idle_overrides
 from titan.spec.shapes import Shape
@@ -33,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run(argv: list[str]) -> int:
-    parser = _parser()
+    parser, began = _parser(), launch_began()
     with checking_input(parser, argv):
         args, config = parse_job(parser, argv)
         refuse_idle_overrides(config, args.overrides)
@@ -43,9 +44,9 @@ def run(argv: list[str]) -> int:
         else:
             start = _check(args, config, placement, placement.is_first_node)
     if asks_for_restarts(args):
-        return _run_with_restarts(args, config, placement)
+        return _run_with_restarts(args, config, placement, began)
     command = _command(args, placement)
-    work = partial(_train_rank, config, command, placement, start.config, start.shape)
+    work = partial(_train_rank, config, command, placement, start.config, start.shape, began)
     if config.comm.mode != "default":  # one process simulates all ranks
         return run_here(work)
     return run_on_ranks(work, placement, command[1:], config.comm.init_timeout_seconds, config.job.dump_folder) or 0
@@ -60,7 +61,7 @@ def _check(args: argparse.Namespace, config: JobConfig, placement: Placement, fi
     return start
 
 
-def _run_with_restarts(args: argparse.Namespace, config: JobConfig, placement: Placement) -> int:
+def _run_with_restarts(args: argparse.Namespace, config: JobConfig, placement: Placement, began: float) -> int:
     nproc, command = placement.local_ranks, _command(args, placement)
     most = placement.world_size // nproc
     least = args.min_nodes or most
@@ -74,8 +75,11 @@ def _run_with_restarts(args: argparse.Namespace, config: JobConfig, placement: P
             counts = restarts.node_counts(resumed, start.shape, nproc, least, most)
             job = replace(job, policy=replace(job.policy, node_counts=counts))
 
-        def work_for(nodes: int) -> Callable[[], int]:
-            return partial(_train_rank, config, command, Placement(nproc, nproc * nodes), resumed, start.shape)
+        def work_for(nodes: int, is_first_launch: bool) -> Callable[[], int]:
+            ranks = Placement(nproc, nproc * nodes)
+            return partial(
+                _train_rank, config, command, ranks, resumed, start.shape, began if is_first_launch else None
+            )
 
         return restarts.run_restarting(job, server, work_for)
 
@@ -90,14 +94,19 @@ def _command(args: argparse.Namespace, placement: Placement) -> list[str]:
     return [*words, *args.overrides]
 
 
-def _train_rank(config: JobConfig, command: list[str], placement: Placement, resumed: JobConfig, shape: Shape) -> int:
-    """Runs on each rank. `resumed` is `config` with the settings that come from its checkpoint, if it has one."""
+def _train_rank(
+    config: JobConfig, command: list[str], placement: Placement, resumed: JobConfig, shape: Shape, began: float | None
+) -> int:
+    """Runs on each rank. `resumed` is `config` with the settings that come from its checkpoint, if it has one.
+
+    `began` is when the launcher began, if its own start-up belongs to this launch. A node has one `time.perf_counter`.
+    """
     from titan.train.run import run_rank
 
     if config.comm.mode == "fake_tensors":
         from titan.verify.dry_run import dry_run  # it loads the compiler
 
-        return run_rank(config, command, placement.world_size, dry_run)
+        return run_rank(config, command, placement.world_size, dry_run, began=began)
     simulated_size = None if config.comm.mode == "default" else placement.world_size
     check_memory = partial(check_fit, resumed, shape, placement.local_ranks, placement.world_size)
-    return run_rank(config, command, simulated_size, check_memory=check_memory)
+    return run_rank(config, command, simulated_size, check_memory=check_memory, began=began)

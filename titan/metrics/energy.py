@@ -1,5 +1,6 @@
-"""The energy that the GPUs drew during the steady steps."""
+"""The energy that the GPUs drew: during the steady steps, and in all."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ class Energy:
             self._card = open_card()
         except NoTelemetry as error:
             self._problem = str(error)
+        self._first_joules, self._first_read_at = self._read(), time.monotonic()
 
     def start(self) -> None:
         self._joules -= self._read()
@@ -32,6 +34,12 @@ class Energy:
             except NoTelemetry as error:
                 self._problem = str(error)
         return 0.0
+
+    def total(self, gather: Callable[[Any], list[Any]]) -> tuple[float, float] | None:
+        """Returns the joules of all ranks and the seconds since this was created. Every rank must call it."""
+        own = self._read() - self._first_joules
+        ranks = gather(None if self._problem else own)
+        return None if None in ranks else (sum(ranks), time.monotonic() - self._first_read_at)
 
     def summary(self, tokens: int, gather: Callable[[Any], list[Any]]) -> Summary:
         """Every rank must call it. `tokens` are those of all ranks' steady steps."""

@@ -1,12 +1,9 @@
 """Goodput: splits a launch's wall time into productive steps and the causes that lost the rest."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
-from pathlib import Path
 
 from titan.metrics.meter import PROFILED, STEADY, WARMUP
 from titan.spec.record_fields import GoodputFigures
@@ -15,16 +12,6 @@ CAUSES = (
     *("startup", "restore", WARMUP, "data", "straggler", "checkpoint", "validation", PROFILED),
     *("corruption_check", "redone", "spike", "other"),
 )
-_launches = count()
-
-
-def launch_began() -> float:
-    """Returns the launch's start on `time.perf_counter`. For a process's first launch it includes the slow imports."""
-    stat, now = Path("/proc/self/stat"), time.perf_counter()
-    if next(_launches) or not stat.exists():
-        return now
-    started_s = int(stat.read_text().rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
-    return now - max(time.clock_gettime(time.CLOCK_BOOTTIME) - started_s, 0)
 
 
 class Goodput:

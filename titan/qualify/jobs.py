@@ -8,7 +8,7 @@ from titan.bench.job import BenchJob
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.layout import resolve_layout
-from titan.spec.load import flatten, load_config
+from titan.spec.load import flatten, for_a_short_run, load_config
 
 # Two steps warm up, and nine log windows remain. Nothing else is timed, and none of the user's files is written.
 _MEASURING = {
@@ -29,7 +29,9 @@ def whole_job(config: str | None, overrides: Mapping[str, Any], nproc: int, node
     """Returns the job on all ranks. Without a `config`, it is a preset that suits the device."""
     ours = _MEASURING | ({} if config else {"training.global_batch_size": -1})
     name = config or ("llama_1b" if gpu else "debug_model")
-    if load_config(name, overrides).parallelism.expert_parallel_degree > 1:
+    asked = load_config(name, overrides)
+    ours |= for_a_short_run(asked)
+    if asked.parallelism.expert_parallel_degree > 1:
         ours[_BALANCE] = True  # otherwise a rank's work would depend on what the MoE router has learned
     return BenchJob(name, ours | dict(overrides), nproc, nodes)
 

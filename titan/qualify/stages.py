@@ -38,7 +38,7 @@ _LAUNCH_LIMIT_S = 3600  # a launch's own watchdog fires long before this
 _MACHINE_HANG_S = 600
 _LONGEST_REPEATED_BURN_IN_S = 60  # a longer one already outlasts a disturbance
 # The job's settings may be the cause of these failures, so they say nothing about the cluster.
-_NOT_THE_CLUSTER = ("bad_input", "out_of_memory", "not_finite")
+_NOT_THE_CLUSTER = ("bad_input", "out_of_memory", "not_finite", "loss_spike")
 
 
 class NodesLost(Exception):

@@ -17,7 +17,7 @@ from titan.report.whole_run import advice_text
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.hardware import GIB
-from titan.spec.load import setting_of
+from titan.spec.load import for_a_short_run, setting_of
 from titan.spec.overrides import override_words
 from titan.spec.shapes import divisors
 from titan.spec.toml import as_toml, find_toml, presets_folder
@@ -265,10 +265,11 @@ def _dry_run(one: Prediction) -> str:
     if not one.cluster.gpu:
         words.append("--job.device=cpu")
     words += [f"--{key}=false" for key in _NOT_ON_FAKE_TENSORS if setting_of(config, key)]
+    words += override_words(for_a_short_run(config))
     if config.is_chat:
         words.append("--training.dataset_format=text")
     tensors = f"{one.memory.tensors / GIB:,.2f} GiB of tensors"
-    return f"To check the first layout's {tensors}, train it with {' '.join(words)}"
+    return f"To check the first layout's {tensors}, train it with {shlex.join(words)}"
 
 
 def _no_fit(plan: Plan, usable: str) -> str:
@@ -309,6 +310,7 @@ def as_sweep(plan: Plan, path: Path) -> str:
     steps = min(plan.config.training.steps, _SWEEP_STEPS + (plan.config.metrics.warmup_steps or 0))
     shared = {key: value for key, value in plan.given.items() if not _is_save_setting(key)}
     shared |= {"job.device": "cuda" if cluster.gpu else "cpu", "training.steps": steps, "checkpoint.enable": False}
+    shared |= for_a_short_run(plan.config)
     tables = [as_toml(top | {"repeats": 3, "overrides": shared})]
     for number, candidate in enumerate(fitting, 1):
         one = candidate.prediction

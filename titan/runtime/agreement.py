@@ -24,7 +24,7 @@ _PER_NODE = {
     "comm.trace_buf_size",
 }
 # These may differ too. The files or devices that they name are compared instead.
-_BY_CONTENT = {"job.device", *READ_PATHS}
+_BY_CONTENT = {"job.device", "training.phases", *READ_PATHS}
 _SHOWN_KEYS, _SHOWN_VALUES = 6, 3
 
 
@@ -47,7 +47,8 @@ SINGLE_RANK = Ranks()
 def shared_settings(config: BaseModel) -> Facts:
     """Returns the settings that must be equal on all ranks."""
     settings = flatten(config.model_dump(mode="json"))
-    return {key: value for key, value in settings.items() if key not in _PER_NODE and key not in _BY_CONTENT}
+    shared = {key: value for key, value in settings.items() if key not in _PER_NODE and key not in _BY_CONTENT}
+    return shared | {"from_step in training.phases": [one["from_step"] for one in settings.get("training.phases", ())]}
 
 
 def require_same(by_rank: Sequence[Facts], remedy: str) -> None:

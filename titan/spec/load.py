@@ -153,6 +153,14 @@ def setting_of(config: JobConfig, key: str) -> Any:
     return attrgetter(key)(config)
 
 
+def for_a_short_run(config: JobConfig) -> dict[str, Any]:
+    """Returns the overrides that let a few steps of a long run be timed, without checkpoints."""
+    overrides: dict[str, Any] = {"training.phases": []} if config.training.phases else {}
+    if config.training.on_spike == "rollback":  # it needs checkpoints, and a step costs the same with "skip"
+        overrides["training.on_spike"] = "skip"
+    return overrides
+
+
 def in_phase(config: JobConfig, phase: Phase) -> JobConfig:
     """Returns the config of a job that trains only on the data of `phase`."""
     return changed(config, {f"training.{key}": value for key, value in (phase.data_settings | {"phases": ()}).items()})

@@ -146,7 +146,7 @@ class Loop:
         summary |= {"core_waits_counted": all(world.gather(cores.counted())), "corruption_checks": 0}
         patches_waits = world.host_group is not None and self.config.metrics.enable_straggler_detection
         summary["straggler_detection"] = self.aggregator.finds_stragglers = patches_waits
-        energy = None if world.simulated else Energy(partial(open_telemetry, world.device))
+        self._energy = energy = None if world.simulated else Energy(partial(open_telemetry, world.device))
         with closing(own_time_on(world.device)) as own_time:
             wait = partial(synchronize, world.device)
             self.meter = Meter(
@@ -158,6 +158,11 @@ class Loop:
             self.meter.stop()
         if energy is not None:
             summary |= energy.summary(self.aggregator.tokens(STEADY), world.gather)
+        self._note_energy()
+
+    def _note_energy(self) -> None:
+        if self._energy and self.world.device.type == "cuda" and (total := self._energy.total(self.world.gather)):
+            self.recorder.note_energy(*total)
 
     def _step(self, step: int) -> float:
         """Loads a batch and trains on it. Returns the learning rate."""
@@ -279,7 +284,9 @@ class Loop:
         self._require_finite(self._check_losses())
         began = time.perf_counter()
         with self._aside("checkpoint"):
-            saver.save(last, self.spikes.history())
+            self._note_energy()
+            with self.recorder.saving(self.trainer.step):
+                saver.save(last, self.spikes.history())
         self._saved_step = self.trainer.step
         if last:  # no later window will include its time
             self.recorder.record.summary["last_save_s"] = time.perf_counter() - began

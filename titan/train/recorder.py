@@ -3,9 +3,10 @@
 import logging
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from titan.metrics.aggregator import Aggregator
 from titan.metrics.console import ConsoleSink, StandInConsoleSink, stand_in_lines, summary_lines
@@ -21,12 +22,14 @@ from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError, WriteError
 from titan.spec.failure import Failure
+from titan.spec.progress import PROGRESS_NAME
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
-from titan.spec.record_fields import Summary, ValidationFigures, WindowRow
+from titan.spec.record_fields import GoodputFigures, Summary, ValidationFigures, WindowRow
 from titan.spec.secrets import redact_values
 from titan.spec.spike import LeftOut
 from titan.spec.stand_in import is_stand_in, only_counts
 from titan.train.describe import applied_settings, opening_lines
+from titan.train.progress_file import ProgressFile
 from titan.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -38,7 +41,11 @@ class Recorder:
     """
 
     def __init__(self, config: JobConfig, world: World, command: list[str], began: float | None = None) -> None:
-        self.goodput = Goodput(time.perf_counter() if began is None else began)
+        began = time.perf_counter() if began is None else began
+        self.goodput, self._began_at = Goodput(began), time.time() - (time.perf_counter() - began)
+        self._progress: ProgressFile | None = None
+        self._saves, self._waits_found_at = 0, 0.0
+        self._waits_s: dict[str, float] = {}
         self._meter: Meter | None = None
         self._is_dry_run = world.simulated
         self._writes = world.rank == 0 or world.simulated
@@ -58,6 +65,8 @@ class Recorder:
         self.folder = run_folder(config.job.dump_folder, self.record.id)
 
     def open(self) -> None:
+        if self._writes and self.record.kind == "train":
+            self._progress = ProgressFile(self.folder / PROGRESS_NAME, self._began_at)
         if self._writes:
             self.record.write(self.folder / RECORD_NAME)
 
@@ -85,6 +94,7 @@ class Recorder:
             record.drop_measurements()
         if not self._writes:
             return
+        self._update_progress(first_step=trainer.step + 1, step=trainer.step, saved_step=trainer.step)
         record.write(self.folder / RECORD_NAME)
         self._sinks.append(JsonLinesSink(self.folder / "metrics.jsonl"))
         console = StandInConsoleSink if record.stand_in else ConsoleSink
@@ -114,6 +124,7 @@ class Recorder:
         else:
             self.record.summary |= {**validation}
         self.record.windows.append(row)
+        self._note_step(row["step"])
         for sink in self._sinks:
             sink.write(row)
 
@@ -121,8 +132,41 @@ class Recorder:
         """Takes back the windows after `step`, which a rollback has undone."""
         self.record.windows = [row for row in self.record.windows if row["step"] <= step]
         self.record.applied["first_step"] = min(self.record.applied["first_step"], step + 1)
+        self._update_progress(first_step=self.record.applied["first_step"], saved_step=step)
         for sink in self._sinks:
             sink.go_back(step)
+
+    @contextmanager
+    def saving(self, step: int) -> Iterator[None]:
+        """Writes the progress before a save, so that it covers every step that a later launch can resume from."""
+        self._note_step(step)
+        if self._progress is not None:
+            self._progress.write()
+        yield
+        self._saves += 1
+        self._update_progress(saved_step=step, saves=self._saves)
+
+    def note_energy(self, joules: float, seconds: float) -> None:
+        if not self.record.stand_in:
+            self._update_progress(joules=joules, joules_over_s=seconds)
+
+    def _note_step(self, step: int) -> None:
+        """The meter must have timed all steps up to `step`."""
+        if self._progress is not None:
+            goodput = None if self.record.stand_in else self._goodput_so_far(waits_may_lag_s=2)
+            self._progress.update(step=step, goodput=goodput)
+
+    def _update_progress(self, **fields: Any) -> None:
+        if self._progress is not None:
+            self._progress.update(**fields)
+
+    def _goodput_so_far(self, waits_may_lag_s: float = 0) -> GoodputFigures | None:
+        """The search for stragglers, which gives the waits, is too slow to repeat after every short window."""
+        if self._aggregator is None or self._meter is None:
+            return None
+        if time.monotonic() - self._waits_found_at >= waits_may_lag_s:
+            self._waits_s, self._waits_found_at = self._aggregator.stragglers().waits_s, time.monotonic()
+        return self.goodput.summary(self._meter.total_s, self._meter.total_steps, self._waits_s)
 
     def note_left_out(self, left_out: list[LeftOut]) -> None:
         """Writes the record at once, so that it says what was left out even if the job is killed."""
@@ -168,7 +212,7 @@ class Recorder:
     def end(self, stopped: Failure | None = None) -> None:
         """Finishes the record of a run that reached its last step, or that a signal `stopped` after a step."""
         try:
-            self._finish(stopped, write=self._writes)
+            self._finish(stopped, write=self._writes, has_ended_well=True)
         finally:  # if the record cannot be written, these lines are all that is left of the result
             lines_of = stand_in_lines if self.record.stand_in else summary_lines
             for line in lines_of(self.record.summary) if self._writes else ():
@@ -192,12 +236,15 @@ class Recorder:
             return None if record.status == "interrupted" else record.failure
         return None
 
-    def _finish(self, failure: Failure | None, write: bool) -> None:
+    def _finish(self, failure: Failure | None, write: bool, has_ended_well: bool = False) -> None:
         if self._aggregator is not None:
             self.record.summary |= self._aggregator.summary()
-            if (meter := self._meter) is not None:
-                waits_s = self._aggregator.stragglers().waits_s
-                self.record.summary["goodput"] = self.goodput.summary(meter.total_s, meter.total_steps, waits_s)
+        if goodput := self._goodput_so_far():
+            self.record.summary["goodput"] = goodput
+        if self._progress is not None:
+            if has_ended_well and not self.record.stand_in:  # otherwise the figures may go past the last known step
+                self._progress.update(goodput=goodput)
+            self._progress.close()
         if sources := launch_sources(self.record.windows):
             self.record.summary["sources"] = sources
         if self._is_dry_run and "peak_memory_rank" in self.record.summary:

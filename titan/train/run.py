@@ -11,9 +11,9 @@ import torch
 from titan.data.loader import rows_trained
 from titan.kernels.allocator import release_memory, use_allocator, use_cuda_allocator
 from titan.metrics.ceiling import find_peak
-from titan.metrics.goodput import launch_began
 from titan.metrics.memory import forget_peak
 from titan.metrics.profiler import Profiler
+from titan.runtime.clock import launch_began
 from titan.runtime.dead_job import start_record_helper
 from titan.runtime.dtypes import compute_dtype
 from titan.runtime.failure_file import has_titan_parent, report_to_parent
@@ -44,14 +44,15 @@ def run_rank(
     kind: str = "train",
     keep: Callable[[RunRecord], None] = lambda _record: None,
     check_memory: Callable[[], None] = lambda: None,
+    began: float | None = None,
 ) -> int:
     """Joins the job, trains, and finishes the record. Returns the exit code.
 
     Among several ranks, a failure ends the process instead. `instead` replaces the training, as for a validation, and
     `kind` is then the kind of the record. `keep` receives the record. `check_memory` runs once there is a record, so
-    that its refusal is written there.
+    that its refusal is written there. `began` is when the launcher began this launch, on `time.perf_counter`.
     """
-    began = launch_began()
+    began = began or launch_began()
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", str(config.comm.trace_buf_size))
     timeout_s = max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds) + TORCH_TIMEOUT_MARGIN_S
     device = "cpu" if config.comm.mode == "fake_tensors" else config.job.device

@@ -11,7 +11,7 @@ from titan.results.migration import migrate_record
 from titan.results.read import is_number
 from titan.spec.config import JobConfig
 from titan.spec.files import write_atomically
-from titan.spec.load import changed
+from titan.spec.load import changed, for_a_short_run
 from titan.spec.record import RunRecord, new_run_id
 from titan.spec.toml import as_toml
 from titan.tune.results import Entry, Sample
@@ -50,9 +50,8 @@ class Trials:
         # All launches get one learning-rate schedule, whatever their length, so that their losses can be compared.
         total = max(self.config.lr_scheduler.total_steps or self.config.training.steps, self._warmup + MOST_STEPS)
         settings = {"lr_scheduler.total_steps": total, "metrics.warmup_steps": self._warmup, "checkpoint.load_step": -1}
-        own_work = {"debug.corruption_check_freq": 0, "job.dump_folder": str(self.folder), "training.phases": ()}
-        if self.config.training.on_spike == "rollback":  # it needs checkpoints, and a step costs the same with "skip"
-            own_work["training.on_spike"] = "skip"
+        own_work = {"debug.corruption_check_freq": 0, "job.dump_folder": str(self.folder)}
+        own_work |= for_a_short_run(self.config)
         quiet = changed(self.config, dict.fromkeys(_QUIET, False) | settings | own_work)
         write_atomically(self.folder / "trial.toml", as_toml(quiet.model_dump(mode="json")))
 

@@ -24,7 +24,7 @@ from titan.runtime.restarts.fork_server import ForkServer
 from titan.runtime.restarts.group import Pace
 from titan.runtime.restarts.launcher import Launcher
 from titan.runtime.restarts.local_ranks import LocalRanks
-from titan.runtime.restarts.plan import Member, RestartingJob
+from titan.runtime.restarts.plan import Member, RestartingJob, WorkFor
 from titan.runtime.signals import on_stop_signal
 from titan.spec.errors import InputError
 from titan.spec.failure import Failure
@@ -38,13 +38,8 @@ _AGENT_SETTINGS = {
 }
 
 
-def run_with_restarts(
-    job: RestartingJob, server: ForkServer, work_for: Callable[[int], Callable[[], int]]
-) -> Failure | None:
-    """Runs this node's part of a job, and returns why it ended, or None if the job has reached its last step.
-
-    `work_for(nodes)` returns what each rank of a launch on that many nodes calls. It must be picklable.
-    """
+def run_with_restarts(job: RestartingJob, server: ForkServer, work_for: WorkFor) -> Failure | None:
+    """Runs this node's part of a job, and returns why it ended, or None if the job has reached its last step."""
     allow_sockets_for(job.policy.node_counts[-1] * job.nproc)  # this process may host the store
     with ExitStack() as stack:
         stack.enter_context(variables_set(_AGENT_SETTINGS))
@@ -150,7 +145,7 @@ class _Handler(RendezvousHandler):
 class _Agent(SimpleElasticAgent):
     """The four methods that torch's agent leaves to its subclasses."""
 
-    def __init__(self, spec: WorkerSpec, launcher: Launcher, work_for: Callable[[int], Callable[[], int]]) -> None:
+    def __init__(self, spec: WorkerSpec, launcher: Launcher, work_for: WorkFor) -> None:
         super().__init__(spec)
         self._launcher, self._work_for = launcher, work_for
 
@@ -170,7 +165,7 @@ class _Agent(SimpleElasticAgent):
         }
         own = [{"RANK": worker.global_rank, "LOCAL_RANK": worker.local_rank} for worker in worker_group.workers]
         variables = [{name: str(value) for name, value in (shared | each).items()} for each in own]
-        self._launcher.ranks.start(self._work_for(len(plan.nodes)), variables)
+        self._launcher.ranks.start(self._work_for(len(plan.nodes), plan.launch == plan.job), variables)
         return dict(enumerate(self._launcher.ranks.pids.values()))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:

@@ -1,7 +1,7 @@
 """Decides what a job does after a launch: on which nodes it goes on, or why it stops. No torch, and no I/O."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
@@ -13,6 +13,9 @@ from titan.spec.record import RunRecord, new_run_id, now
 STRIKES, REMEMBERED_FAULTS = 3, 5  # a node is left out once it is at fault in 3 of the job's last 5 failures
 _NEVER_RETRIED = ("bad_input", "loss_spike")
 _OFTEN_TRANSIENT = ("rank_died", "hang", "error")  # before the first step, these get a third try
+
+# Takes the number of nodes, and whether it is the job's first launch. Returns what each rank calls, which is pickled.
+WorkFor = Callable[[int, bool], Callable[[], int]]
 
 
 @dataclass(frozen=True)
