@@ -1,12 +1,15 @@
 """Checkpoints in a real S3 server on loopback, compared with those on a disk."""
 
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -21,6 +24,7 @@ from titan.checkpoint.uploader import Uploader
 from titan.cli.main import main
 from titan.runtime import remote
 from titan.runtime.remote import RETRY_VARIABLE, StoreUnavailable, Url
+from titan.runtime.signals import STOP_SIGNALS
 from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import InputError, TitanError
 from titan.train.recorder import Recorder
@@ -130,6 +134,36 @@ def test_an_outage_that_outlasts_the_retries_harms_no_checkpoint(s3, six, tmp_pa
     record = train(tmp_path, at(six, interval=7, keep_latest_k=1, async_mode=mode), code=1)
     assert record["failure"]["kind"] == "error" and "could not save step 7" in record["error"]
     assert {key.partition("/")[0] for key in s3.keys(six)} == {".lease", "step-3", "step-6"}
+
+
+def train_with_variables(variables, folder, url):
+    os.environ.update(variables)
+    train(folder, {"checkpoint.folder": url})
+
+
+def test_a_job_that_is_killed_during_an_upload_resumes_and_its_helper_ends(s3, url, straight, tmp_path):
+    s3.fail(match="PUT .*step-6/tensors.json")
+    rank = multiprocessing.get_context("forkserver").Process(
+        target=train_with_variables, args=(dict(os.environ), tmp_path, url)
+    )
+    rank.start()
+    try:
+        while "step-6/__0_0.distcp" not in s3.keys(url):
+            assert rank.is_alive()
+            time.sleep(0.05)
+        [helper] = psutil.Process(rank.pid).children()
+        for number in STOP_SIGNALS:  # as from a scheduler, which signals every process of a job
+            helper.send_signal(number)
+        assert psutil.wait_procs([helper], timeout=0.1)[1] and helper.status() != psutil.STATUS_ZOMBIE
+    finally:
+        rank.kill()
+        rank.join()
+    with suppress(psutil.NoSuchProcess):
+        while helper.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+    s3.fail()
+    assert curve(train(tmp_path, at(url), {"training.steps": 5})) == {step: straight[1][step] for step in (4, 5)}
+    assert {key.partition("/")[0] for key in s3.keys(url)} == {".lease", "step-3", "step-5"}
 
 
 def outlast_an_outage(world, folder, url):

@@ -8,8 +8,10 @@ import logging
 import re
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Self
 
@@ -37,7 +39,9 @@ class ObjectStore(BaseStore):
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        return [step for step in self._begun_steps() if self._is_published(step)]
+        begun = self._begun_steps()
+        with ThreadPoolExecutor(8, "listing") as threads:  # a run may keep thousands
+            return list(compress(begun, threads.map(self._is_published, begun)))
 
     @contextmanager
     def claim(self) -> Iterator[None]:

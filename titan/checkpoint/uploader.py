@@ -4,6 +4,7 @@ The rank only writes to a pipe. Each object is a series of frames, each preceded
 the content, and an empty frame. The helper answers with one line, which is empty or holds a `Failure`.
 """
 
+import fcntl
 import json
 import os
 import select
@@ -80,6 +81,9 @@ class Uploader:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         weakref.finalize(self, _end, helper)
+        if sys.platform == "linux" and helper.stdin:
+            with suppress(OSError):  # a smaller pipe only wakes both sides more often
+                fcntl.fcntl(helper.stdin, fcntl.F_SETPIPE_SZ, 1 << 20)
         return helper
 
 
