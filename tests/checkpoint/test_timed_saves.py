@@ -7,25 +7,28 @@ import pytest
 
 from tests.checkpoint.jobs import refusal, saved_steps, train, train_in
 from tests.ranks import run_ranks
-from titan.runtime.progress import current_step
 from titan.train.resume import saving
+from titan.train.trainer import Trainer
 
 TIMED = {"checkpoint.interval": 7, "checkpoint.interval_minutes": 2.5}
 
 
-def clock(seconds_a_step):
-    return SimpleNamespace(monotonic=lambda: seconds_a_step * current_step(), perf_counter=time.perf_counter)
+def use_clock(monkeypatch, seconds_a_step):
+    """Gives the saver a clock that only the steps move."""
+    updates, update = [], Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda *args: updates.append(1) or update(*args))
+    clock = SimpleNamespace(monotonic=lambda: seconds_a_step * len(updates), perf_counter=time.perf_counter)
+    monkeypatch.setattr(saving, "time", clock)
 
 
 def test_the_clock_starts_again_with_every_save(tmp_path, monkeypatch):
-    monkeypatch.setattr("titan.runtime.progress._step", 0)
-    monkeypatch.setattr(saving, "time", clock(60))
+    use_clock(monkeypatch, 60)
     train(tmp_path, TIMED, {"training.steps": 11, "lr_scheduler.total_steps": 11})
     assert saved_steps(tmp_path) == [3, 6, 7, 10, 11]
 
 
 def train_with_own_clock(world, folder):
-    saving.time = clock((100, 40)[world.rank])
+    use_clock(pytest.MonkeyPatch(), (100, 40)[world.rank])
     train_in(world, folder, TIMED, {"training.steps": 6})
 
 
