@@ -10,6 +10,7 @@ import pytest
 
 from tests.bench.records import record, titan
 from titan.bench import call
+from titan.bench.isolation import isolating_overrides
 from titan.bench.job import BenchJob, Slurm, launch_job, slurm_command
 from titan.bench.launcher import ProcessExit
 from titan.qualify.jobs import config_of, whole_job
@@ -171,3 +172,8 @@ def test_a_record_that_cannot_be_read_stays_as_it_is(tmp_path, monkeypatch):
     monkeypatch.setattr(BenchJob, "run", lambda *_: SimpleNamespace(failure=None))
     path, record = launch_job(BenchJob("debug_model", {}, 1), tmp_path, None)
     assert (record.status, newer.read_text()) == ("failed", '{"format_version": 99}') and path != newer
+
+
+def test_a_launch_does_not_save_to_the_jobs_object_store():
+    job = {"checkpoint.enable": True, "checkpoint.folder": "s3://bucket/run"}
+    assert isolating_overrides(None, job, None) == {"checkpoint.folder": "checkpoint"}

@@ -14,11 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoint.jobs import assert_identical, curve, flip_bit, one_rank, refusal, train
+from tests.tiny import last_record
 from titan.checkpoint.manifest import MANIFEST_NAME, Checkpoint, Damaged, checksum_of, open_checkpoint
 from titan.checkpoint.retention import Retention
 from titan.checkpoint.store import Store, find_checkpoint
 from titan.checkpoint.tensors import DTYPES, Piece, TensorReader, write_pieces
+from titan.cli.main import main
 from titan.spec.errors import InputError
+from titan.spec.record import JOB_ID_VARIABLE
 
 # Written once in format 1 by FIXTURE_JOB, and never again: it stands for the checkpoints that users have.
 FIXTURE = Path(__file__).parent / "fixtures/format_1"
@@ -109,6 +112,25 @@ def test_a_second_job_is_kept_out_and_an_interrupted_save_is_cleared(tmp_path):
         assert store.hidden(3).exists()
     assert list(curve(train(tmp_path, {"training.steps": 1}))) == [1]
     assert not store.hidden(3).exists()
+
+
+def test_a_restart_takes_the_lock_from_its_own_jobs_frozen_launch_and_from_no_other(tmp_path, monkeypatch):
+    store = Store(tmp_path / "checkpoint")
+    monkeypatch.setenv(JOB_ID_VARIABLE, "ours")
+    with store.claim(), store.claim():
+        monkeypatch.setenv(JOB_ID_VARIABLE, "theirs")
+        assert "another job is saving" in refusal(tmp_path)
+
+
+def test_format_2_still_resumes_past_its_rollback_and_in_its_phase(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FIXTURE.with_name("format_2"), tmp_path / "run"))
+    assert main(["train", "--config=job.toml"]) == 0
+    capsys.readouterr()
+    assert main(["status", ".", "--json"]) == 0  # the earlier launch has only its progress file, of format 1
+    status = json.loads(capsys.readouterr().out)
+    assert [launch["kept_steps"] for launch in status["launches"]] == [24, 4] and len(status["left_out"]) == 1
+    losses = [window["loss"] for window in last_record(".")["windows"]]
+    assert losses == pytest.approx(json.loads(Path("losses.json").read_text()), abs=1e-5)
 
 
 def test_a_checkpoint_is_found_from_any_folder_above_it(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from titan.runtime.restarts.plan import Member, Outcome, Plan, Policy, Report, next_plan
+from titan.runtime.restarts.plan import LaunchEnd, LaunchPlan, Member, NodeReport, Policy, next_plan
 from titan.spec.failure import Failure, stopped_by
 
 
@@ -14,7 +14,7 @@ class Job:
     """Nodes a, b, c and so on, with two ranks each."""
 
     def __init__(self, names="abcd", counts=(2, 3, 4), max_restarts=20):
-        self.policy, self.plan = Policy(max_restarts, counts), Plan()
+        self.policy, self.plan = Policy(max_restarts, counts), LaunchPlan()
         self.after(None, alive=names)
 
     @property
@@ -23,9 +23,9 @@ class Job:
 
     def after(self, failure, step=0, alive=None, is_planned=False, **own):
         """Ends the launch. `own` has, by node, the fields that only its report has."""
-        outcome = Outcome(launch=self.plan.launch, failure=failure, step=step, is_planned=is_planned)
+        outcome = LaunchEnd(launch=self.plan.launch, failure=failure, step=step, is_planned=is_planned)
         reports = [
-            Report(
+            NodeReport(
                 member=Member(id=name, host=f"host-{name}", address="", port=0, node_rank=ord(name), nproc=2),
                 plan=self.plan,
                 outcome=outcome if self.plan.launch else None,
@@ -33,7 +33,7 @@ class Job:
             ).model_copy(update=own.get(name, {}))
             for name in reversed(alive or self.nodes)
         ]
-        self.plan = Plan.model_validate_json(next_plan(reports, self.policy).model_dump_json())
+        self.plan = LaunchPlan.model_validate_json(next_plan(reports, self.policy).model_dump_json())
         return self.plan
 
 
@@ -112,7 +112,7 @@ def test_a_node_that_does_not_fit_the_batch_stands_by():
 def test_a_new_node_learns_the_jobs_history_and_taking_it_in_is_no_restart():
     job = Job("abc")
     job.after(died(0), 3)
-    plan = job.after(stopped_by(10), alive="abcd", is_planned=True, d={"plan": Plan(), "outcome": None})
+    plan = job.after(stopped_by(10), alive="abcd", is_planned=True, d={"plan": LaunchPlan(), "outcome": None})
     assert (job.nodes, plan.restarts, plan.futile_stops) == ("abcd", 1, 0)
     assert job.after(stopped_by(10), is_planned=True).futile_stops == 1
 

@@ -1,5 +1,6 @@
 """`training.phases` in job files, overrides and printed configs."""
 
+import json
 import tomllib
 
 import pytest
@@ -109,3 +110,15 @@ def test_a_program_can_pass_phases(tmp_path):
     phases = [{"from_step": 2, "mixture": ["1:synthetic", "3:synthetic"]}]
     record = titan.run(tiny_config({"job.dump_folder": str(tmp_path), "training.steps": 2, "training.phases": phases}))
     assert record.config["training"]["phases"][0]["mixture"] == phases[0]["mixture"]
+
+
+def test_prepare_tokenizes_each_phases_data_once_and_a_missing_file_names_its_phase(tmp_path, capsys):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"the text of {name} " * 50)
+    a, b = tmp_path / "a.txt", tmp_path / "b.txt"
+    words = [f"--training.dataset_path={a}", f'--training.phases=[{{from_step = 3, mixture = ["1:{a}", "1:{b}"]}}]']
+    assert main(["prepare", *words, "--json"]) == 0
+    assert [one["source"] for one in json.loads(capsys.readouterr().out)["prepared"]] == [str(a), str(b)]
+    b.unlink()
+    assert main(["train", *words, f"--job.dump_folder={tmp_path}"]) == 2
+    assert "in the phase from step 3" in capsys.readouterr().err and not (tmp_path / "runs").exists()

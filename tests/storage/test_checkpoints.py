@@ -27,6 +27,7 @@ from titan.runtime.remote import RETRY_VARIABLE, StoreUnavailable, Url
 from titan.runtime.signals import STOP_SIGNALS
 from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import InputError, TitanError
+from titan.spec.record import JOB_ID_VARIABLE
 from titan.train.recorder import Recorder
 from titan.train.resume.saving import Saver
 from titan.train.resume.start import find_start
@@ -217,14 +218,16 @@ with lease.leased(Url.parse(sys.argv[1]), pathlib.Path(sys.argv[2])):
 
 def test_a_second_job_is_refused_and_a_restart_is_not_delayed(s3, url, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "RENEWAL_S", 1.0)
-    command = [sys.executable, "-c", HOLD, url, tmp_path / "first"]
+    command = ["env", f"{JOB_ID_VARIABLE}=job", sys.executable, "-c", HOLD, url, tmp_path / "first"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT) as holder:
         assert holder.stdout.readline()
         for name in ("second", "first"):
             assert f"another job is saving to {url}" in refusal(tmp_path / name, at(url))
+        monkeypatch.setattr(socket, "gethostname", lambda: "another-node")
+        assert f"another job is saving to {url}" in refusal(tmp_path / "first", at(url))  # it was submitted twice
         holder.kill()
     monkeypatch.setattr(lease, "EXPIRY_S", 10**6)
-    monkeypatch.setattr(socket, "gethostname", lambda: "another-node")
+    monkeypatch.setenv(JOB_ID_VARIABLE, "job")
     for name in ("first", "second"):  # the restart, and another job once that has ended
         with ObjectStore(Url.parse(url), tmp_path / name).claim():
             assert json.loads(s3.get(f"{url}/.lease"))["dump_folder"] == str(tmp_path / name)

@@ -13,13 +13,13 @@ from pydantic import TypeAdapter, ValidationError
 from titan.spec import legacy
 from titan.spec.errors import InputError
 from titan.spec.load import DEFAULTS, flatten
-from titan.spec.paths import WRITTEN_PATHS
+from titan.spec.paths import WRITTEN_PATHS, is_url
 from titan.spec.toml import find_toml, presets_folder, read_toml
 
 log = logging.getLogger(__name__)
 
 _ENABLE, _CHECKPOINTS, _LOAD_STEP = "checkpoint.enable", "checkpoint.folder", "checkpoint.load_step"
-# The trainer joins each to job.dump_folder, so an absolute path, `~` or `..` leads out of it.
+# The trainer joins each to job.dump_folder, so a URL, an absolute path, `~` or `..` leads out of it.
 _OUTPUT_FOLDERS = tuple(key for key in WRITTEN_PATHS if key != "job.dump_folder")
 
 
@@ -29,8 +29,8 @@ def isolating_overrides(config: str | None, overrides: Mapping[str, Any], checko
     saves = _is_true(settings.get(_ENABLE))
     added: dict[str, Any] = {_ENABLE: False} if settings.get(_ENABLE) in (None, "") else {}
     for key in _OUTPUT_FOLDERS:
-        folder = Path(os.path.expanduser(str(settings.get(key, ""))))
-        if (folder.is_absolute() or ".." in folder.parts) and (saves or key != _CHECKPOINTS):
+        folder = Path(name := os.path.expanduser(str(settings.get(key, ""))))
+        if (is_url(name) or folder.is_absolute() or ".." in folder.parts) and (saves or key != _CHECKPOINTS):
             added[key] = DEFAULTS[key]
             _announce(key)
     if saves and _LOAD_STEP in settings:  # a launch's new folder holds no step to load

@@ -57,7 +57,7 @@ def inputs(config: JobConfig | MicroConfig) -> dict[str, str]:
     readers |= {f"data from step {one.from_step}": (in_phase(config, one), "train") for one in config.training.phases}
     for name, (reader, split) in readers.items():
         with suppress(InputError):  # the launch says what is wrong with the data
-            sources = configured_sources(reader, origin_of(reader, split))
+            sources = configured_sources(reader, origin_of(reader, split), fetch=False)
             if paths := [path for _, source in sources for path in source.files]:
                 found[name] = _file_digest(paths)
     for key in _PATH_KEYS:

@@ -1,10 +1,9 @@
 """Keeps a second job from saving to a URL. A store has no locks, so the job that saves keeps rewriting one object.
 
-A launch with the holder's dump folder is a restart of the same job, and takes the lease at once. Should the former
-holder still be alive, it finds that out before it writes or publishes its next checkpoint.
+A restart of the holder's job takes the lease at once. Should the former holder still be alive, it finds that out before
+it writes or publishes its next checkpoint.
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -17,11 +16,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from titan.checkpoint.lock import open_lock, take_lock
 from titan.runtime.build_cache import fingerprint_of
 from titan.runtime.progress import note_progress
 from titan.runtime.remote import Url
 from titan.spec.errors import InputError, TitanError
 from titan.spec.files import writing
+from titan.spec.record import JOB_ID_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +36,19 @@ class _Holder(NamedTuple):
     process: str
     dump_folder: str
     renewed: float | None  # by its own clock, so it only shows that the holder lives; None once it has ended
+    host: str = ""
+    job: str = ""  # the id of a job that restarts
+
+    def is_followed_by(self, other: "_Holder") -> bool:
+        """Whether this holder is known to be gone: its launchers have given it up, or its host's lock was free."""
+        is_same_job = bool(self.job) and self.job == other.job
+        return is_same_job or (self.host, self.dump_folder) == (other.host, other.dump_folder)
 
 
 @contextmanager
 def leased(folder: Url, dump_folder: Path) -> Iterator[None]:
-    own = _Holder(_this_process(), str(dump_folder.resolve()), None)
+    job = os.environ.get(JOB_ID_VARIABLE, "")
+    own = _Holder(_this_process(), str(dump_folder.resolve()), None, socket.gethostname(), job)
     with _alone_on_this_host(folder, dump_folder):
         _wait_until_free(folder, own)
         _write(folder, own._replace(renewed=time.time()))
@@ -65,7 +74,7 @@ def require_lease(folder: Url) -> None:
 
 def _wait_until_free(folder: Url, own: _Holder) -> None:
     holder = _read(folder)
-    if holder is None or holder.renewed is None or holder.dump_folder == own.dump_folder:
+    if holder is None or holder.renewed is None or holder.is_followed_by(own):
         return
     left_s = EXPIRY_S - (folder / LEASE_NAME).age_s()
     if left_s > 0:
@@ -97,10 +106,10 @@ def _alone_on_this_host(folder: Url, dump_folder: Path) -> Iterator[None]:
     path = dump_folder / f".lock-{fingerprint_of(str(folder), socket.gethostname())}"
     with writing(path):
         dump_folder.mkdir(parents=True, exist_ok=True)
-        file = path.open("a")
+        file = open_lock(path)
     with file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            take_lock(file)
         except BlockingIOError:
             raise _taken(folder, str(dump_folder)) from None
         except OSError as error:

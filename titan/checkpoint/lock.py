@@ -2,13 +2,16 @@
 
 import fcntl
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 import psutil
 
 from titan.spec.errors import InputError
+from titan.spec.record import JOB_ID_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +26,11 @@ def locked(folder: Path) -> Iterator[None]:
     with ExitStack() as held:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = held.enter_context((folder / ".lock").open("a"))
+            file = held.enter_context(open_lock(folder / ".lock"))
         except OSError as error:
             raise _unusable(folder, error) from None
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            take_lock(file)
             is_enough = not _locks_are_local(folder)
         except BlockingIOError:
             raise _taken(folder) from None
@@ -36,6 +39,25 @@ def locked(folder: Path) -> Iterator[None]:
         if not is_enough:
             held.enter_context(_leased(folder))
         yield
+
+
+def open_lock(path: Path) -> TextIO:
+    """Opens a lock file. One that an earlier launch of this job has locked is replaced by a new file.
+
+    The launchers have given that launch up. But a frozen node keeps its lock, and NFS keeps that of a dead one a while.
+    """
+    with suppress(FileNotFoundError):
+        if (job := os.environ.get(JOB_ID_VARIABLE)) and path.read_text() == job:
+            path.unlink()
+    return path.open("a")
+
+
+def take_lock(file: TextIO) -> None:
+    """Locks the file and writes this job's id into it. Raises `BlockingIOError` if another process has the lock."""
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with suppress(OSError):  # on a full disk, the first save says so
+        os.ftruncate(file.fileno(), 0)
+        os.write(file.fileno(), os.environ.get(JOB_ID_VARIABLE, "").encode())
 
 
 def _locks_are_local(folder: Path) -> bool:

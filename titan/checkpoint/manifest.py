@@ -19,7 +19,7 @@ from titan.spec.history import History
 from titan.spec.secrets import redact_values
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -79,7 +79,9 @@ class Manifest(History):
         return files
 
     def write(self, folder: Path) -> None:
-        fields = redact_values(self.model_dump(mode="json"))
+        """Writes format 1 where that suffices. An earlier release would resume wrongly past a skip or a phase."""
+        version = 2 if self.left_out or "phases" in self.data_position else 1
+        fields = redact_values(self.model_dump(mode="json")) | {"format_version": version}
         write_atomically(folder / MANIFEST_NAME, json.dumps(fields | {"checksum": _seal(fields)}, indent=1) + "\n")
 
 

@@ -1,7 +1,7 @@
 """Completes the `checkpoint.json` of an earlier release, so that no other code has to allow for missing fields.
 
-Every release so far writes format 1, and later ones have only added fields. The file on disk is never changed.
-`tests/checkpoint/fixtures` holds checkpoints of the first release.
+Later releases have only added fields. Format 2 marks a checkpoint that needs two of them: `left_out`, or `phases` in
+its data position. The file on disk is never changed. `tests/checkpoint/fixtures` holds checkpoints of both formats.
 """
 
 from typing import Any

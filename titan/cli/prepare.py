@@ -108,7 +108,8 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, JobConfig, bool]:
     settings = parse_overrides(overrides) | shortcuts
     if args.source:
         key = "training.dataset" if is_dataset_name(args.source) else "training.dataset_path"
-        settings |= {"training.mixture": [], "training.dataset_path": "", key: args.source, "validation.enable": False}
+        settings |= {"training.mixture": [], "training.dataset_path": "", "training.phases": [], key: args.source}
+        settings |= {"validation.enable": False}
     config = load_config(args.config, settings)
     if (args.show or args.chat_template) and not config.is_chat:
         parser.error("--show and --chat-template are for conversations; add --dataset-format chat")

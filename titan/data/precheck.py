@@ -5,6 +5,8 @@ from titan.data.sources.skipped_files import check_skipped_files
 from titan.data.tokenizers.files import local_tokenizer_file, named_tokenizer
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
+from titan.spec.load import in_phase
+from titan.spec.phases import naming_phase
 
 
 def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
@@ -21,6 +23,9 @@ def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
         sources = [source for _, source in configured_sources(config, origin, fetch=False)]
         check_source_kinds(config, origin, sources)
         kinds[split] = {source.kind for source in sources}
+    for phase in config.training.phases if "train" in splits else ():
+        with naming_phase(phase):
+            check_inputs(in_phase(config, phase), ["train"])
     if "synthetic" in kinds.get("validation", ()) and config.validation.steps == -1:
         raise ConfigError("validation.steps=-1 reads the whole set, and synthetic data has no end; give a count")
     tokenizer = named_tokenizer(config)

@@ -21,7 +21,8 @@ from titan.data.tokenizers.files import named_tokenizer
 from titan.runtime.build_cache import new_folder
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
-from titan.spec.load import changed
+from titan.spec.load import changed, in_phase
+from titan.spec.phases import naming_phase
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class PrepareResult:
 
 
 def prepare_sources(request: PrepareRequest) -> list[PrepareResult]:
-    """Prepares each training source of the job and, without `request.out`, each validation source."""
+    """Prepares each training source of all phases and, without `request.out`, each validation source."""
     sources = _sources_to_prepare(request)
     if request.out:
         _check_out_folder(request.out, len(sources))
@@ -87,6 +88,12 @@ def _sources_to_prepare(request: PrepareRequest) -> list[tuple[Split, Source]]:
             check_source_kinds(config, split, sources)
         report_unused_settings(config, split, sources)
         found += [(split, source) for source in sources]
+    for phase in config.training.phases:
+        with naming_phase(phase):
+            for _, source in inspected_sources(in_phase(config, phase), "train"):
+                check_skipped_files(source, config.training.max_left_out)
+                if not any((split, known.name) == ("train", source.name) for split, known in found):
+                    found.append(("train", source))
 
     kinds = ["builtin", "text", "hub"]
     if not request.out:  # These need no writing, but can be checked, counted or previewed.
@@ -100,7 +107,7 @@ def _sources_to_prepare(request: PrepareRequest) -> list[tuple[Split, Source]]:
 def _check_out_folder(out: Path, n_sources: int) -> None:
     """Refuses an `--out` that exists. An empty folder is removed, so that the finished one can take its name."""
     if n_sources > 1:
-        raise InputError(f"--out takes one source, and the mixture has {n_sources}; prepare each as SOURCE")
+        raise InputError(f"--out takes one source, and the job has {n_sources}; prepare each as SOURCE")
     if out.is_dir() and not out.is_symlink() and not any(out.iterdir()) and out.resolve() != Path.cwd():
         out.rmdir()
     elif out.exists():

@@ -422,7 +422,7 @@ class Checkpointing(Section):
     """Also saves when this many minutes have passed since the last save began."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     """`async` copies the state to host memory and writes it while training goes on. `async_with_pinned_mem` (GPU only)
-    copies faster, into pinned buffers that stay allocated."""
+    copies faster, into pinned buffers that stay allocated. If unset, it is `async` where `folder` is a URL."""
     keep_latest_k: CountOrZero = 10
     """How many resumable checkpoints are kept; 0 keeps all. An old one is deleted only after the new one is complete.
     The last one before a loss spike is never deleted."""

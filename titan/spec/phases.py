@@ -1,11 +1,15 @@
 """`training.phases`: the steps at which a run's data changes, with their checks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any
 
 import tomli
 from pydantic import BeforeValidator, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
+from titan.spec.errors import InputError, error_from
 from titan.spec.key_types import Count, Names, Section
 
 DATA_KEYS = ("dataset_path", "dataset", "mixture")
@@ -67,3 +71,13 @@ def _read_phase(table: dict[str, Any] | Phase, number: int) -> Phase:
 
 
 Phases = Annotated[tuple[Phase, ...], BeforeValidator(_read_phases)]
+
+
+@contextmanager
+def naming_phase(phase: Phase) -> Iterator[None]:
+    """Adds the phase to the message of bad input."""
+    try:
+        yield
+    except InputError as error:
+        cause = f"in the phase from step {phase.from_step} of training.phases: {error.cause}"
+        raise error_from(replace(error.failure, cause=cause)) from None

@@ -2,9 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,7 +9,7 @@ import torch
 from titan.data.corpus import Corpus, with_phases
 from titan.data.open_split import open_corpus
 from titan.data.separation import require_separate
-from titan.data.sources.resolve import Split, configured_sources, matching_paths
+from titan.data.sources.resolve import Split, matching_paths
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -23,11 +20,11 @@ from titan.runtime.dtypes import compute_dtype
 from titan.runtime.world import World
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
-from titan.spec.errors import ConfigError, InputError, error_from
+from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
-from titan.spec.load import changed, in_phase
+from titan.spec.load import changed
 from titan.spec.model import model_shape
-from titan.spec.phases import Phase
+from titan.spec.phases import Phase, naming_phase
 from titan.spec.shapes import Shape
 from titan.train.length import Progress, with_length
 from titan.train.loaders import host_peers, train_loader, validation_loader
@@ -91,24 +88,11 @@ def _open_training(config: JobConfig, vocab_size: int, world: World, validation:
         return corpus
 
     phases, later = config.training.phases, []
-    for phase in phases:  # a wrong path should not wait for the earlier phases to be tokenized
-        with _naming(phase):
-            configured_sources(in_phase(config, phase), "train", fetch=False)
     first = open_phase(None)
     for phase in phases:
-        with _naming(phase):
+        with naming_phase(phase):
             later.append((phase.from_step, open_phase(phase)))
     return with_phases(first, later)
-
-
-@contextmanager
-def _naming(phase: Phase) -> Iterator[None]:
-    """Adds the phase to the message of bad input."""
-    try:
-        yield
-    except InputError as error:
-        cause = f"in the phase from step {phase.from_step} of training.phases: {error.cause}"
-        raise error_from(replace(error.failure, cause=cause)) from None
 
 
 def _has_validation_files(config: JobConfig, vocab_size: int, world: World) -> bool:

@@ -13,7 +13,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 
 from titan.runtime.restarts import probe
 from titan.runtime.restarts.folder import FolderBackend, FolderStore, JobFolder, SharedFolder
-from titan.runtime.restarts.plan import Member, Plan, Policy, Report, next_plan
+from titan.runtime.restarts.plan import LaunchPlan, Member, NodeReport, Policy, next_plan
 from titan.runtime.store_client import WorkerThread
 
 FIRST_LAST_CALL_S = 30  # how long the fewest nodes that suffice wait for more, as in torchrun
@@ -48,7 +48,7 @@ class _Timeouts(RendezvousTimeout):
         return timedelta(seconds=self.last_call_s)
 
 
-class _Round(NamedTuple):
+class _Meeting(NamedTuple):
     """The launchers that one rendezvous has brought together."""
 
     folder: SharedFolder
@@ -56,7 +56,7 @@ class _Round(NamedTuple):
     members: list[Member]
 
 
-class Group:
+class LauncherGroup:
     """`check` is called during every wait, and ends it by raising."""
 
     def __init__(self, folder: JobFolder, me: Member, policy: Policy, pace: Pace, check: Callable[[], None]) -> None:
@@ -75,7 +75,7 @@ class Group:
             keep_alive_interval=pace.heartbeat_s,
             keep_alive_max_attempt=_MISSED_HEARTBEATS,
         )
-        self._round: _Round | None = None
+        self._round: _Meeting | None = None
         self._plans_in_round = 0
 
     @property
@@ -99,15 +99,15 @@ class Group:
                     self._round = joining.result()
         self._timeouts.last_call_s = max(_LAST_CALL_S, self._pace.heartbeat_s)
 
-    def _join(self) -> _Round:
+    def _join(self) -> _Meeting:
         met = self._rendezvous.next_rendezvous()
         if met.rank == 0:
             met.store.set("folder", f"round-{uuid.uuid4().hex}")
         met.store.set(f"member-{met.rank}", self._me.model_dump_json())
         members = [Member.model_validate_json(met.store.get(f"member-{rank}")) for rank in range(met.world_size)]
-        return _Round(self._folder.within(met.store.get("folder").decode()), met.rank, members)
+        return _Meeting(self._folder.within(met.store.get("folder").decode()), met.rank, members)
 
-    def agree(self, report: Report, on_made: Callable[[Plan, list[Report]], None]) -> Plan | None:
+    def agree(self, report: NodeReport, on_made: Callable[[LaunchPlan, list[NodeReport]], None]) -> LaunchPlan | None:
         """Returns the next plan, or None if a node has gone or come, so that all must `meet` first.
 
         While the nodes stay the same, as after a rank's crash, this saves the seconds that a rendezvous takes.
@@ -132,10 +132,12 @@ class Group:
         if (content := folder.read("plan") or _MEET_AGAIN) == _MEET_AGAIN:
             return None
         self._round = current
-        return Plan.model_validate_json(content)
+        return LaunchPlan.model_validate_json(content)
 
-    def _make_plan(self, folder: SharedFolder, names: list[str], on_made: Callable[[Plan, list[Report]], None]) -> None:
-        reports = [Report.model_validate_json((folder.path / name).read_bytes()) for name in names]
+    def _make_plan(
+        self, folder: SharedFolder, names: list[str], on_made: Callable[[LaunchPlan, list[NodeReport]], None]
+    ) -> None:
+        reports = [NodeReport.model_validate_json((folder.path / name).read_bytes()) for name in names]
         plan = next_plan(reports, self._policy)
         can_grow = len(plan.nodes) < self._policy.node_counts[-1] and not plan.has_ended
         if can_grow and self.nodes_waiting() and not any(report.signal for report in reports):

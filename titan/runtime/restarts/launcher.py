@@ -14,13 +14,13 @@ import torch.distributed as dist
 from titan.runtime.dead_job import finish_dead_job
 from titan.runtime.rendezvous import TELLING_S
 from titan.runtime.restarts.folder import JobEnded, JobFolder
-from titan.runtime.restarts.group import Group, Pace
+from titan.runtime.restarts.group import LauncherGroup, Pace
 from titan.runtime.restarts.local_ranks import LocalRanks
 from titan.runtime.restarts.plan import (
+    LaunchEnd,
+    LaunchPlan,
     Member,
-    Outcome,
-    Plan,
-    Report,
+    NodeReport,
     RestartingJob,
     is_final,
     newest_plan,
@@ -46,12 +46,12 @@ class Launcher:
     def __init__(
         self, job: RestartingJob, me: Member, folder: JobFolder, ranks: LocalRanks, check_folder: Callable[[], None]
     ) -> None:
-        self.plan, self.me, self.ranks = Plan(), me, ranks
+        self.plan, self.me, self.ranks = LaunchPlan(), me, ranks
         self._job, self._folder, self._check_folder = job, folder, check_folder
         self._pace = Pace.of(job.policy.node_counts[-1], job.train_timeout_s)
-        self._group = Group(folder, me, job.policy, self._pace, self._check)
+        self._group = LauncherGroup(folder, me, job.policy, self._pace, self._check)
         self._watch: LaunchWatch | None = None
-        self._outcome: Outcome | None = None
+        self._outcome: LaunchEnd | None = None
         self._store: dist.TCPStore | None = None
         self._signals: list[int] = []
         self._forwarded = 0
@@ -67,7 +67,7 @@ class Launcher:
         """Waits until `plan` is a launch with this node in it. Raises `JobEnded` if there will be none."""
         self._idle_since = time.monotonic()
         while True:
-            report = Report(
+            report = NodeReport(
                 member=self.me,
                 plan=self.plan,
                 outcome=self._outcome,
@@ -127,7 +127,7 @@ class Launcher:
 
     # Between two launches.
 
-    def _agree(self, report: Report) -> bool:
+    def _agree(self, report: NodeReport) -> bool:
         """Takes the next plan as `plan`. Returns False if the nodes must meet again first."""
         self._folder.raise_if_ended()
         if not self._group.has_met:
@@ -146,12 +146,12 @@ class Launcher:
                 log.info("restarts: a node has gone or come, so the nodes meet again")
         return False
 
-    def _on_plan_made(self, plan: Plan, reports: list[Report]) -> None:
+    def _on_plan_made(self, plan: LaunchPlan, reports: list[NodeReport]) -> None:
         if plan.cause is not None:
             self._note_waiting()
             self._record(newest_plan(reports), plan.cause, overwrite=True)
 
-    def _record(self, plan: Plan, failure: Failure, overwrite: bool) -> None:
+    def _record(self, plan: LaunchPlan, failure: Failure, overwrite: bool) -> None:
         """Finishes the record of `plan`'s launch. The launchers know more about the cause than its ranks did."""
         path = record_path(self._job.dump_folder, plan.launch)
         with suppress(TitanError, OSError):  # the job itself matters more
@@ -164,7 +164,7 @@ class Launcher:
                     record.fail(failure)
                     record.write(path)
 
-    def _follow(self, report: Report) -> None:
+    def _follow(self, report: NodeReport) -> None:
         """Acts on a new plan: ends this node's part, or starts to watch the launch."""
         plan, policy = self.plan, self._job.policy
         if plan.has_ended:
@@ -192,7 +192,7 @@ class Launcher:
     def _stand_by(self, watch: LaunchWatch) -> None:
         """Waits for the end of a launch that does not use this node, or that this node must not start."""
         if self.me in self.plan.nodes:
-            self._outcome = watch.post(Outcome(launch=self.plan.launch, failure=stopped_by(self._signals[0])))
+            self._outcome = watch.post(LaunchEnd(launch=self.plan.launch, failure=stopped_by(self._signals[0])))
         while self._outcome is None:
             if self._signals:
                 watch.withdraw()
@@ -200,7 +200,7 @@ class Launcher:
             time.sleep(self._pace.poll_s)
             self._outcome = watch.posted()
             if self._outcome is None and (lost := watch.lost_nodes()):
-                self._outcome = watch.post(Outcome(launch=self.plan.launch, failure=lost))
+                self._outcome = watch.post(LaunchEnd(launch=self.plan.launch, failure=lost))
         self.stop()
         self._idle_since = time.monotonic()
 
@@ -245,17 +245,17 @@ class Launcher:
 
     # During a launch.
 
-    def _own_outcome(self, watch: LaunchWatch) -> Outcome | None:
+    def _own_outcome(self, watch: LaunchWatch) -> LaunchEnd | None:
         if self.ranks.have_finished():
-            return Outcome(launch=self.plan.launch, failure=None)
+            return LaunchEnd(launch=self.plan.launch, failure=None)
         failure = self.ranks.failure() or watch.lost_nodes()
         if failure is None:
             return None
         if self._signals and failure.signal in self._signals:  # it came before the ranks could handle it
             failure = stopped_by(self._signals[0])
         if failure == stopped_by(signal.SIGUSR1) and not self._signals and watch.is_stop_planned():
-            return Outcome(launch=self.plan.launch, failure=_TAKING_BACK, is_planned=True)
-        return Outcome(launch=self.plan.launch, failure=failure, step=self.ranks.step(failure.ranks))
+            return LaunchEnd(launch=self.plan.launch, failure=_TAKING_BACK, is_planned=True)
+        return LaunchEnd(launch=self.plan.launch, failure=failure, step=self.ranks.step(failure.ranks))
 
     def _beats(self) -> bool:
         """Two nodes send the heartbeat, so that it does not stop with one of them."""

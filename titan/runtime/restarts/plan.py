@@ -54,7 +54,7 @@ class Member(BaseModel):
     nproc: int
 
 
-class Outcome(BaseModel):
+class LaunchEnd(BaseModel):
     """How a launch ended."""
 
     launch: str
@@ -69,7 +69,7 @@ class Fault(BaseModel):
     nodes: list[str]  # the ids of those at fault
 
 
-class Plan(BaseModel):
+class LaunchPlan(BaseModel):
     """The next launch, and all that the job remembers. Every launcher keeps a copy, so it outlives any node."""
 
     number: int = 0
@@ -88,23 +88,23 @@ class Plan(BaseModel):
     verdict: Failure | None = None  # why the job has ended, if not at its last step
 
 
-class Report(BaseModel):
+class NodeReport(BaseModel):
     """What one launcher knows before a launch."""
 
     member: Member
-    plan: Plan  # the last that it has seen
-    outcome: Outcome | None = None
+    plan: LaunchPlan  # the last that it has seen
+    outcome: LaunchEnd | None = None
     store_port: int = 0
     unreachable: list[str] = []
     signal: int | None = None  # it was told to stop
     refusal: Failure | None = None  # it cannot run the job
 
 
-def next_plan(reports: Sequence[Report], policy: Policy) -> Plan:
+def next_plan(reports: Sequence[NodeReport], policy: Policy) -> LaunchPlan:
     """Returns the plan that follows from the reports of all launchers that are alive."""
     last = newest_plan(reports)
     kept = last.model_dump(include={"job", "restarts", "faults", "wanted_above", "futile_stops"})
-    plan = Plan(number=last.number + 1, made_at=now(), **kept)
+    plan = LaunchPlan(number=last.number + 1, made_at=now(), **kept)
     if refusal := _refusal(reports):
         return ended(plan, refusal)
     connected = _connected(reports)
@@ -139,11 +139,11 @@ def next_plan(reports: Sequence[Report], policy: Policy) -> Plan:
     return plan
 
 
-def newest_plan(reports: Sequence[Report]) -> Plan:
+def newest_plan(reports: Sequence[NodeReport]) -> LaunchPlan:
     return max((report.plan for report in reports), key=lambda plan: plan.number)
 
 
-def ended(plan: Plan, verdict: Failure | None) -> Plan:
+def ended(plan: LaunchPlan, verdict: Failure | None) -> LaunchPlan:
     return plan.model_copy(update={"has_ended": True, "verdict": verdict, "launch": "", "nodes": []})
 
 
@@ -152,7 +152,7 @@ def is_final(failure: Failure, restarts: int, policy: Policy) -> bool:
     return failure.kind in _NEVER_RETRIED or restarts >= policy.max_restarts
 
 
-def reason_to_give_up(failure: Failure, plan: Plan, policy: Policy, can_leave_out: bool) -> Failure | None:
+def reason_to_give_up(failure: Failure, plan: LaunchPlan, policy: Policy, can_leave_out: bool) -> Failure | None:
     """Returns the job's verdict if `failure` is not retried. It is the last of `plan.faults`."""
     if failure.kind in _NEVER_RETRIED:
         return failure
@@ -196,17 +196,17 @@ def _suspects(faults: Sequence[Fault]) -> list[str]:
     return [node for node in last.nodes if strikes[node] >= STRIKES]
 
 
-def _at_fault(failure: Failure, plan: Plan) -> list[str]:
+def _at_fault(failure: Failure, plan: LaunchPlan) -> list[str]:
     return list(dict.fromkeys(plan.nodes[rank // plan.nodes[0].nproc].id for rank in failure.ranks))
 
 
-def _cause(seen: Failure, last: Plan, connected: set[str]) -> Failure:
+def _cause(seen: Failure, last: LaunchPlan, connected: set[str]) -> Failure:
     """Blames the nodes that are gone or cut off. The ranks see only symptoms, and a cut-off one blames the others."""
     lost = [index for index, member in enumerate(last.nodes) if member.id not in connected]
     return node_lost(last, lost) if lost and seen.kind not in ("interrupted", *_NEVER_RETRIED) else seen
 
 
-def node_lost(plan: Plan, indexes: Sequence[int]) -> Failure:
+def node_lost(plan: LaunchPlan, indexes: Sequence[int]) -> Failure:
     """Returns the failure of a launch whose nodes with these numbers do not answer."""
     nproc = plan.nodes[0].nproc
     names = join_limited([f"node {index} ({plan.nodes[index].host})" for index in indexes], 8, ", ")
@@ -219,7 +219,7 @@ def node_lost(plan: Plan, indexes: Sequence[int]) -> Failure:
     )
 
 
-def _connected(reports: Sequence[Report]) -> list[Report]:
+def _connected(reports: Sequence[NodeReport]) -> list[NodeReport]:
     """Drops the node with the most broken links, until all nodes that are left reach each other."""
     left = {one.member.id: one for one in sorted(reports, key=lambda one: (one.member.node_rank, one.member.id))}
     broken = {frozenset((own, other)) for own, one in left.items() for other in one.unreachable if other in left}
@@ -231,7 +231,7 @@ def _connected(reports: Sequence[Report]) -> list[Report]:
     return list(left.values())
 
 
-def _refusal(reports: Sequence[Report]) -> Failure | None:
+def _refusal(reports: Sequence[NodeReport]) -> Failure | None:
     if refusal := next((report.refusal for report in reports if report.refusal), None):
         return refusal
     hosts = {report.member.nproc: report.member.host for report in reports}

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from titan.runtime.restarts import probe
 from titan.runtime.restarts.folder import JobFolder
-from titan.runtime.restarts.group import Group, Pace
-from titan.runtime.restarts.plan import Member, Outcome, Plan, Policy, node_lost
+from titan.runtime.restarts.group import LauncherGroup, Pace
+from titan.runtime.restarts.plan import LaunchEnd, LaunchPlan, Member, Policy, node_lost
 from titan.runtime.store_client import WorkerThread
 from titan.spec.failure import Failure
 
@@ -21,7 +21,7 @@ class LaunchWatch:
     The ranks' watchdog finds a lost node too, but not before it has started, and only after its own timeout.
     """
 
-    def __init__(self, plan: Plan, me: Member, job: JobFolder, pace: Pace) -> None:
+    def __init__(self, plan: LaunchPlan, me: Member, job: JobFolder, pace: Pace) -> None:
         self._plan, self._me, self._job, self._pace = plan, me, job, pace
         self._folder = job.within(plan.launch)
         self._probed = plan.nodes
@@ -33,16 +33,16 @@ class LaunchWatch:
         self._began = self._next_probe = self._next_count = time.monotonic()
         self._silent_since: dict[str, float] = {}
 
-    def post(self, outcome: Outcome) -> Outcome:
+    def post(self, outcome: LaunchEnd) -> LaunchEnd:
         """Tells all launchers that the launch has ended. Returns the outcome of whoever noticed first."""
         with suppress(OSError):  # then the others find out from their ranks
-            return Outcome.model_validate_json(self._folder.claim(_OUTCOME, outcome.model_dump_json().encode()))
+            return LaunchEnd.model_validate_json(self._folder.claim(_OUTCOME, outcome.model_dump_json().encode()))
         return outcome
 
-    def posted(self) -> Outcome | None:
+    def posted(self) -> LaunchEnd | None:
         with suppress(OSError):  # training may not need the folder just now
             if content := self._folder.read(_OUTCOME):
-                return Outcome.model_validate_json(content)
+                return LaunchEnd.model_validate_json(content)
         return None
 
     def announce_planned_stop(self) -> None:
@@ -77,7 +77,7 @@ class LaunchWatch:
         indexes = [index for index, member in enumerate(self._plan.nodes) if member.id in lost]
         return node_lost(self._plan, indexes) if indexes else None
 
-    def can_grow(self, group: Group, policy: Policy) -> bool:
+    def can_grow(self, group: LauncherGroup, policy: Policy) -> bool:
         """Whether enough nodes are ready for a larger launch. It does not ask the folder on every call."""
         now, stops = time.monotonic(), self._plan.futile_stops
         if len(self._plan.nodes) == policy.node_counts[-1] or now < self._next_count:
