@@ -14,6 +14,7 @@ import torch
 from tests.checkpoint.jobs import train
 from titan.metrics.energy import Energy
 from titan.metrics.telemetry import NoTelemetry, Telemetry, open_telemetry
+from titan.results.whole_run import read_whole_run
 from titan.train import loop
 
 FIGURES = {"sm_clock_mhz": 1755, "temperature_c": 61, "power_w": 500.0, "clock_events": 0x44}
@@ -84,8 +85,10 @@ def test_a_run_records_the_energy_of_its_steady_steps_alone(install, monkeypatch
     monkeypatch.setattr(loop, "open_telemetry", lambda _device: card)
     summary = train(tmp_path, {"training.steps": 5})["summary"]
     # Steps 3 to 5 are steady, with a save after the first of them and after the last.
-    first, save, saved, last, *after = readings
+    # The total is read at the start, in each save and at the end.
+    start, first, save, _, saved, last, _, *after, end = readings
     joules = save - first + last - saved + after[1] - after[0]
+    assert read_whole_run(tmp_path).kwh == pytest.approx((end - start) / 3.6e6)
     assert summary["joules_per_token"] == pytest.approx(joules / (3 * 2 * 32))
     assert joules >= 500 * 3 * summary["step_time_s"] - 0.01  # it draws 500 W
     assert summary["energy_missing"] is None and "J per token" in capsys.readouterr().out

@@ -161,7 +161,7 @@ class Loop:
         self._note_energy()
 
     def _note_energy(self) -> None:
-        if self._energy and self.world.device.type == "cuda" and (total := self._energy.total(self.world.gather)):
+        if self._energy and (total := self._energy.total(self.world.gather)):
             self.recorder.note_energy(*total)
 
     def _step(self, step: int) -> float:
