@@ -6,7 +6,8 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0
-#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 
 source "${SLURM_SUBMIT_DIR:?submit this script with sbatch}/scripts/environment.sh"

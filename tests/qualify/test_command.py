@@ -232,44 +232,27 @@ def test_a_node_with_a_broken_driver_is_not_qualified_as_a_cpu(tmp_path, capsys,
     assert "nvidia-smi says: version mismatch" in capsys.readouterr().err
 
 
-def test_the_printed_slurm_script_needs_no_checkout(tmp_path, capsys, monkeypatch):
-    srun = 'while [ "$1" != bash ]; do shift; done; SLURM_NODEID=1 "$@"'
-    path = stand_ins(tmp_path, scontrol="echo node-a", srun=srun, **{"my $python}": 'printf "%s|" "$@"'})
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "my $python}"))
-    assert main(["slurm"]) == 0
-    (script := tmp_path / "titan.slurm").write_text(capsys.readouterr().out)
-    slurm = {"PATH": path, "SLURM_JOB_NODELIST": "node-[a-b]", "SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
-    done = subprocess.run(
-        ["bash", script, "qualify", "--out", "a b"], env=slurm, cwd=tmp_path, capture_output=True, text=True
-    )
-    assert (
-        done.stdout == "-m|titan|qualify|--nproc|auto|--nnodes|2|--rdzv-endpoint|node-a:20007|--out|a b|--node-rank|1|"
-    )
-
-
-def test_a_task_of_srun_finds_its_place(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", stand_ins(tmp_path, scontrol="printf 'a\\nb\\n'"))
+def test_a_task_of_srun_finds_its_place(monkeypatch):
     monkeypatch.delenv("MASTER_PORT", raising=False)
     for key, value in {
         "STEP_NUM_NODES": 2,
         "STEP_NUM_TASKS": 2,
-        "STEP_NODELIST": "[a-b]",
+        "STEP_NODELIST": "n[1-2]",
         "NODEID": 1,
         "JOB_ID": 7,
     }.items():
         monkeypatch.setenv(f"SLURM_{key}", str(value))
-    assert vars(slurm_nodes()) == {"count": 2, "rank": 1, "endpoint": "a:20007"}
+    assert vars(slurm_nodes()) == {"count": 2, "rank": 1, "endpoint": "n1:20007"}
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "16")
     with pytest.raises(InputError, match="add --ntasks-per-node=1"):
         slurm_nodes()
 
 
 def test_nnodes_1_under_srun_qualifies_each_node_on_its_own(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("PATH", stand_ins(tmp_path, scontrol="echo 127.0.0.1"))
     for key, value in {
         "STEP_NUM_NODES": 2,
         "STEP_NUM_TASKS": 2,
-        "STEP_NODELIST": "a",
+        "STEP_NODELIST": "127.0.0.1",
         "NODEID": 1,
         "JOB_ID": 7,
     }.items():

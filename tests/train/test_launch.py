@@ -1,6 +1,5 @@
 """Starting ranks on one node and on two, mostly with workers that do almost nothing."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -66,11 +65,10 @@ def test_a_broken_driver_is_refused_and_not_taken_for_a_cpu_node(tmp_path, monke
 
 @pytest.mark.slow
 def test_the_tasks_of_srun_are_one_job(tmp_path):
-    fake_program(tmp_path, "scontrol", "echo 127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    step = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "node[1-2]"}
-    step |= {"MASTER_PORT": str(port), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    step = {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
+    step |= {"MASTER_PORT": str(port)}
     words = flags(TINY | {"job.dump_folder": tmp_path, "metrics.peak_tflops": 1, "training.steps": 1})
 
     def task(node):

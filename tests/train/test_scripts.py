@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from tests.tiny import ROOT
+from titan.runtime.slurm import SCRIPT
 
 
 def run_script(name, *words, **variables):
@@ -17,15 +18,15 @@ def test_a_wrong_interpreter_is_bad_input():
     assert "TITAN_PYTHON=/no/such/python is no Python interpreter" in done.stderr
 
 
-def test_the_slurm_script_gives_each_node_its_rank_and_keeps_arguments_whole(tmp_path):
+def test_the_slurm_script_takes_its_variables_and_keeps_arguments_whole(tmp_path):
     for name, body in (
-        ("scontrol", "printf 'node-a\\nnode-b\\n'"),
-        ("srun", 'while [ "$1" != bash ]; do echo "$1" >&2; shift; done; for n in 0 1; do SLURM_NODEID=$n "$@"; done'),
+        ("scontrol", "echo JobId=12345; echo ' RunTime=00:00:00 TimeLimit=UNLIMITED'"),
+        ("srun", 'while [ "${1#--}" != "$1" ]; do echo "$1" >&2; shift; done; "$@"'),
         ("python", f'[ "$1" = -c ] && exec "{sys.executable}" "$@"; printf "%s|" "$@"; echo'),
     ):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"SUBMIT_DIR": str(ROOT), "JOB_NODELIST": "node-[a-b]", "JOB_ID": "12345", "JOB_NUM_NODES": "2"}
+    slurm = {"SUBMIT_DIR": str(ROOT), "JOB_ID": "12345", "JOB_NUM_NODES": "2"}
     done = run_script(
         "multinode_trainer.slurm",
         "--job.description=two $(words)",
@@ -33,11 +34,10 @@ def test_the_slurm_script_gives_each_node_its_rank_and_keeps_arguments_whole(tmp
         TITAN_PYTHON=str(tmp_path / "python"),
         CONFIG_FILE="llama_70b",
         NGPU="8",
-        MASTER_PORT="",
         **{f"SLURM_{key}": value for key, value in slurm.items()},
     )
-    shared = "-m|titan|train|--nproc|8|--nnodes|2|--rdzv-endpoint|node-a:22345|--config|llama_70b"
-    assert done.stdout.splitlines() == [f"{shared}|--job.description=two $(words)|--node-rank|{n}|" for n in (0, 1)]
+    task = "-m|titan.cli.slurm_task|10|train|--nproc|8|--nnodes|2|--config|llama_70b"
+    assert done.stdout == f"{task}|--job.description=two $(words)|\n"
     assert "--kill-on-bad-exit=1" in done.stderr.splitlines()
 
 
@@ -45,3 +45,11 @@ def test_the_slurm_script_asks_for_all_of_a_nodes_memory():
     # sbatch reads no directive after the first command.
     head = (ROOT / "multinode_trainer.slurm").read_text().partition("\nset ")[0]
     assert "#SBATCH --mem=0" in head.splitlines()
+
+
+def test_the_checkouts_slurm_script_has_the_directives_of_the_packaged_one():
+    own, packaged = (
+        [line for line in file.read_text().splitlines() if line.startswith("#SBATCH")]
+        for file in (ROOT / "multinode_trainer.slurm", SCRIPT)
+    )
+    assert own == packaged
