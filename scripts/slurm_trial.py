@@ -211,14 +211,12 @@ def lost_node(cluster: Cluster) -> str:
     job = Job(cluster, "lost_node", ["train", *JOB, *SAVING, "--comm.train_timeout_seconds=10"], "--min-nodes=1")
     job.wait_for_step(30)
     cluster.call("scontrol", "update", "NodeName=node1", "State=DOWN", "Reason=trial")
-    try:
-        for process in job.processes("node1"):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        job.expect_end("COMPLETED", 0, requeues=0)
-    finally:
-        cluster.call("scontrol", "update", "NodeName=node1", "State=RESUME")
-    return job.expect_unbroken(1e-5)
+    for process in job.processes("node1"):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    job.expect_end("COMPLETED", 0, requeues=0)
+    expect(job.records()[-1]["environment"]["nodes"] == 1, "the job did not go on with one node")
+    return f"with --min-nodes 1, {job.expect_unbroken(1e-5)}"
 
 
 def time_limit(cluster: Cluster) -> str:

@@ -189,6 +189,8 @@ step=
 if ((verdict == 138 || verdict == 143 || (is_stopping && verdict > 128))); then
     requeue_if_useful
 elif ((verdict)) && [[ $command != qualify && -n ${nodes_by_code[verdict]:-} ]]; then
-    say "exit code $verdict on${nodes_by_code[verdict]}"
+    # If all nodes have ended alike, one may have told the others, and their own message names it.
+    read -r -a failed <<<"${nodes_by_code[verdict]}"
+    ((${#failed[@]} == SLURM_JOB_NUM_NODES)) || say "exit code $verdict on ${failed[*]:0:8}${failed[8]:+ and others}"
 fi
 exit "$verdict"
