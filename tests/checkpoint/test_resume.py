@@ -115,7 +115,7 @@ def test_a_load_restores_the_random_state_and_every_tensor(tmp_path):
         first = build_trainer(config, world)
         first.train_step(next(first.loader))
         torch.rand(5)
-        saving.Saver(first, find_start(config, 1), "first").save(True, History())
+        saving.Saver(first, find_start(config, 1), "first", print).save(True, History())
         expected_draw = torch.rand(3)
         expected = [first.train_step(next(first.loader)).loss.total for _ in range(2)]
 
@@ -314,3 +314,9 @@ def test_bad_settings_are_refused_before_any_rank_starts(tmp_path, capsys, optio
     basics = {"job.dump_folder": tmp_path / "out", "job.device": "cpu", "checkpoint.enable": True}
     assert main(["train", "--nproc", "2", *flags(basics | options)]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_another_phase_from_the_same_step_is_a_new_attempt(six):
+    for weight in (1, 3):
+        phases = [{"from_step": 4, "mixture": [f"{weight}:synthetic", "1:synthetic"]}]
+        assert min(curve(train(six, {"checkpoint.load_step": 3, "training.phases": phases}))) == 4

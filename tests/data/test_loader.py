@@ -202,6 +202,14 @@ def test_validation_counts_each_token_once_in_equally_many_batches(numbers, coun
     assert sorted(labels) == list(range(1, count))
 
 
+@pytest.mark.parametrize(("dp_size", "rows"), [(1, 1), (2, 2), (3, 2), (5, 3)])
+def test_a_number_of_validation_sequences_is_the_same_in_every_layout(numbers, dp_size, rows):
+    shape = {"seq_len": 4, "local_batch_size": rows, "dp_size": dp_size, "steps": 99, "sequences": 7}
+    batches = [batch for rank in range(dp_size) for batch in ValidationLoader(numbers(200), dp_rank=rank, **shape)]
+    labels = torch.cat([batch.labels.flatten() for batch in batches])
+    assert sorted(labels[labels != IGNORE_INDEX].tolist()) == list(range(1, 29))
+
+
 def test_validation_on_synthetic_data_needs_a_count_and_is_the_same_each_time():
     corpus = open_corpus(load_config(None, {"validation.dataset": "synthetic"}), 256, "validation")
     shape = {"seq_len": 4, "local_batch_size": 2, "dp_rank": 0, "dp_size": 1}

@@ -114,3 +114,8 @@ def test_the_plan_advises_from_the_failure_rate_and_names_its_assumptions(capsys
     advice = json.loads(capsys.readouterr().out)["save_advice"]
     assert advice["interval_minutes"] * 60 == pytest.approx((2 * 2 * 8 * 3600) ** 0.5, rel=0.01)  # Young's formula
     assert advice["assumptions"] == ["the restart's time (--restart-seconds)"]
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_part_of_the_next(tmp_path):
+    launch(tmp_path, launch(tmp_path, 0, 1, 20, stopped_by(15)), 1, 100)
+    assert len(read_whole_run(tmp_path).launches) == 1

@@ -20,17 +20,27 @@ pytestmark = pytest.mark.slow
 CAPTURED = {"stderr": subprocess.PIPE, "text": True}
 
 
+def on_three_hosts(*words):
+    probe = [*UNSHARE, "ip", "link", "add", "switch", "type", "bridge"]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("this system does not let a user make network namespaces with `unshare` and `ip`")
+    trial = run_python("-m", "tests.restarts.three_hosts", *words)
+    assert trial.returncode == 0, trial.stderr
+
+
+@pytest.mark.thorough
+def test_a_spare_node_replaces_one_that_is_cut_off(tmp_path, capsys):
+    on_three_hosts(tmp_path, "2", "cut link")
+    assert [launch["nodes"] for launch in status(tmp_path, capsys)["launches"]] == [2, 2]
+
+
 @pytest.mark.parametrize(
     "faults",
     [["cut link", "lost first node"], pytest.param(["frozen first node", "lost node"], marks=pytest.mark.thorough)],
     ids=" and ".join,
 )
 def test_fewer_nodes_keep_the_curve_of_one_unbroken_process(tmp_path, capsys, faults):
-    probe = [*UNSHARE, "ip", "link", "add", "switch", "type", "bridge"]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("this system does not let a user make network namespaces with `unshare` and `ip`")
-    trial = run_python("-m", "tests.restarts.three_hosts", tmp_path / "broken", *faults)
-    assert trial.returncode == 0, trial.stderr
+    on_three_hosts(tmp_path / "broken", "2:3", *faults)
     run = status(tmp_path / "broken", capsys)
     blamed = [["node0"] if "first" in fault else ["node1"] for fault in faults]
     assert [(one["kind"], one["hosts"]) for one in run["failures"]] == [("node_lost", hosts) for hosts in blamed]

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from titan.runtime.restarts.plan import LaunchEnd, LaunchPlan, Member, NodeReport, Policy, next_plan
+from titan.runtime.restarts.decide import next_plan
+from titan.runtime.restarts.plan import LaunchEnd, LaunchPlan, Member, NodeReport, Policy
 from titan.spec.failure import Failure, stopped_by
 
 
@@ -21,9 +22,12 @@ class Job:
     def nodes(self):
         return "".join(member.id for member in self.plan.nodes)
 
-    def after(self, failure, step=0, alive=None, is_planned=False, **own):
+    def after(self, failure, step=0, alive=None, is_planned=False, first_step=None, **own):
         """Ends the launch. `own` has, by node, the fields that only its report has."""
-        outcome = LaunchEnd(launch=self.plan.launch, failure=failure, step=step, is_planned=is_planned)
+        first_step = step if first_step is None else first_step
+        outcome = LaunchEnd(
+            launch=self.plan.launch, failure=failure, step=step, first_step=first_step, is_planned=is_planned
+        )
         reports = [
             NodeReport(
                 member=Member(id=name, host=f"host-{name}", address="", port=0, node_rank=ord(name), nproc=2),
@@ -73,7 +77,7 @@ def test_a_failure_that_repeats_at_a_step_ends_the_job(kind, step, launches):
 def test_a_repeat_on_one_node_gets_one_more_try_without_that_node():
     job = Job()
     job.after(died(2), 7)
-    assert (job.after(died(3), 7).left_out, job.nodes) == (["b"], "acd")
+    assert (list(job.after(died(3), 7).left_out), job.nodes) == (["b"], "acd")
     assert job.after(died(2), 7).has_ended
 
 
@@ -87,20 +91,20 @@ def test_a_node_that_keeps_failing_is_left_out_only_if_the_job_can_go_on_without
 
 
 def test_hardware_that_computes_wrong_values_never_trains_again():
-    assert Job().after(died(4, "corruption"), 9).left_out == ["c"]
+    assert list(Job().after(died(4, "corruption"), 9, alive="acd").left_out) == ["c"]
     assert Job(counts=[4]).after(died(4, "corruption"), 9).verdict.kind == "corruption"
 
 
 def test_a_lost_first_node_is_blamed_whatever_the_ranks_saw():
-    job = Job()
+    job = Job(max_restarts=1)
     for _ in range(3):  # at one step, which is no reason to give up
         lost = job.plan.nodes[0].host
         plan = job.after(died(5, "hang"), 7, alive=job.nodes[1:])
         assert (plan.cause.kind, plan.cause.ranks, plan.cause.hosts) == ("node_lost", [0, 1], [lost])
         assert not plan.has_ended
-    assert (plan.launch, plan.restarts) == ("", 3)  # one node is too few, so it waits
+    assert (plan.launch, plan.restarts) == ("", 1)  # one node is too few, so it waits, and only that uses a restart
     plan = job.after(None, alive="de")
-    assert (job.nodes, plan.store_port, plan.restarts) == ("de", ord("d"), 3)
+    assert (job.nodes, plan.store_port, plan.restarts) == ("de", ord("d"), 1)
 
 
 def test_a_node_that_does_not_fit_the_batch_stands_by():
@@ -123,11 +127,38 @@ def test_a_signal_takes_one_node_out_and_stops_a_job_that_needs_it():
     assert job.after(stopped_by(15), 9, a={"signal": 15}).verdict.exit_code == 143
 
 
-def test_one_nodes_bad_input_or_another_nproc_ends_the_job():
+def test_a_node_that_cannot_start_ends_a_new_job_but_not_a_running_one():
     refusal = Failure("bad_input", "node 1 cannot start")
-    assert Job().after(died(0), b={"refusal": refusal}).verdict == refusal
-    odd = Member(id="b", host="host-b", address="", port=0, node_rank=0, nproc=1)
-    assert "1 on host-b and 2 on host-a" in Job().after(died(0), b={"member": odd}).verdict.message
+    odd = Member(id="d", host="host-d", address="", port=0, node_rank=0, nproc=1)
+    for own in ({"refusal": refusal}, {"member": odd}):
+        job = Job()
+        job.plan = LaunchPlan()
+        assert job.after(None, alive="abcd", d=own).verdict.exit_code == 2
+        job = Job("abc")
+        assert list(job.after(stopped_by(10), 5, alive="abcd", is_planned=True, d=own).left_out) == ["d"]
+        assert job.nodes == "abc"
+
+
+def test_a_newcomer_that_the_ranks_refuse_is_sent_away_at_no_cost():
+    job = Job("abc", max_restarts=0)
+    job.after(stopped_by(10), 5, alive="abcd", is_planned=True)
+    disagreement = Failure("bad_input", "the ranks disagree")
+    assert (job.after(disagreement).left_out, job.nodes) == ({"d": disagreement}, "abc")
+
+
+def test_input_that_has_been_trained_on_is_only_out_of_reach():
+    job, gone = Job(), Failure("bad_input", "no such file")
+    job.after(died(0), 5)
+    assert (job.after(gone, b={"missing_files": gone}).left_out, job.nodes) == ({"b": gone}, "acd")
+    on_all = {name: {"missing_files": gone} for name in "acd"}
+    assert [job.after(gone, **on_all).has_ended for _ in range(3)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("kind", "launches"), [("error", 3), ("rank_died", 5)])
+def test_a_job_that_never_reaches_its_next_checkpoint_ends(kind, launches):
+    job = Job(counts=[4])
+    ends = [job.after(died(0, kind), 50 + number, first_step=11).has_ended for number in range(launches)]
+    assert ends == [False] * (launches - 1) + [True] and "without saving a checkpoint" in job.plan.verdict.message
 
 
 @given(st.sets(st.sampled_from(list(combinations("abcde", 2)))), st.sampled_from("abcde"))

@@ -27,7 +27,7 @@ from titan.runtime.remote import RETRY_VARIABLE, StoreUnavailable, Url
 from titan.runtime.signals import STOP_SIGNALS
 from titan.runtime.watchdog import Watchdog
 from titan.spec.errors import InputError, TitanError
-from titan.spec.record import JOB_ID_VARIABLE
+from titan.spec.record import JOB_ID_VARIABLE, LAUNCH_NUMBER_VARIABLE
 from titan.train.recorder import Recorder
 from titan.train.resume.saving import Saver
 from titan.train.resume.start import find_start
@@ -228,6 +228,11 @@ def test_a_second_job_is_refused_and_a_restart_is_not_delayed(s3, url, tmp_path,
         holder.kill()
     monkeypatch.setattr(lease, "EXPIRY_S", 10**6)
     monkeypatch.setenv(JOB_ID_VARIABLE, "job")
+    monkeypatch.setenv(LAUNCH_NUMBER_VARIABLE, "1")
+    late_renewal = s3.get(f"{url}/.lease")
+    with ObjectStore(Url.parse(url), tmp_path / "first").claim():
+        s3.put(f"{url}/.lease", late_renewal)
+        lease.require_lease(Url.parse(url))
     for name in ("first", "second"):  # the restart, and another job once that has ended
         with ObjectStore(Url.parse(url), tmp_path / name).claim():
             assert json.loads(s3.get(f"{url}/.lease"))["dump_folder"] == str(tmp_path / name)

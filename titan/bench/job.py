@@ -23,7 +23,7 @@ from titan.spec.record import RECORD_NAME, RunRecord, read_record
 from titan.spec.stand_in import NOTICE, REMEDY, is_stand_in
 
 LOG_NAME = "launch.log"
-_SLURM_NOTICE_MIN = 5  # multinode_trainer.slurm stops a job this long before its limit
+_SLURM_NOTICE_MIN = 5  # a job gets a signal this long before its limit, so that it can finish its record
 # Killing sbatch does not end the job that it waits for. Its output has a line NUMBER[;CLUSTER] to cancel it by.
 _CANCEL = 'number=$(cut -d ";" -f 1 "$1" 2>/dev/null | grep -m 1 -xE "[0-9]+") && scancel "$number"'
 
@@ -145,16 +145,20 @@ def describe_outcome(record: RunRecord, folder: Path) -> str:
 
 def slurm_command(job: BenchJob, slurm: Slurm, timeout_s: float | None) -> list[str]:
     """Returns the sbatch command for `job`. Slurm enforces the time limit, so time in the queue does not count."""
-    limit = [f"--time={math.ceil(timeout_s / 60) + _SLURM_NOTICE_MIN}"] if timeout_s else []
+    limit = []
+    if timeout_s:
+        limit = [f"--time={math.ceil(timeout_s / 60) + _SLURM_NOTICE_MIN}", f"--signal=USR1@{60 * _SLURM_NOTICE_MIN}"]
     size = [f"--nodes={job.nodes}", f"--gpus-per-node={job.nproc}"]
     return [
         "sbatch",
         "--wait",
         "--parsable",
+        "--no-requeue",  # a measurement is one launch
         *size,
         *limit,
         *slurm.options,
         slurm.script,
+        "--max-restarts=0",
         *override_words(job.launch_overrides),
     ]
 

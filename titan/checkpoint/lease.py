@@ -22,7 +22,7 @@ from titan.runtime.progress import note_progress
 from titan.runtime.remote import Url
 from titan.spec.errors import InputError, TitanError
 from titan.spec.files import writing
-from titan.spec.record import JOB_ID_VARIABLE
+from titan.spec.record import JOB_ID_VARIABLE, LAUNCH_NUMBER_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +38,21 @@ class _Holder(NamedTuple):
     renewed: float | None  # by its own clock, so it only shows that the holder lives; None once it has ended
     host: str = ""
     job: str = ""  # the id of a job that restarts
+    launch: int = 0  # its number within that job
+
+    def is_earlier_launch(self) -> bool:
+        """Whether it belongs to this process's job, whose launchers have given it up."""
+        return self.job == os.environ.get(JOB_ID_VARIABLE) and self.launch < _launch_number()
 
     def is_followed_by(self, other: "_Holder") -> bool:
         """Whether this holder is known to be gone: its launchers have given it up, or its host's lock was free."""
-        is_same_job = bool(self.job) and self.job == other.job
-        return is_same_job or (self.host, self.dump_folder) == (other.host, other.dump_folder)
+        return self.is_earlier_launch() or (self.host, self.dump_folder) == (other.host, other.dump_folder)
 
 
 @contextmanager
 def leased(folder: Url, dump_folder: Path) -> Iterator[None]:
     job = os.environ.get(JOB_ID_VARIABLE, "")
-    own = _Holder(_this_process(), str(dump_folder.resolve()), None, socket.gethostname(), job)
+    own = _Holder(_this_process(), str(dump_folder.resolve()), None, socket.gethostname(), job, _launch_number())
     with _alone_on_this_host(folder, dump_folder):
         _wait_until_free(folder, own)
         _write(folder, own._replace(renewed=time.time()))
@@ -63,9 +67,12 @@ def leased(folder: Url, dump_folder: Path) -> Iterator[None]:
 
 
 def require_lease(folder: Url) -> None:
-    """Raises if another launch has taken the lease from this process."""
+    """Raises if another launch has taken the lease from this process.
+
+    An earlier launch has not: its last renewal has only arrived late, as from a node that was frozen or cut off.
+    """
     holder = _read(folder)
-    if holder and holder.process != _this_process():
+    if holder and holder.process != _this_process() and not holder.is_earlier_launch():
         raise InputError(
             f"another job (with job.dump_folder={holder.dump_folder}) has taken over {folder}, so this one stops",
             remedy="give each job its own checkpoint.folder",
@@ -128,6 +135,10 @@ def _read(folder: Url) -> _Holder | None:
 
 def _write(folder: Url, holder: _Holder) -> None:
     (folder / LEASE_NAME).write_bytes(json.dumps(holder._asdict()).encode())
+
+
+def _launch_number() -> int:
+    return int(os.environ.get(LAUNCH_NUMBER_VARIABLE, 0))
 
 
 def _this_process() -> str:

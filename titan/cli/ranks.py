@@ -102,7 +102,8 @@ def nodes_of(args: argparse.Namespace) -> Nodes | None:
 
 
 def _check_node_rank(args: argparse.Namespace) -> None:
-    if not 0 <= args.node_rank < args.nnodes:
+    is_spare = args.node_rank >= args.nnodes > 1 and asks_for_restarts(args)
+    if not (0 <= args.node_rank < args.nnodes or is_spare):
         raise InputError(f"--node-rank {args.node_rank} does not exist with --nnodes {args.nnodes}; count from 0")
 
 

@@ -12,10 +12,11 @@ from titan.cli.arguments import at_least
 from titan.cli.main import run_as_command
 from titan.cli.output import say_error
 from titan.cli.ranks import Placement, run_reporting
+from titan.data.precheck import check_inputs
 from titan.runtime.failure_file import report_to_parent
 from titan.runtime.launch import share_cores
 from titan.runtime.restarts.fork_server import ForkServer
-from titan.runtime.restarts.plan import Policy, RestartingJob, WorkFor
+from titan.runtime.restarts.plan import NEVER_RETRIED, Policy, RestartingJob, WorkFor
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError, TitanError, error_from
@@ -43,9 +44,15 @@ def check_restarts(args: argparse.Namespace, config: JobConfig, placement: Place
 
 
 def for_any_node_count(config: JobConfig, resumed: JobConfig, placement: Placement) -> JobConfig:
-    """Fixes the global batch at that of all nodes, or of the checkpoint. Fewer nodes then accumulate more."""
-    rows = resolve_layout(resumed, placement.world_size).global_batch_size
-    return changed(config, {"training.global_batch_size": rows, "training.shrink_local_batch": True})
+    """Fixes the global batch at that of all nodes, or of the checkpoint. Fewer nodes then accumulate more.
+
+    The sequences that validation reads are fixed too.
+    """
+    layout, validation = resolve_layout(resumed, placement.world_size), config.validation
+    fixed = {"training.global_batch_size": layout.global_batch_size, "training.shrink_local_batch": True}
+    if validation.steps > 0 and validation.sequences is None:
+        fixed["validation.sequences"] = validation.steps * layout.dp * layout.local_batch_size
+    return changed(config, fixed)
 
 
 def node_counts(config: JobConfig, shape: Shape, nproc: int, least: int, most: int) -> list[int]:
@@ -98,6 +105,7 @@ def describe_job(
         record=RunRecord(command=command, config=config.model_dump(mode="json")),
         init_timeout_s=config.comm.init_timeout_seconds,
         train_timeout_s=config.comm.train_timeout_seconds,
+        check_files=partial(check_inputs, config),
     )
 
 
@@ -125,7 +133,8 @@ def run_restarting(job: RestartingJob, server: ForkServer, work_for: WorkFor) ->
     verdict = run_with_restarts(job, server, lambda *launch: partial(_as_rank, work_for(*launch)))
     if verdict is None:
         return 0
-    if verdict.kind != "interrupted":
+    is_printed = verdict.kind in NEVER_RETRIED and job.endpoint is None  # by a rank, in this same output
+    if verdict.kind != "interrupted" and not is_printed:
         raise error_from(verdict)
     report_to_parent(verdict)
     return verdict.exit_code

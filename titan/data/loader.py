@@ -211,7 +211,7 @@ def rows_trained(state: dict[str, Any]) -> int:
 
 
 class ValidationLoader:
-    """Yields the corpus in order, for at most `steps` batches, or for all if that is -1.
+    """Yields the corpus in order, for at most `steps` batches, or for all if that is -1. `sequences` has priority.
 
     Each token of text but the first is a label exactly once, and so is each SFT token inside the loss mask. All ranks
     get equally many batches of full shape; after the end of the data, the labels are IGNORE_INDEX. The `group` reads a
@@ -227,8 +227,12 @@ class ValidationLoader:
         dp_rank: int,
         dp_size: int,
         steps: int,
+        sequences: int | None = None,
         group: LoaderGroup | None = None,
     ) -> None:
+        self._sequences = sequences
+        if sequences is not None:
+            steps = -(-sequences // (dp_size * local_batch_size))
         if steps == -1 and corpus.is_endless:
             raise ConfigError("validation.steps=-1 reads the whole set, and synthetic data has no end; give a count")
         self._corpus, self._seq_len, self._tokens_per_rank = corpus, seq_len, local_batch_size * seq_len
@@ -242,6 +246,16 @@ class ValidationLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         check_all(self._corpus.watched)
+        return itertools.starmap(self._within_limit, enumerate(self._batches()))
+
+    def _within_limit(self, number: int, batch: Batch) -> Batch:
+        """Takes the rows after the first `sequences` of the corpus out of the loss."""
+        rows = len(batch.labels)
+        if self._sequences is not None:
+            batch.labels[max(self._sequences - (number * self._dp_size + self._dp_rank) * rows, 0) :] = IGNORE_INDEX
+        return batch
+
+    def _batches(self) -> Iterator[Batch]:
         if self._corpus.is_chat:
             return itertools.islice(self._conversations(), self._steps)
         if self._stream_slices is not None:

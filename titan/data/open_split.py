@@ -83,15 +83,17 @@ def open_corpus(
     if split == origin:
         return corpus
     # Validation reads the holdout of each source in order, so the weights do not apply to it.
-    _warn_about_holdout(corpus, config.validation.steps)
+    _warn_about_holdout(corpus, config.validation.reads_all)
     return replace(corpus, description=" + ".join(part.description for _, part in parts))
 
 
-def _warn_about_holdout(corpus: Corpus, steps: int) -> None:
-    if steps == -1 and corpus.is_streamed:
+def _warn_about_holdout(corpus: Corpus, reads_all: bool) -> None:
+    if reads_all and corpus.is_streamed:
         log.warning("validation reads the whole training stream for its holdout; validation.steps ends that sooner")
-    elif steps > 0 and corpus.parts:
-        log.warning("validation reads the sources' holdouts in turn, so validation.steps=%d may reach only some", steps)
+    elif not reads_all and corpus.parts:
+        log.warning(
+            "validation reads the sources' holdouts in turn, so with a limit on its length it may reach only some"
+        )
 
 
 def _with_ids_in_use(corpus: Corpus, vocab_size: int) -> Corpus:

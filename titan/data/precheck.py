@@ -26,7 +26,7 @@ def check_inputs(config: JobConfig, splits: list[Split] | None = None) -> None:
     for phase in config.training.phases if "train" in splits else ():
         with naming_phase(phase):
             check_inputs(in_phase(config, phase), ["train"])
-    if "synthetic" in kinds.get("validation", ()) and config.validation.steps == -1:
+    if "synthetic" in kinds.get("validation", ()) and config.validation.reads_all:
         raise ConfigError("validation.steps=-1 reads the whole set, and synthetic data has no end; give a count")
     tokenizer = named_tokenizer(config)
     is_needed = set().union(*kinds.values()) != {"synthetic"}

@@ -136,7 +136,8 @@ def _was_idle(launch: RunLaunch) -> bool:
 
 def _failed_before_a_checkpoint(launch: RunLaunch, later: RunLaunch) -> bool:
     """Whether `later`, which starts at step 1, is another try of `launch`, and not a new run in the same folder."""
-    return launch.failure is not None and _job_words(launch) == _job_words(later)
+    has_saved = launch.saved_step > 0 if launch.progress else not launch.has_failed
+    return launch.failure is not None and not has_saved and _job_words(launch) == _job_words(later)
 
 
 def _job_words(launch: RunLaunch) -> list[str]:

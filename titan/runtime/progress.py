@@ -9,9 +9,11 @@ import struct
 from pathlib import Path
 
 FINISHED = -1  # in place of a step: the job has ended well
-_STEP = struct.Struct("q")
+_STEPS = struct.Struct("qq")  # the first step that a rank began, and the last
+SLOT_BYTES = _STEPS.size
 
 _pieces_done = 0
+_first_step = 0
 _step_slot: tuple[int, int] | None = None  # a file descriptor and an offset
 
 
@@ -28,14 +30,17 @@ def pieces_done() -> int:
 def share_steps(descriptor: int, local_rank: int) -> None:
     """Makes `note_step` write to this rank's place in an open file."""
     global _step_slot
-    _step_slot = descriptor, local_rank * _STEP.size
+    _step_slot = descriptor, local_rank * SLOT_BYTES
 
 
 def note_step(step: int) -> None:
     """Notes the training step that this rank begins."""
+    global _first_step
     if _step_slot is not None:
-        os.pwrite(_step_slot[0], _STEP.pack(step), _step_slot[1])
+        _first_step = _first_step or step
+        os.pwrite(_step_slot[0], _STEPS.pack(_first_step, step), _step_slot[1])
 
 
-def read_step(path: Path, local_rank: int) -> int:
-    return int(_STEP.unpack_from(path.read_bytes(), local_rank * _STEP.size)[0])
+def read_steps(path: Path) -> list[tuple[int, int]]:
+    """Returns the first and the last step of each rank of this node. Both are 0 before the first."""
+    return list(_STEPS.iter_unpack(path.read_bytes()))

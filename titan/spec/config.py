@@ -466,6 +466,13 @@ class Validation(Section):
     """The steps between validations. The last step has one too."""
     steps: CountOrAuto = -1
     """The local batches that each rank validates on, from the start of the data. -1 reads all of it."""
+    sequences: Count | None = None
+    """The sequences that all ranks together validate on, so that every layout reads the same. It has priority over
+    `steps`. Under `--nnodes MIN:MAX`, it defaults to what `steps` gives on MAX nodes."""
+
+    @property
+    def reads_all(self) -> bool:
+        return self.steps == -1 and self.sequences is None
 
     @property
     def names_data(self) -> bool:

@@ -49,7 +49,7 @@ class LaunchProgress(Heartbeat):
     began_at: float
     first_step: int = 0  # 0 until the launch knows where it starts
     step: int = 0
-    saved_step: int = 0  # the last step whose save has begun, or that the launch resumed from
+    saved_step: int = 0  # the last step that it has saved, or that the launch resumed from
     saves: int = 0
     goodput: GoodputFigures | None = None  # up to `step`
     joules: float | None = None  # that all ranks' GPUs drew, up to the last save

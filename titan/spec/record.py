@@ -29,6 +29,7 @@ REMEDY = "repeat that launch or remove the file"
 VALIDATION = "validation"  # the kind of `titan validate`'s records
 RUN_ID_VARIABLE = "TITAN_RUN_ID"  # how a launcher tells its workers the id that it chose
 JOB_ID_VARIABLE = "TITAN_JOB_ID"  # in a job that restarts: the id of its first launch
+LAUNCH_NUMBER_VARIABLE = "TITAN_LAUNCH_NUMBER"  # in such a job: it grows with each launch
 
 Status = Literal["running", "ok", "failed", "oom", "interrupted", "skipped"]
 # A stored record opens whole, whichever keys it has. The types are for the code that fills and reads one.

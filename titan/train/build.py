@@ -57,7 +57,7 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None, d
         check_loss(model, workload.config, built.dtype)
         check_causality(model, workload.config, built.dtype)
     loader = train_loader(corpus, model.mesh, config.debug.seed, total_rows)
-    held_out = validation_loader(validation, model.mesh, config.validation.steps) if validation else None
+    held_out = validation_loader(validation, model.mesh, config.validation) if validation else None
     optimizer = ShardOptimizer(model.trained, config.optimizer, built.dtype, workload.block_names)
     return Trainer(
         config, world, built.layout, built.dtype, workload, model, optimizer, corpus, loader, validation, held_out

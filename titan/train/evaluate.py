@@ -41,7 +41,7 @@ def evaluate(config: JobConfig, world: World, recorder: Recorder, watchdog: Watc
         "shape": asdict(evaluator.workload.shape),
         "layout": asdict(evaluator.layout),
     }
-    loader = validation_loader(corpus, evaluator.model.mesh, config.validation.steps)
+    loader = validation_loader(corpus, evaluator.model.mesh, config.validation)
     record.summary = {**Validator(evaluator, corpus, loader).run(watchdog.progress)}
     if not math.isfinite(record.summary["validation_loss"]):
         raise TitanError(

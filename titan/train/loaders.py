@@ -10,6 +10,7 @@ from titan.data.sampler.gloo_peers import GlooPeers
 from titan.data.sampler.peers import SINGLE_RANK, Peers
 from titan.parallel.mesh import Mesh
 from titan.runtime.world import World
+from titan.spec.config import Validation
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +44,14 @@ def train_loader(corpus: Corpus, mesh: Mesh, seed: int, total_rows: int | None =
     )
 
 
-def validation_loader(corpus: Corpus, mesh: Mesh, steps: int) -> ValidationLoader:
+def validation_loader(corpus: Corpus, mesh: Mesh, settings: Validation) -> ValidationLoader:
     return ValidationLoader(
         corpus,
         seq_len=mesh.layout.seq_len,
         local_batch_size=mesh.layout.local_batch_size,
         dp_rank=mesh.dp_rank,
         dp_size=mesh.layout.dp,
-        steps=steps,
+        steps=settings.steps,
+        sequences=settings.sequences,
         group=LoaderGroup(host_peers(mesh.world), mesh.world.gather(mesh.dp_rank)) if corpus.is_streamed else None,
     )

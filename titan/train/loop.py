@@ -285,8 +285,8 @@ class Loop:
         began = time.perf_counter()
         with self._aside("checkpoint"):
             self._note_energy()
-            with self.recorder.saving(self.trainer.step):
-                saver.save(last, self.spikes.history())
+            self.recorder.before_save(self.trainer.step)
+            saver.save(last, self.spikes.history())
         self._saved_step = self.trainer.step
         if last:  # no later window will include its time
             self.recorder.record.summary["last_save_s"] = time.perf_counter() - began

@@ -13,12 +13,13 @@ from titan.spec.progress import LONGEST_PAUSE_S, Heartbeat, LaunchProgress
 class ProgressFile:
     def __init__(self, path: Path, began_at: float) -> None:
         self._path, self._progress = path, LaunchProgress(**dict(Heartbeat.now()), began_at=began_at)
-        self._writing, self._closed = threading.Lock(), threading.Event()
+        self._updating, self._writing, self._closed = threading.Lock(), threading.Lock(), threading.Event()
         self.write()
         threading.Thread(target=self._keep_writing, name="progress", daemon=True).start()
 
     def update(self, **fields: Any) -> None:
-        self._progress = self._progress.model_copy(update=fields)
+        with self._updating:
+            self._progress = self._progress.model_copy(update=fields)
 
     def write(self) -> None:
         with self._writing, suppress(OSError):  # on a full disk, the record and the checkpoint report it

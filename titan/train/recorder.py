@@ -3,8 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -136,13 +135,14 @@ class Recorder:
         for sink in self._sinks:
             sink.go_back(step)
 
-    @contextmanager
-    def saving(self, step: int) -> Iterator[None]:
+    def before_save(self, step: int) -> None:
         """Writes the progress before a save, so that it covers every step that a later launch can resume from."""
         self._note_step(step)
         if self._progress is not None:
             self._progress.write()
-        yield
+
+    def note_saved(self, step: int) -> None:
+        """Call this once the checkpoint counts. The thread of an async save may."""
         self._saves += 1
         self._update_progress(saved_step=step, saves=self._saves)
 

@@ -117,7 +117,7 @@ def _same_validation(config: JobConfig, current: Entry, winner: Entry, notes: li
 
     `validation.steps` counts batches, and the winner may have another batch size.
     """
-    if not config.validation.enable or config.validation.steps <= 0:
+    if not config.validation.enable or config.validation.steps <= 0 or config.validation.sequences:
         return {}
     before, after = (entry.layout.dp * entry.layout.local_batch_size for entry in (current, winner))
     sequences = config.validation.steps * before

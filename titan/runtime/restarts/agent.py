@@ -29,7 +29,7 @@ from titan.runtime.signals import on_stop_signal
 from titan.spec.errors import InputError
 from titan.spec.failure import Failure
 from titan.spec.files import writing
-from titan.spec.record import JOB_ID_VARIABLE, RUN_ID_VARIABLE
+from titan.spec.record import JOB_ID_VARIABLE, LAUNCH_NUMBER_VARIABLE, RUN_ID_VARIABLE
 
 RENDEZVOUS_FOLDER = ".rendezvous"
 _AGENT_SETTINGS = {
@@ -162,6 +162,7 @@ class _Agent(SimpleElasticAgent):
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             RUN_ID_VARIABLE: plan.launch,
             JOB_ID_VARIABLE: plan.job,
+            LAUNCH_NUMBER_VARIABLE: plan.number,
         }
         own = [{"RANK": worker.global_rank, "LOCAL_RANK": worker.local_rank} for worker in worker_group.workers]
         variables = [{name: str(value) for name, value in (shared | each).items()} for each in own]

@@ -12,8 +12,9 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
 from titan.runtime.restarts import probe
+from titan.runtime.restarts.decide import next_plan
 from titan.runtime.restarts.folder import FolderBackend, FolderStore, JobFolder, SharedFolder
-from titan.runtime.restarts.plan import LaunchPlan, Member, NodeReport, Policy, next_plan
+from titan.runtime.restarts.plan import LaunchPlan, Member, NodeReport, Policy
 from titan.runtime.store_client import WorkerThread
 
 FIRST_LAST_CALL_S = 30  # how long the fewest nodes that suffice wait for more, as in torchrun
@@ -41,7 +42,7 @@ class Pace:
 
 
 class _Timeouts(RendezvousTimeout):
-    last_call_s: float = FIRST_LAST_CALL_S
+    last_call_s: float
 
     @property
     def last_call(self) -> timedelta:
@@ -57,12 +58,22 @@ class _Meeting(NamedTuple):
 
 
 class LauncherGroup:
-    """`check` is called during every wait, and ends it by raising."""
+    """`check` is called during every wait, and ends it by raising. The job's start `is_first`, and waits longest."""
 
-    def __init__(self, folder: JobFolder, me: Member, policy: Policy, pace: Pace, check: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        folder: JobFolder,
+        me: Member,
+        policy: Policy,
+        pace: Pace,
+        check: Callable[[], None],
+        is_first: bool = True,
+    ) -> None:
         self._folder, self._me = folder, me
         self._policy, self._pace, self._check = policy, pace, check
         self._backend, self._timeouts = FolderBackend(folder.within("state")), _Timeouts()
+        self._last_call_s = max(_LAST_CALL_S, pace.heartbeat_s)
+        self._timeouts.last_call_s = FIRST_LAST_CALL_S if is_first else self._last_call_s
         self._store = FolderStore(folder.within("store"), _REPORT_S)
         self._rendezvous = DynamicRendezvousHandler.from_backend(
             "titan",
@@ -97,7 +108,7 @@ class LauncherGroup:
                     time.sleep(self._pace.poll_s)
                 with suppress(RendezvousError, TimeoutError):  # too few nodes came, or one died at that moment
                     self._round = joining.result()
-        self._timeouts.last_call_s = max(_LAST_CALL_S, self._pace.heartbeat_s)
+        self._timeouts.last_call_s = self._last_call_s
 
     def _join(self) -> _Meeting:
         met = self._rendezvous.next_rendezvous()

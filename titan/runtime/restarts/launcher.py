@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -12,7 +12,9 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from titan.runtime.dead_job import finish_dead_job
-from titan.runtime.rendezvous import TELLING_S
+from titan.runtime.rendezvous import TELLING_S, as_refusal
+from titan.runtime.restarts import probe
+from titan.runtime.restarts.decide import is_final, newest_plan, out_of_restarts
 from titan.runtime.restarts.folder import JobEnded, JobFolder
 from titan.runtime.restarts.group import LauncherGroup, Pace
 from titan.runtime.restarts.local_ranks import LocalRanks
@@ -22,11 +24,9 @@ from titan.runtime.restarts.plan import (
     Member,
     NodeReport,
     RestartingJob,
-    is_final,
-    newest_plan,
-    reason_to_give_up,
 )
 from titan.runtime.restarts.watch import LaunchWatch
+from titan.runtime.store_client import WorkerThread
 from titan.spec.errors import TitanError
 from titan.spec.failure import Failure, stopped_by
 from titan.spec.files import write_atomically
@@ -66,6 +66,7 @@ class Launcher:
     def join_next_launch(self) -> None:
         """Waits until `plan` is a launch with this node in it. Raises `JobEnded` if there will be none."""
         self._idle_since = time.monotonic()
+        missing_files = self._missing_files()
         while True:
             report = NodeReport(
                 member=self.me,
@@ -73,6 +74,7 @@ class Launcher:
                 outcome=self._outcome,
                 signal=next(iter(self._signals), None),
                 refusal=self._job.refusal,
+                missing_files=missing_files,
             )
             try:
                 if not self._agree(report):
@@ -80,10 +82,10 @@ class Launcher:
                 self._follow(report)
             except OSError as error:  # a mount may come back
                 self._folder_error = error
-                self._pause()
+                self._pause(self._pace.heartbeat_s)
                 continue
             if self._watch is None:
-                self._pause()
+                self._pause(self._pace.heartbeat_s)
             elif self.me in self.plan.nodes and not self._signals:
                 return
             else:
@@ -127,6 +129,32 @@ class Launcher:
 
     # Between two launches.
 
+    def _missing_files(self) -> Failure | None:
+        """After a launch that could not read its input, pauses. Returns the failure if this node lacks files."""
+        outcome = self._outcome
+        if not (outcome and outcome.failure and outcome.failure.kind == "bad_input") or is_final(outcome, self.plan):
+            return None
+        self._pause(self._pace.silence_s)
+        try:
+            with closing(WorkerThread("files")) as thread:  # a lost mount may never answer
+                thread.submit(self._job.check_files).result(self._pace.silence_s)
+        except (TitanError, TimeoutError) as error:
+            failure = error.failure if isinstance(error, TitanError) else Failure("error", "its files do not answer")
+            return as_refusal(failure, self._job.node_rank)
+        return None
+
+    def _wait_for_link(self) -> None:
+        """Leaves the rendezvous while this node is cut off, so that a spare node can have its place."""
+        log.warning("this node cannot reach the others, and rejoins the job when it can")
+        self._group.close()
+        self._group = LauncherGroup(self._folder, self.me, self._job.policy, self._pace, self._check, is_first=False)
+        began, contacts = time.monotonic(), self.plan.contacts
+        while len(probe.unreachable(contacts, self._folder.id)) == len(contacts):
+            # The contacts may have gone for good.
+            if min(time.monotonic() - began, self._folder.seconds_without_heartbeat()) > 3 * self._pace.silence_s:
+                return
+            self._pause(self._pace.heartbeat_s)
+
     def _agree(self, report: NodeReport) -> bool:
         """Takes the next plan as `plan`. Returns False if the nodes must meet again first."""
         self._folder.raise_if_ended()
@@ -140,9 +168,13 @@ class Launcher:
             return True
         if self._outcome is not None and (failure := self._outcome.failure):
             self._record(self.plan, failure, overwrite=False)  # the wait for the nodes may be long
-            if failure.kind != "interrupted" and is_final(failure, self.plan.restarts, self._job.policy):
-                self._end(reason_to_give_up(failure, self.plan, self._job.policy, can_leave_out=False))
+            if is_final(self._outcome, self.plan):
+                self._end(failure)
             if failure.kind != "interrupted":
+                if not self._job.policy.is_elastic and (
+                    verdict := out_of_restarts(failure, self.plan, self._job.policy)
+                ):
+                    self._end(verdict)
                 log.info("restarts: a node has gone or come, so the nodes meet again")
         return False
 
@@ -173,12 +205,14 @@ class Launcher:
             raise JobEnded(stopped_by(report.signal))
         if plan.cause is not None and plan.cause != _TAKING_BACK:
             log.warning(f"the launch failed: {plan.cause}")
-        if self.me.id in plan.left_out and plan.cause is not None:
-            cause = (
-                f"the job goes on without this node, which keeps failing or computed wrong values: {plan.cause.cause}"
-            )
-            remedy = "test it with `titan qualify`, and run the same command here to rejoin the job"
-            raise JobEnded(replace(plan.cause, cause=cause, remedy=remedy))
+        if reason := plan.left_out.get(self.me.id):
+            remedy = "; ".join(filter(None, [reason.remedy, "then run the command here again to rejoin the job"]))
+            raise JobEnded(replace(reason, cause=f"the job goes on without this node: {reason.cause}", remedy=remedy))
+        for cause in {reason.cause for reason in plan.left_out.values()}:
+            log.warning(f"the job leaves out a node: {cause}")
+        if self.me.id in plan.cut_off:
+            self._wait_for_link()
+            return
         if not plan.launch:
             if plan.cause is not None:
                 log.info(f"restarts: waiting until {policy.node_counts[0]} nodes can reach each other")
@@ -204,8 +238,8 @@ class Launcher:
         self.stop()
         self._idle_since = time.monotonic()
 
-    def _pause(self) -> None:
-        end = time.monotonic() + self._pace.heartbeat_s
+    def _pause(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
         while time.monotonic() < end:
             self._check()
             time.sleep(self._pace.poll_s)
@@ -251,11 +285,14 @@ class Launcher:
         failure = self.ranks.failure() or watch.lost_nodes()
         if failure is None:
             return None
+        first_step = self.ranks.first_step()
         if self._signals and failure.signal in self._signals:  # it came before the ranks could handle it
             failure = stopped_by(self._signals[0])
         if failure == stopped_by(signal.SIGUSR1) and not self._signals and watch.is_stop_planned():
-            return LaunchEnd(launch=self.plan.launch, failure=_TAKING_BACK, is_planned=True)
-        return LaunchEnd(launch=self.plan.launch, failure=failure, step=self.ranks.step(failure.ranks))
+            return LaunchEnd(launch=self.plan.launch, failure=_TAKING_BACK, first_step=first_step, is_planned=True)
+        return LaunchEnd(
+            launch=self.plan.launch, failure=failure, step=self.ranks.step(failure.ranks), first_step=first_step
+        )
 
     def _beats(self) -> bool:
         """Two nodes send the heartbeat, so that it does not stop with one of them."""

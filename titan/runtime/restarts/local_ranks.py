@@ -14,7 +14,7 @@ from titan.runtime import torchrun
 from titan.runtime.crash_notes import LocalRank
 from titan.runtime.exits import FROZEN_AFTER_S, explain_exits
 from titan.runtime.failure_file import FAILURE_VARIABLE, read_reported, report_to_parent
-from titan.runtime.progress import FINISHED, note_step, read_step, share_steps
+from titan.runtime.progress import FINISHED, SLOT_BYTES, note_step, read_steps, share_steps
 from titan.runtime.restarts.fork_server import ForkServer
 from titan.spec.failure import Failure, stopped_by
 
@@ -31,7 +31,7 @@ class LocalRanks:
     def start(self, work: Callable[[], int], variables: Sequence[Mapping[str, str]]) -> None:
         """Starts one rank for each entry of `variables`."""
         self._reported.write_bytes(b"")
-        self._steps.write_bytes(bytes(8 * len(variables)))
+        self._steps.write_bytes(bytes(SLOT_BYTES * len(variables)))
         for own in variables:
             environment = {**own, FAILURE_VARIABLE: str(self._reported)}
             self.pids[int(own["RANK"])] = self._server.fork(partial(_run_rank, work, self._steps), environment)
@@ -44,6 +44,9 @@ class LocalRanks:
         """Returns the last step that one of `ranks` began. If none of them is on this node, that of any rank here."""
         steps = self._steps_by_rank()
         return max([steps[rank] for rank in ranks if rank in steps] or steps.values(), default=0)
+
+    def first_step(self) -> int:
+        return max(first for first, _ in read_steps(self._steps))
 
     def have_finished(self) -> bool:
         """Whether the job has reached its last step. A rank learns that in a barrier with all others."""
@@ -74,7 +77,7 @@ class LocalRanks:
         return {rank: code for rank, pid in self.pids.items() if (code := self._server.exit_code(pid)) is not None}
 
     def _steps_by_rank(self) -> dict[int, int]:
-        return {rank: read_step(self._steps, local_rank) for local_rank, rank in enumerate(self.pids)}
+        return {rank: last for rank, (_, last) in zip(self.pids, read_steps(self._steps), strict=True)}
 
     def _kill_frozen(self) -> None:
         """Kills a rank that is far past its hard timeout. If it is alone on its node, nobody else would."""

@@ -5,9 +5,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from titan.runtime.restarts import probe
+from titan.runtime.restarts.decide import node_lost
 from titan.runtime.restarts.folder import JobFolder
 from titan.runtime.restarts.group import LauncherGroup, Pace
-from titan.runtime.restarts.plan import LaunchEnd, LaunchPlan, Member, Policy, node_lost
+from titan.runtime.restarts.plan import LaunchEnd, LaunchPlan, Member, Policy
 from titan.runtime.store_client import WorkerThread
 from titan.spec.failure import Failure
 

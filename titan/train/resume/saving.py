@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from datetime import timedelta
@@ -37,7 +38,9 @@ _UPLOAD_TIMEOUT = timedelta(days=14)
 class Saver:
     """Every rank must make the same calls. At most one save is in progress."""
 
-    def __init__(self, trainer: Trainer, start: Start, run_id: str) -> None:
+    def __init__(self, trainer: Trainer, start: Start, run_id: str, on_saved: Callable[[int], None]) -> None:
+        """Rank 0 calls `on_saved` with the step of each checkpoint that it has published."""
+        self._on_saved = on_saved
         self.series = start.resumed.manifest.series if start.resumed else run_id
         self._trainer, self._settings = trainer, trainer.config.checkpoint
         store = saving_store(trainer.config, run_id)
@@ -222,6 +225,7 @@ class Saver:
         manifest.write(folder)
         self._store.commit(folder, manifest, self._newest, self._run_id)
         self._newest, self._has_saved = manifest.step, True
+        self._on_saved(manifest.step)
 
     def _prune(self, keep: int, run: Manifest) -> None:
         try:

@@ -177,7 +177,14 @@ def _saved_since_load_step(config: JobConfig, ranks: Ranks, thorough: bool) -> C
     then, now = flatten(newest.manifest.config), flatten(config.model_dump(mode="json"))
     keys = [f"{section}.{key}" for section, names in CHANGEABLE_ON_RESUME.items() for key in names]
     has_changed = any(then[key] != now[key] for key in keys if key not in _LENGTHS)
-    if has_changed or config.training.global_batch_size not in (-1, newest.manifest.global_batch_size):
+    begun = [
+        [one for one in each["training.phases"] if one["from_step"] <= newest.manifest.step] for each in (then, now)
+    ]
+    if (
+        has_changed
+        or begun[0] != begun[1]
+        or config.training.global_batch_size not in (-1, newest.manifest.global_batch_size)
+    ):
         return None
     return store_of(config).newest(ranks, thorough)
 
