@@ -56,8 +56,10 @@ def test_after_each_kind_of_failure_the_curve_is_that_of_an_unbroken_run(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_failure_that_repeats_at_its_step_is_tried_only_twice(tmp_path, capsys):
-    ended = train(tmp_path, "kill:0:5:always", "--max-restarts=9")
+@pytest.mark.gpu
+def test_a_failure_that_repeats_at_its_step_is_tried_only_twice(tmp_path, capsys, device):
+    patient = "--comm.train_timeout_seconds=300"
+    ended = train(tmp_path, "kill:0:5:always", "--max-restarts=9", f"--job.device={device}", patient)
     assert ended.returncode == 1 and "not restarted, because 2 launches in a row failed at step 5" in ended.stderr
     run = status(tmp_path, capsys)
     assert (run["state"], len(run["launches"]), run["failures"][0]["signal"]) == ("failed", 2, 9)

@@ -162,7 +162,7 @@ class Loop:
 
     def _note_energy(self) -> None:
         if self._energy and (total := self._energy.total(self.world.gather)):
-            self.recorder.note_energy(*total)
+            self.recorder.progress.note_energy(*total)
 
     def _step(self, step: int) -> float:
         """Loads a batch and trains on it. Returns the learning rate."""
@@ -285,7 +285,7 @@ class Loop:
         began = time.perf_counter()
         with self._aside("checkpoint"):
             self._note_energy()
-            self.recorder.before_save(self.trainer.step)
+            self.recorder.progress.before_save(self.trainer.step)
             saver.save(last, self.spikes.history())
         self._saved_step = self.trainer.step
         if last:  # no later window will include its time

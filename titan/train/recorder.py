@@ -4,8 +4,9 @@ import logging
 import os
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from titan.metrics.aggregator import Aggregator
 from titan.metrics.console import ConsoleSink, StandInConsoleSink, stand_in_lines, summary_lines
@@ -41,9 +42,9 @@ class Recorder:
 
     def __init__(self, config: JobConfig, world: World, command: list[str], began: float | None = None) -> None:
         began = time.perf_counter() if began is None else began
-        self.goodput, self._began_at = Goodput(began), time.time() - (time.perf_counter() - began)
-        self._progress: ProgressFile | None = None
-        self._saves, self._waits_found_at = 0, 0.0
+        self.goodput = Goodput(began)
+        self.progress = ProgressFile(time.time() - (time.perf_counter() - began), partial(self._goodput_so_far, 2))
+        self._waits_found_at = 0.0
         self._waits_s: dict[str, float] = {}
         self._meter: Meter | None = None
         self._is_dry_run = world.simulated
@@ -65,7 +66,7 @@ class Recorder:
 
     def open(self) -> None:
         if self._writes and self.record.kind == "train":
-            self._progress = ProgressFile(self.folder / PROGRESS_NAME, self._began_at)
+            self.progress.open(self.folder / PROGRESS_NAME, is_measured=not self.record.stand_in)
         if self._writes:
             self.record.write(self.folder / RECORD_NAME)
 
@@ -93,7 +94,7 @@ class Recorder:
             record.drop_measurements()
         if not self._writes:
             return
-        self._update_progress(first_step=trainer.step + 1, step=trainer.step, saved_step=trainer.step)
+        self.progress.start_from(trainer.step)
         record.write(self.folder / RECORD_NAME)
         self._sinks.append(JsonLinesSink(self.folder / "metrics.jsonl"))
         console = StandInConsoleSink if record.stand_in else ConsoleSink
@@ -123,7 +124,7 @@ class Recorder:
         else:
             self.record.summary |= {**validation}
         self.record.windows.append(row)
-        self._note_step(row["step"])
+        self.progress.note_step(row["step"])
         for sink in self._sinks:
             sink.write(row)
 
@@ -131,34 +132,9 @@ class Recorder:
         """Takes back the windows after `step`, which a rollback has undone."""
         self.record.windows = [row for row in self.record.windows if row["step"] <= step]
         self.record.applied["first_step"] = min(self.record.applied["first_step"], step + 1)
-        self._update_progress(first_step=self.record.applied["first_step"], saved_step=step)
+        self.progress.start_from(step)
         for sink in self._sinks:
             sink.go_back(step)
-
-    def before_save(self, step: int) -> None:
-        """Writes the progress before a save, so that it covers every step that a later launch can resume from."""
-        self._note_step(step)
-        if self._progress is not None:
-            self._progress.write()
-
-    def note_saved(self, step: int) -> None:
-        """Call this once the checkpoint counts. The thread of an async save may."""
-        self._saves += 1
-        self._update_progress(saved_step=step, saves=self._saves)
-
-    def note_energy(self, joules: float, seconds: float) -> None:
-        if not self.record.stand_in:
-            self._update_progress(joules=joules, joules_over_s=seconds)
-
-    def _note_step(self, step: int) -> None:
-        """The meter must have timed all steps up to `step`."""
-        if self._progress is not None:
-            goodput = None if self.record.stand_in else self._goodput_so_far(waits_may_lag_s=2)
-            self._progress.update(step=step, goodput=goodput)
-
-    def _update_progress(self, **fields: Any) -> None:
-        if self._progress is not None:
-            self._progress.update(**fields)
 
     def _goodput_so_far(self, waits_may_lag_s: float = 0) -> GoodputFigures | None:
         """The search for stragglers, which gives the waits, is too slow to repeat after every short window."""
@@ -241,10 +217,7 @@ class Recorder:
             self.record.summary |= self._aggregator.summary()
         if goodput := self._goodput_so_far():
             self.record.summary["goodput"] = goodput
-        if self._progress is not None:
-            if has_ended_well and not self.record.stand_in:  # otherwise the figures may go past the last known step
-                self._progress.update(goodput=goodput)
-            self._progress.close()
+        self.progress.close(goodput if has_ended_well else None)  # after a failure, it goes past the last known step
         if sources := launch_sources(self.record.windows):
             self.record.summary["sources"] = sources
         if self._is_dry_run and "peak_memory_rank" in self.record.summary:

@@ -133,7 +133,7 @@ def _train(config: JobConfig, world: World, recorder: Recorder, watchdog: Watchd
             if start.resumed:
                 recorder.goodput.steps_to_redo = world.max(steps_to_redo(start) if world.rank == 0 else 0)
             recorder.record.applied["resumed_from"] = str(start.resumed.folder) if start.resumed else None
-            saver = Saver(trainer, start, recorder.record.id, recorder.note_saved) if store else None
+            saver = Saver(trainer, start, recorder.record.id, recorder.progress.note_saved) if store else None
             if saver is not None and world.size == 1:  # among several ranks, a failure cannot wait for the others
                 cleanup.callback(saver.wait)
             try:
