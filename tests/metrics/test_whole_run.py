@@ -12,7 +12,7 @@ from titan.cli.main import main
 from titan.metrics.goodput import account
 from titan.results.whole_run import read_whole_run
 from titan.spec.failure import Failure, stopped_by
-from titan.spec.progress import WAITING_NAME, Heartbeat, LaunchProgress
+from titan.spec.progress import LAUNCHERS_FOLDER, Heartbeat, LaunchProgress
 from titan.spec.record import RunRecord
 from titan.spec.save_interval import SaveAdvice
 
@@ -86,7 +86,8 @@ def test_an_earlier_run_in_the_folder_is_left_out_but_a_first_try_is_not(tmp_pat
 
 def test_a_waiting_launcher_shows_and_a_damaged_launch_does_not_hide_the_others(tmp_path, capsys):
     launch(tmp_path, launch(tmp_path, 0, 1, 15, KILLED), 11, 25, KILLED)
-    (tmp_path / WAITING_NAME).write_text(Heartbeat.now().model_dump_json())
+    (tmp_path / LAUNCHERS_FOLDER).mkdir()
+    (tmp_path / LAUNCHERS_FOLDER / "one").write_text(Heartbeat.now().model_dump_json())
     (tmp_path / "runs/00000000/run.json").write_text("{")
     assert main(["status", tmp_path]) == 0
     said = capsys.readouterr()
@@ -119,3 +120,10 @@ def test_the_plan_advises_from_the_failure_rate_and_names_its_assumptions(capsys
 def test_a_run_whose_checkpoints_were_deleted_is_not_part_of_the_next(tmp_path):
     launch(tmp_path, launch(tmp_path, 0, 1, 20, stopped_by(15)), 1, 100)
     assert len(read_whole_run(tmp_path).launches) == 1
+
+
+def test_steps_that_only_the_log_shows_count_as_redone(tmp_path):
+    launch(tmp_path, 0, 1, 20, KILLED)
+    (tmp_path / "runs/00000000/metrics.jsonl").write_text('{"step": 23, "loss": 1}\n{"step": 24, "lo')
+    run = read_whole_run(tmp_path)
+    assert (run.step, run.lost_s["redone"], run.lost_s["failure"]) == pytest.approx((23, 6, 1))

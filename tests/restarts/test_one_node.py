@@ -95,7 +95,7 @@ def test_a_killed_launcher_leaves_no_process_and_its_run_shows_as_failed(tmp_pat
         ("--max-restarts=1", "--max-restarts needs checkpoints to go on from; add --checkpoint.enable"),
         ("--nnodes=1:2 --rdzv-endpoint=127.0.0.1:1", "--nnodes MIN:MAX needs checkpoints"),
         ("--nnodes=1:2 --checkpoint.enable", "needs --rdzv-endpoint"),
-        ("--nnodes=3:2", "should be MIN:MAX, with the smaller number first"),
+        ("--nnodes=3:2", "or MIN:MAX as in 3:4"),
         ("--nnodes=1:2:3", "should be a whole number"),
         ("--max-restarts=-1", "should be a whole number, at least 0"),
         ("--max-restarts=1 --checkpoint.enable --comm.mode=fake_tensors", "only simulates a job"),

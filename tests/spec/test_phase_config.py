@@ -122,3 +122,14 @@ def test_prepare_tokenizes_each_phases_data_once_and_a_missing_file_names_its_ph
     b.unlink()
     assert main(["train", *words, f"--job.dump_folder={tmp_path}"]) == 2
     assert "in the phase from step 3" in capsys.readouterr().err and not (tmp_path / "runs").exists()
+
+
+def test_phases_can_be_appended_to_a_printed_config_and_single_brackets_get_a_hint(tmp_path, capsys):
+    job, words = tmp_path / "job.toml", []
+    for step in (5, 9):
+        assert main(["config", *words]) == 0
+        job.write_text(f'{capsys.readouterr().out}\n[[training.phases]]\nfrom_step = {step}\ndataset = "synthetic"\n')
+        words = ["--config", job]
+    assert [phase.from_step for phase in load_config(job).training.phases] == [5, 9]
+    job.write_text('[training.phases]\nfrom_step = 5\ndataset = "synthetic"\n')
+    assert main(["config", *words]) == 2 and "begin each phase with [[training.phases]]" in capsys.readouterr().err

@@ -65,10 +65,10 @@ class _NodeCount(argparse.Action):
 
 def _node_range(text: str) -> tuple[int, int]:
     least, colon, most = text.partition(":")
-    counts = at_least(1)(least), at_least(1)(most if colon else least)
-    if counts[0] > counts[1]:
-        raise argparse.ArgumentTypeError(f"{text!r} should be MIN:MAX, with the smaller number first")
-    return counts
+    most = most if colon else least
+    if not (least.isdecimal() and most.isdecimal() and 1 <= int(least) <= int(most)):
+        raise argparse.ArgumentTypeError(f"{text!r} should be a whole number, at least 1, or MIN:MAX as in 3:4")
+    return int(least), int(most)
 
 
 def add_node_options(parser: argparse.ArgumentParser, default: str, is_elastic: bool = False) -> None:

@@ -20,7 +20,9 @@ def run(argv: Sequence[str]) -> int:
     whole_run = read_whole_run(args.folder)
     if whole_run is None:
         problem = "holds no record of training in runs/" if args.folder.is_dir() else "is not a folder"
-        raise InputError(f"{args.folder} {problem}", remedy="give the job.dump_folder of a run that has started")
+        above = next((folder for folder in args.folder.parents if (folder / "runs").is_dir()), None)
+        remedy = "give the job.dump_folder of a run that has started" + (f", such as {above}" if above else "")
+        raise InputError(f"{args.folder} {problem}", remedy=remedy)
     if args.json:
         print_json(as_json(whole_run))
     else:

@@ -50,7 +50,7 @@ class RunLaunch:
 
     @property
     def goodput(self) -> GoodputFigures | None:
-        """Its own account, up to `step`. A failed launch's record also counts steps after the last progress."""
+        """Its own account. A failed launch's record also counts steps after the last progress."""
         return self.progress.goodput if self.progress else self.record.summary.get("goodput")
 
     @property
@@ -80,9 +80,13 @@ class RunLaunch:
     @property
     def step(self) -> int:
         """The last step that it is known to have trained, or the one that it resumed from."""
-        if self.progress:
-            return self.progress.step
-        return max(self.losses, default=max(self.first_step - 1, 0))
+        saved = self.progress.step if self.progress else max(self.first_step - 1, 0)
+        return max(saved, *self.losses, 0)
+
+    @property
+    def timed_step(self) -> int:
+        """The step that `goodput` goes up to. The progress file may be a few seconds behind the log."""
+        return self.progress.step if self.progress else self.step
 
     @property
     def saved_step(self) -> int:

@@ -1,5 +1,6 @@
 """One account of a run over all its launches: its state, its failures, and where its time went."""
 
+import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Literal
 
 from titan.results.launches import RunLaunch, launches_of_run
 from titan.spec.errors import InputError
-from titan.spec.progress import WAITING_NAME, Heartbeat
+from titan.spec.progress import LAUNCHERS_FOLDER, Heartbeat
 from titan.spec.save_interval import SaveAdvice
 
 State = Literal["running", "restarting", "finished", "stopped", "failed"]
@@ -116,9 +117,10 @@ def _state(launches: list[RunLaunch], dump_folder: Path) -> tuple[State, float]:
         return "running", 0
     if last.failure is None:
         return "finished", 0
-    with suppress(InputError):
-        if (waiting := Heartbeat.read(dump_folder / WAITING_NAME)).is_alive():
-            return "restarting", waiting.alive_at
+    for path in dump_folder.glob(f"{LAUNCHERS_FOLDER}/[!.]*"):
+        with suppress(InputError):  # it has just ended
+            if Heartbeat.read(path).is_alive():
+                return "restarting", time.time()
     return "failed" if last.has_failed else "stopped", 0
 
 
@@ -145,9 +147,13 @@ def _split(launch: RunLaunch, kept: range) -> tuple[float, dict[str, float]]:
     lost_s = dict(own["lost_s"])
     # A launch alone counts the steps that it repeats. Here they count where their work was lost, which is exact.
     trained_s = own["productive_s"] + lost_s.get("redone", 0)
-    productive_s = trained_s * len(kept) / max(launch.step - launch.first_step + 1, 1)
+    timed_steps = max(launch.timed_step - launch.first_step + 1, 1)
+    productive_s = trained_s * min(len(kept) / timed_steps, 1)
     lost_s["redone"] = trained_s - productive_s
     if launch.is_running:  # its current log window has no figures yet
         return productive_s, lost_s
+    rest_s = max(seconds - own["total_s"], 0)
+    logged_later_s = min(trained_s * (launch.step - launch.timed_step) / timed_steps, rest_s)
+    lost_s["redone"] += logged_later_s
     cause = "failure" if launch.has_failed else "other"
-    return productive_s, lost_s | {cause: lost_s.get(cause, 0) + max(seconds - own["total_s"], 0)}
+    return productive_s, lost_s | {cause: lost_s.get(cause, 0) + rest_s - logged_later_s}

@@ -35,6 +35,10 @@ def unknown_keys(
     unknown = [key for key in given if key not in known and key not in older]
     if not unknown:
         return []
+    if "training.phases" in known and all(key.startswith("training.phases.") for key in unknown):
+        return [
+            f"training.phases{where} is a list of tables; begin each phase with [[training.phases]], in two brackets"
+        ]
     hints = {key: _meant(key, known, older) for key in unknown[:_LISTED]}
     if len(unknown) == 1 and hints[unknown[0]]:
         return [f"unknown key {unknown[0]}{where}; did you mean {hints[unknown[0]]}?"]

@@ -15,7 +15,7 @@ from titan.spec.record_fields import GoodputFigures
 
 FORMAT_VERSION = 1
 PROGRESS_NAME = "progress.json"
-WAITING_NAME = ".waiting"  # in a dump folder: the heartbeat of a launcher that is between two launches
+LAUNCHERS_FOLDER = ".launchers"  # in a dump folder: the heartbeat of each launcher of a job that restarts
 LONGEST_PAUSE_S = 30  # between two heartbeats
 _SILENCE_S = 4 * LONGEST_PAUSE_S
 

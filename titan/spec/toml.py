@@ -64,4 +64,8 @@ def as_toml(table: Mapping[str, Any]) -> str:
             return {key: marked(value) for key, value in node.items()}
         return "\0" if node is None else node
 
-    return re.sub(r'(?m)^(.+) = "\\u0000"$', r"# \1 is not set", tomli_w.dumps(marked(table)))
+    tree = marked(table)
+    # Phases go last, each as a table, because TOML lets nobody add one to `phases = [...]`.
+    phases = tree["training"].pop("phases", ()) if isinstance(tree.get("training"), dict) else ()
+    text = tomli_w.dumps(tree) + "".join(f"\n[[training.phases]]\n{tomli_w.dumps(marked(one))}" for one in phases)
+    return re.sub(r'(?m)^(.+) = "\\u0000"$', r"# \1 is not set", text)

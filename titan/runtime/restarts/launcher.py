@@ -30,7 +30,7 @@ from titan.runtime.store_client import WorkerThread
 from titan.spec.errors import TitanError
 from titan.spec.failure import Failure, stopped_by
 from titan.spec.files import write_atomically
-from titan.spec.progress import WAITING_NAME, Heartbeat
+from titan.spec.progress import LAUNCHERS_FOLDER, LONGEST_PAUSE_S, Heartbeat
 from titan.spec.record import read_record, record_path
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Launcher:
         self._is_growing = False
         self._idle_since = self._next_beat = time.monotonic()
         self._folder_error: OSError | None = None
-        self._waiting_note, self._next_note = Path(job.dump_folder, WAITING_NAME), 0.0
+        self._note, self._next_note = Path(job.dump_folder, LAUNCHERS_FOLDER, me.id), 0.0
 
     def note_signal(self, number: int) -> None:
         self._signals.append(number)
@@ -95,6 +95,7 @@ class Launcher:
         """Looks once at this node's ranks and at the other nodes."""
         assert self._watch is not None
         self._forward_signals()
+        self._note_alive()
         self._outcome = self._watch.posted()
         if self._outcome is None and (outcome := self._own_outcome(self._watch)):
             self._outcome = self._watch.post(outcome)
@@ -125,7 +126,7 @@ class Launcher:
     def close(self) -> None:
         self._group.close()
         with suppress(OSError):
-            self._waiting_note.unlink()
+            self._note.unlink()
 
     # Between two launches.
 
@@ -180,7 +181,6 @@ class Launcher:
 
     def _on_plan_made(self, plan: LaunchPlan, reports: list[NodeReport]) -> None:
         if plan.cause is not None:
-            self._note_waiting()
             self._record(newest_plan(reports), plan.cause, overwrite=True)
 
     def _record(self, plan: LaunchPlan, failure: Failure, overwrite: bool) -> None:
@@ -232,6 +232,7 @@ class Launcher:
                 watch.withdraw()
                 raise JobEnded(stopped_by(self._signals[0]))
             time.sleep(self._pace.poll_s)
+            self._note_alive()
             self._outcome = watch.posted()
             if self._outcome is None and (lost := watch.lost_nodes()):
                 self._outcome = watch.post(LaunchEnd(launch=self.plan.launch, failure=lost))
@@ -249,9 +250,8 @@ class Launcher:
         self._folder.raise_if_ended()
         if self._signals:
             raise JobEnded(stopped_by(self._signals[0]))
-        if self.plan.job:
-            self._note_waiting()
-        else:
+        self._note_alive()
+        if not self.plan.job:
             self._check_folder()
         waited_s = time.monotonic() - self._idle_since
         if self._job.refusal and waited_s > TELLING_S:
@@ -266,12 +266,12 @@ class Launcher:
             remedy = "check that the nodes run, reach each other, and have the same job.dump_folder and --rdzv-endpoint"
             self._end(Failure("node_lost", cause, remedy))
 
-    def _note_waiting(self) -> None:
-        """Tells `titan status` that the job has not given up."""
-        if time.monotonic() > self._next_note:
-            self._next_note = time.monotonic() + self._pace.heartbeat_s
+    def _note_alive(self) -> None:
+        """Tells `titan status` that the job has not given up, even if its last launch has failed."""
+        if self.plan.job and time.monotonic() > self._next_note:
+            self._next_note = time.monotonic() + LONGEST_PAUSE_S
             with suppress(OSError):
-                write_atomically(self._waiting_note, Heartbeat.now().model_dump_json())
+                write_atomically(self._note, Heartbeat.now().model_dump_json())
 
     def _end(self, verdict: Failure | None) -> NoReturn:
         self._folder.end(verdict)
