@@ -9,6 +9,7 @@ Each exits with 0 if the job recovered from every fault, and every loss is withi
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -25,6 +26,7 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.faults import FAULTS, ClusterJob  # noqa: E402
 from benchmarks.namespaces import Host, enter_own_network, hosts  # noqa: E402
+from titan.runtime.signals import exit_on_termination  # noqa: E402
 
 NODES, TOLERANCE = 4, 1e-5
 JOB = (
@@ -52,7 +54,7 @@ def torchrun_job(cluster: Sequence[Host], folder: Path, *options: str) -> Cluste
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={NODES}", "--max-restarts=1000"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=node0:29400", "--rdzv-id=trial"]
     words = [*torchrun, str(ROOT / "train.py"), *JOB.split(), f"--job.dump_folder={folder}", *options]
-    return ClusterJob(cluster, lambda _node: ["env", "OMP_NUM_THREADS=1", *words], folder)
+    return ClusterJob(cluster, lambda _node: words, folder)
 
 
 def compare_losses(cluster: Sequence[Host], job: ClusterJob, *options: str) -> bool:
@@ -155,8 +157,13 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="a new folder that keeps the logs and records")
     args, overrides = parser.parse_known_args()
     args.overrides = overrides
+    os.environ["OMP_NUM_THREADS"] = "1"  # each node would otherwise take all cores of this machine
     enter_own_network()
-    with tempfile.TemporaryDirectory(prefix="titan-restart-trial-") as scratch, hosts(NODES) as cluster:
+    with (
+        exit_on_termination(),
+        tempfile.TemporaryDirectory(prefix="titan-restart-trial-") as scratch,
+        hosts(NODES) as cluster,
+    ):
         return 0 if trials[args.trial](cluster, args.out or Path(scratch), args) else 1
 
 
