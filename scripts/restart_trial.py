@@ -35,6 +35,10 @@ JOB = (
     "--lr_scheduler.total_steps=1000000 --metrics.log_freq=1 --metrics.enable_tensorboard=false "
     "--comm.train_timeout_seconds=5 --checkpoint.enable --checkpoint.interval=20 --checkpoint.keep_latest_k=2"
 )
+# Sums in float32 depend on the number of ranks, and training amplifies that. The sizes split evenly over 3 and 4 ranks.
+EXACT_ON_ANY_NODES = (
+    "--training.mixed_precision_reduce=float64 --training.local_batch_size=1 --model.dim=96 --model.ffn_dim=192"
+)
 
 
 def titan_job(cluster: Sequence[Host], folder: Path, *options: str) -> ClusterJob:
@@ -58,11 +62,11 @@ def torchrun_job(cluster: Sequence[Host], folder: Path, *options: str) -> Cluste
 
 
 def compare_losses(cluster: Sequence[Host], job: ClusterJob, *options: str) -> bool:
-    """Runs the same job without faults, on all nodes, and prints how far the losses of `job` are from its."""
+    """Runs the same job without faults, on `cluster`, and prints how far the losses of `job` are from its."""
     rows = job.rows()
     steps = max(row["step"] for row in rows)
     with titan_job(
-        cluster, job.folder / "unbroken", f"--nnodes={NODES}", f"--training.steps={steps}", *options
+        cluster, job.folder / "unbroken", f"--nnodes={len(cluster)}", f"--training.steps={steps}", *options
     ) as whole:
         if any(launcher.wait() for launcher in whole.launchers.values()):
             sys.exit(f"the unbroken run failed:\n{whole.logs()}")
@@ -78,7 +82,8 @@ def faults(cluster: Sequence[Host], folder: Path, args: argparse.Namespace) -> b
     chance, seconds = random.Random(args.seed), defaultdict(list)
     order = [FAULTS[number % len(FAULTS)] for number in range(args.count or 30)]
     chance.shuffle(order)
-    with titan_job(cluster, folder, "--nnodes=3:4", f"--max-restarts={len(order)}", *args.overrides) as job:
+    options = [*EXACT_ON_ANY_NODES.split(), *args.overrides]
+    with titan_job(cluster, folder, "--nnodes=3:4", f"--max-restarts={len(order)}", *options) as job:
         for fault in order:
             job.wait_for_steps(steps=chance.randint(1, 25), nodes=NODES)
             time.sleep(chance.uniform(0, 0.2))
@@ -88,7 +93,7 @@ def faults(cluster: Sequence[Host], folder: Path, args: argparse.Namespace) -> b
         codes = job.stop()
     for fault, times in sorted(seconds.items()):
         print(f"{fault}: {len(times)} recoveries, median {statistics.median(times):.1f} s, longest {max(times):.1f} s")
-    return compare_losses(cluster, job, *args.overrides) and codes == [143] * NODES
+    return compare_losses(cluster[:1], job, *options) and codes == [143] * NODES
 
 
 def speed(cluster: Sequence[Host], folder: Path, args: argparse.Namespace) -> bool:

@@ -124,3 +124,15 @@ def test_all_ranks_agree_on_a_fault_that_one_meets(root, straight):
     assert_identical(saved_tensors(root / "full", 3), saved_tensors(root / "straight", 3))
     assert saved_steps(root / "nan") == [3, 4]  # the weights of step 4 gave the NaN, so those before stay
     assert_identical(saved_tensors(root / "nan", 4), saved_tensors(root / "damaged", 4))
+
+
+@pytest.mark.slow
+def test_float64_sums_give_the_same_bits_on_any_number_of_ranks(tmp_path):
+    job = {"training.mixed_precision_reduce": "float64", "training.local_batch_size": 1, "training.max_norm": 0.1}
+    job |= {"training.global_batch_size": 6, "model.dim": 96, "model.ffn_dim": 96, "checkpoint.interval": 9}
+    alone = train(tmp_path / "one", job)
+    assert curve(run_ranks(train_in, 3, tmp_path / "three", job)[0]) == curve(alone)
+    assert_identical(saved_tensors(tmp_path / "three", 9), saved_tensors(tmp_path / "one", 9))
+    plain = train(tmp_path / "plain", job, {"training.mixed_precision_reduce": "float32"})
+    for key in ("loss", "grad_norm"):
+        assert curve(alone, key=key) == pytest.approx(curve(plain, key=key), rel=1e-4)

@@ -71,6 +71,7 @@ JOBS = {
     "pipeline": PIPELINED | VALIDATED,
     "interleaved_pipeline": PIPELINED
     | {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B", "model.n_layers": 2 * LAYERS},
+    "float64_sums": {"training.mixed_precision_reduce": "float64"},
     "spike_policy": {"training.on_spike": "skip"},
     "phases": {"training.phases": '[{from_step = 2, mixture = ["1:synthetic", "1:synthetic"]}]'},
     "pinned_saves": {

@@ -162,7 +162,8 @@ def _plan_accumulation(
     arguments = config.parallelism, config.training, mesh.layout, is_moe
     # An unused parameter's gradient is zeros in the compute dtype, which FSDP cannot reduce with float32 sums.
     may_mix_dtypes = workload.is_custom and dtype != torch.float32
-    return Accumulation(keeps_weights(*arguments), keeps_gradients(*arguments) and not may_mix_dtypes)
+    norm_dtype = torch.float64 if config.training.mixed_precision_reduce == "float64" else torch.float32
+    return Accumulation(keeps_weights(*arguments), keeps_gradients(*arguments) and not may_mix_dtypes, norm_dtype)
 
 
 def _block_compiler(

@@ -22,6 +22,7 @@ class Accumulation(NamedTuple):
 
     keeps_weights: bool
     keeps_gradients: bool
+    norm_dtype: torch.dtype = torch.float32  # in which the gradient norm is summed
 
     def prepare(self, part: nn.Module, last: bool) -> None:
         """Delays all communication that can wait until the step's last local batch."""

@@ -12,20 +12,21 @@ from titan.runtime.world import World
 from titan.torch_private import foreach_norm
 
 
-def _norm(tensors: list[Tensor]) -> Tensor:
-    """Returns the norm in float32. `get_total_norm` would return it in bfloat16 for bfloat16 gradients."""
-    return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors, 2, dtype=torch.float32)))
+def _norm(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    """Returns the norm in `dtype`. `get_total_norm` would return it in bfloat16 for bfloat16 gradients."""
+    return torch.linalg.vector_norm(torch.stack(foreach_norm(tensors, 2, dtype=dtype)))
 
 
-def total_grad_norm(shards: Sequence[Shard], world: World) -> Tensor:
+def total_grad_norm(shards: Sequence[Shard], world: World, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Sums in `dtype`, and returns float32."""
     by_copies = defaultdict(list)
     for shard in shards:
         grad = shard.grad
         # The CPU kernel sums a whole tensor in one float32 accumulator, which drifts; rows are short enough.
-        rows = grad if grad.is_cuda else torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32)
+        rows = grad if grad.is_cuda else torch.linalg.vector_norm(grad, dim=-1, dtype=dtype)
         by_copies[shard.copies].append(rows)
-    squares = [_norm(grads).square() / copies for copies, grads in by_copies.items()]
+    squares = [_norm(grads, dtype).square() / copies for copies, grads in by_copies.items()]
     total = torch.stack(squares).sum().to(world.device)
     if world.size > 1:
         dist.all_reduce(total)
-    return total.sqrt()
+    return total.sqrt().float()

@@ -114,7 +114,7 @@ class ParallelModel:
         return Loss(total, self._loss_tokens([on_device]))
 
     def grad_norm(self) -> Tensor:
-        return total_grad_norm(self.trained, self.mesh.world)
+        return total_grad_norm(self.trained, self.mesh.world, self.accumulation.norm_dtype)
 
     def zero_grad(self) -> None:
         for shard in self.shards:

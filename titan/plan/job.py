@@ -18,7 +18,7 @@ from titan.spec.layout import Layout, keeps_gradients, keeps_weights, needs_fsdp
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name, split_stages
 from titan.spec.shapes import DecoderShape
 
-BYTES = {"bfloat16": 2, "float32": 4}
+BYTES = {"bfloat16": 2, "float32": 4, "float64": 8}
 
 
 @dataclass(frozen=True)

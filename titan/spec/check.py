@@ -18,6 +18,9 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None, gp
     shape = shape or model_shape(config.model)
     check_conversation_keys(config)
     _check_experts(config, shape)
+    if config.model.is_custom and config.training.mixed_precision_reduce == "float64":
+        # A parameter that a local batch leaves unused gets a gradient that FSDP cannot add to the float64 sums.
+        raise ConfigError('training.mixed_precision_reduce="float64" does not work with your own model; use "float32"')
     if not isinstance(shape, DecoderShape):
         check_limits(config, shape)
         _check_features(config, layout := resolve_layout(config, world_size))

@@ -191,8 +191,10 @@ class Training(Section):
     which halves their memory and changes what is learnt."""
     mixed_precision_param: Literal["auto"] | Dtype = "auto"
     """The compute type. `auto` is `bfloat16` on a GPU that supports it, and otherwise `training.dtype`."""
-    mixed_precision_reduce: Dtype = "float32"
-    """The type in which FSDP2 sums gradients over ranks. With `bfloat16` it reduces after every local batch."""
+    mixed_precision_reduce: Dtype | Literal["float64"] = "float32"
+    """The type in which FSDP2 sums gradients over ranks. With `bfloat16` it reduces after every local batch. With
+    `float64` the order of the sum does not matter, so any number of FSDP2 ranks learns the same from the same local
+    batches. That keeps 8 bytes per parameter unsharded while it accumulates, and doubles the reductions' traffic."""
     enable_cpu_offload: bool = False
     """Keeps weights, gradients and the optimizer in host memory."""
     gc_freq: CountOrZero = 50

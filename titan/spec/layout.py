@@ -103,6 +103,7 @@ def resolve_layout(config: JobConfig, world_size: int) -> Layout:
 def needs_fsdp(config: JobConfig, layout: Layout, mixed_precision: bool, experts: bool = False) -> bool:
     float8_gather = "float8" in config.model.converters and config.quantize.linear.float8.enable_fsdp_float8_all_gather
     shared = layout.dp * layout.cp > 1 or (experts and layout.expert_shards > 1)
+    shared |= config.training.mixed_precision_reduce == "float64"  # one rank must accumulate as several do
     return shared or mixed_precision or config.training.enable_cpu_offload or float8_gather
 
 
@@ -118,8 +119,10 @@ def keeps_weights(parallelism: Parallelism, training: Training, layout: Layout, 
 def keeps_gradients(parallelism: Parallelism, training: Training, layout: Layout, experts: bool = False) -> bool:
     """Whether unsharded gradients are accumulated over the step and reduced once.
 
-    Sums in bfloat16 would lose too much.
+    Sums in bfloat16 would lose too much. Those in float64 are pointless unless the whole step is one sum.
     """
+    if training.mixed_precision_reduce == "float64":
+        return True
     wanted = parallelism.fsdp_keep_gradients and training.mixed_precision_reduce == "float32"
     return wanted and keeps_weights(parallelism, training, layout, experts)
 
