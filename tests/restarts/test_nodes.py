@@ -45,6 +45,7 @@ def test_fewer_nodes_keep_the_curve_of_one_unbroken_process(tmp_path, capsys, fa
     blamed = [["node0"] if "first" in fault else ["node1"] for fault in faults]
     assert [(one["kind"], one["hosts"]) for one in run["failures"]] == [("node_lost", hosts) for hosts in blamed]
     assert [launch["nodes"] for launch in run["launches"]] == [3, 2, 3, 2, 3] and run["state"] == "stopped"
+    assert run["lost_s"]["between_launches"] > run["lost_s"]["other"]  # the time to meet again is no launch's
 
     alone = {"job.dump_folder": tmp_path / "whole", "training.global_batch_size": 6, "training.local_batch_size": 6}
     assert main(["train", *flags(JOB | alone | {"training.steps": run["step"], "checkpoint.interval": 10**6})]) == 0

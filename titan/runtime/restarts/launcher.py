@@ -193,7 +193,9 @@ class Launcher:
             if not finish_dead_job(path, failure) and overwrite:
                 record = read_record(path)
                 if record.status != "ok" and record.failure != failure:
+                    ended_at = record.finished_at  # the nodes may have taken long to meet since
                     record.fail(failure)
+                    record.finished_at = ended_at
                     record.write(path)
 
     def _follow(self, report: NodeReport) -> None:
