@@ -47,6 +47,7 @@ def test_a_stop_signal_to_the_launcher_saves_and_the_run_goes_on_unchanged(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_that_is_killed_at_seeded_moments_ends_with_the_unbroken_runs_losses():
     result = run_python(ROOT / "scripts/kill_trial.py", "--kills=2", "--nproc=1", "--seed=1")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -152,6 +152,7 @@ def test_a_failure_on_one_rank_ends_the_job_with_one_message_and_a_record(tmp_pa
     assert len(record["windows"]) >= 2
 
 
+@pytest.mark.thorough
 def test_the_record_names_a_hang_that_left_no_rank_able_to_write(tmp_path):
     overrides = {"comm.train_timeout_seconds": 3, "metrics.peak_tflops": 1}
     done = run_python(
@@ -162,6 +163,7 @@ def test_the_record_names_a_hang_that_left_no_rank_able_to_write(tmp_path):
     assert record["error"].startswith("the job hung: no progress within comm.train_timeout_seconds=3; rank 0 on")
 
 
+@pytest.mark.thorough
 def test_a_node_outlives_a_stopped_first_node_only_to_say_why(tmp_path):
     overrides = {"comm.train_timeout_seconds": 3, "training.steps": 10**6, "metrics.peak_tflops": 1}
     with two_nodes(words(tmp_path, overrides), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as nodes:

@@ -138,6 +138,7 @@ def failures_of_two_nodes(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_node_whose_only_rank_is_frozen_ends_and_both_nodes_name_that_rank(tmp_path):
     (tmp_path / "worker.py").write_text(FROZEN_WORKER)
     failures = failures_of_two_nodes(tmp_path)
