@@ -99,7 +99,7 @@ def _train_rank(
 ) -> int:
     """Runs on each rank. `resumed` is `config` with the settings that come from its checkpoint, if it has one.
 
-    `began` is when the launcher began, if its own start-up belongs to this launch. A node has one `time.perf_counter`.
+    `began` is the launcher's start on `time.perf_counter`, which a node's processes share. It is None after a restart.
     """
     from titan.train.run import run_rank
 

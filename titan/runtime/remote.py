@@ -8,7 +8,6 @@ outage is never taken for a missing object, as it can be by fsspec's `exists` an
 import logging
 import math
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,14 +15,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from email.utils import parsedate_to_datetime
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from titan.runtime.progress import note_progress
+from titan.runtime.s3_client import ATTEMPT_TIMEOUT_S, StoreUnavailable, classify_error, file_system_for
 from titan.spec.errors import InputError, TitanError
 from titan.spec.paths import S3, is_url, refuse_bad_url
-from titan.spec.secrets import redact
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +30,10 @@ T = TypeVar("T")
 RETRY_VARIABLE = "TITAN_STORAGE_RETRY_SECONDS"
 # How long one request is retried. A job that cannot start loses nothing, and one that cannot save loses its work.
 _READING_S, _SAVING_S = 60, 1800
-_TIMEOUT_S = 60  # for one attempt that gets no answer
 PART_BYTES = 32 << 20  # An object can have 10,000 parts.
 _PARTS_AT_ONCE = 4
-_TRANSIENT_CODES = {"RequestTimeout", "OperationAborted", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
-_ACCESS = "check the AWS credentials, their permissions, the region and AWS_ENDPOINT_URL"
 
 _deadlines: dict[object, float] = {}  # of the requests under way
-
-
-class StoreUnavailable(TitanError):
-    """The store cannot be reached, or keeps answering with errors of its own."""
 
 
 class ObjectInfo(NamedTuple):
@@ -186,7 +177,7 @@ class Url:
         return self._request(lambda files: files.call_s3(operation, Bucket=self.bucket, **arguments))
 
     def _request(self, send: Callable[[Any], T]) -> T:
-        files = _file_system(self)
+        files = file_system_for(self)
         from tenacity import (
             RetryCallState,
             Retrying,
@@ -201,7 +192,7 @@ class Url:
             try:
                 return send(files)
             except Exception as error:
-                raise _explained(error, self) from None
+                raise classify_error(error, self) from None
 
         def before_retry(state: RetryCallState) -> None:
             if self.retry_s is None:
@@ -286,7 +277,7 @@ def waiting_for_store(retry_s: float) -> Iterator[None]:
     """Marks a wait that ends by itself, after retries for `retry_s` at the most."""
     token = object()
     if retry_s:
-        _deadlines[token] = time.monotonic() + retry_s + 3 * _TIMEOUT_S
+        _deadlines[token] = time.monotonic() + retry_s + 3 * ATTEMPT_TIMEOUT_S
     try:
         yield
     finally:
@@ -304,66 +295,3 @@ def _retry_seconds(default: float) -> float:
         if 0 < (seconds := float(text or default)) < math.inf:
             return seconds
     raise InputError(f"{RETRY_VARIABLE}={text} should be a positive number of seconds")
-
-
-_connecting = threading.Lock()
-
-
-def _file_system(url: Url) -> Any:
-    settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
-    try:
-        with _connecting:
-            return _connect(os.getpid(), settings)
-    except ImportError as error:
-        raise InputError(
-            f"{url} needs {error.name}, which titan's `s3` extra brings; run `pip install s3fs tenacity`"
-        ) from None
-
-
-@cache
-def _connect(_process: int, _settings: object) -> Any:
-    """Returns a client. It does not survive a fork, and reads the environment once, so the arguments name those."""
-    import fsspec.config
-    import s3fs
-    import tenacity  # noqa: F401
-
-    # The libraries' own retries are turned off, or they would multiply with titan's. Checksums that S3 does not
-    # require are refused by several other stores.
-    options = {
-        "retries": {"total_max_attempts": 1},
-        "read_timeout": _TIMEOUT_S,
-        "max_pool_connections": 32,
-        "request_checksum_calculation": "when_required",
-        **fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
-    }
-    files = s3fs.S3FileSystem(config_kwargs=options, use_listings_cache=False, skip_instance_cache=True)
-    files.retries = 1
-    return files
-
-
-def _explained(error: Exception, url: Url) -> Exception:
-    """Returns the error to raise for one of s3fs. It decides by types, status codes and S3's error codes."""
-    from aiohttp import ClientError as TransportError
-    from botocore import exceptions as boto
-    from botocore.parsers import ResponseParserError
-
-    answer = next((one.response for one in (error, error.__cause__) if isinstance(one, boto.ClientError)), None)
-    if answer is not None:
-        status, code = answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 500), answer["Error"].get("Code")
-        if code == "NoSuchBucket":
-            return InputError(f"the bucket of {url} does not exist; create it, or check its name and AWS_ENDPOINT_URL")
-        if code in ("NoSuchKey", "NoSuchUpload"):
-            return FileNotFoundError(f"{url} is missing")
-        # A copy can fail after the store has sent the status 200.
-        if status >= 500 or status in (200, 408, 429) or code in _TRANSIENT_CODES:
-            return StoreUnavailable(f"the store of {url} answers with error {status} ({code})")
-        return InputError(f"the store refuses access to {url} with error {status} ({code}); {_ACCESS}")
-    if isinstance(error, FileNotFoundError):
-        return FileNotFoundError(f"{url} is missing")
-    broken = (OSError, TransportError, ResponseParserError, boto.ConnectionError, boto.HTTPClientError)
-    incomplete = (boto.IncompleteReadError, boto.FlexibleChecksumError, boto.CredentialRetrievalError)
-    if isinstance(error, broken + incomplete):
-        return StoreUnavailable(f"the store of {url} cannot be reached ({str(error) or type(error).__name__})")
-    if isinstance(error, boto.BotoCoreError | ValueError):  # such as no credentials, or a malformed endpoint
-        return InputError(f"cannot use {url} ({redact(str(error))}); {_ACCESS}")
-    return error

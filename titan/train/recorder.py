@@ -137,7 +137,7 @@ class Recorder:
             sink.go_back(step)
 
     def _goodput_so_far(self, waits_may_lag_s: float = 0) -> GoodputFigures | None:
-        """The search for stragglers, which gives the waits, is too slow to repeat after every short window."""
+        """Returns the launch's goodput. Waits for data and stragglers are slow to compute, so they may be this old."""
         if self._aggregator is None or self._meter is None:
             return None
         if time.monotonic() - self._waits_found_at >= waits_may_lag_s:

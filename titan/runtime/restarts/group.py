@@ -58,7 +58,11 @@ class _Meeting(NamedTuple):
 
 
 class LauncherGroup:
-    """`check` is called during every wait, and ends it by raising. The job's start `is_first`, and waits longest."""
+    """This node's membership in torch's dynamic rendezvous, and its exchange of reports with the other members.
+
+    `check` is called during every wait, and ends it by raising. With `is_first`, the first rendezvous waits
+    `FIRST_LAST_CALL_S` for more than the minimum of nodes.
+    """
 
     def __init__(
         self,

@@ -41,7 +41,10 @@ _TAKING_BACK = Failure("interrupted", "saved and stopped in order to go on with 
 
 
 class Launcher:
-    """`check_folder` raises if another node has a different dump folder."""
+    """Takes this node through a job's launches: agrees on each with the other nodes, watches it, and stops it.
+
+    `check_folder` raises if another node has a different dump folder.
+    """
 
     def __init__(
         self, job: RestartingJob, me: Member, folder: JobFolder, ranks: LocalRanks, check_folder: Callable[[], None]
@@ -172,9 +175,8 @@ class Launcher:
             if is_final(self._outcome, self.plan):
                 self._end(failure)
             if failure.kind != "interrupted":
-                if not self._job.policy.is_elastic and (
-                    verdict := out_of_restarts(failure, self.plan, self._job.policy)
-                ):
+                verdict = out_of_restarts(failure, self.plan, self._job.policy)
+                if verdict and not self._job.policy.is_elastic:
                     self._end(verdict)
                 log.info("restarts: a node has gone or come, so the nodes meet again")
         return False
@@ -188,7 +190,6 @@ class Launcher:
         path = record_path(self._job.dump_folder, plan.launch)
         with suppress(TitanError, OSError):  # the job itself matters more
             if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
                 self._job.record.model_copy(update={"id": plan.launch, "started_at": plan.made_at}).write(path)
             if not finish_dead_job(path, failure) and overwrite:
                 record = read_record(path)
@@ -297,7 +298,7 @@ class Launcher:
         )
 
     def _beats(self) -> bool:
-        """Two nodes send the heartbeat, so that it does not stop with one of them."""
+        """Whether this node writes the job's heartbeat. Two nodes do, so that it outlives the loss of either."""
         return self.me in self.plan.nodes[:2]
 
     def _forward_signals(self) -> None:
