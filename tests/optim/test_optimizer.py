@@ -5,9 +5,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from tests.checkpoint.jobs import one_rank
+from tests.tiny import tiny_config
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor
 from titan.spec import config
+from titan.spec.errors import ConfigError
+from titan.train.build import build_trainer
 from titan.verify.trace import Whole
 
 ADAM = {"lr": 0.01, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
@@ -94,3 +98,46 @@ def test_muon_matches_torch_up_to_its_bfloat16_iteration(shape):
         lambda p: torch.optim.Muon(p, lr=0.01, adjust_lr_fn="match_rms_adamw"), shape, name="Muon"
     )
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_named_parameters_are_spared_from_decay_and_muon_has_its_own_rate(name, state_dtype):
+    shapes = {"layers.0.wq": (16, 16), "layers.0.w1": (16, 16), "layers.0.norm": (16,), "output": (8, 16)}
+    torch.manual_seed(0)
+    start = {key: 10 * torch.randn(shape) for key, shape in shapes.items()}  # large, so that decay outweighs the update
+    weights, twins = ({key: nn.Parameter(value.clone()) for key, value in start.items()} for _ in range(2))
+    settings = config.Optimizer(name=name, no_decay=["norm", "layers.*.w1"], state_dtype=state_dtype)
+    ours = ShardOptimizer([Whole(key, weight) for key, weight in weights.items()], settings)
+    references = []
+    for key, twin in twins.items():
+        decay = {"weight_decay": 0.1 if key in ("layers.0.wq", "output") else 0}
+        if name == "Muon" and key in ("layers.0.wq", "layers.0.w1"):
+            references.append(torch.optim.Muon([twin], lr=0.05, adjust_lr_fn="match_rms_adamw", **decay))
+        else:
+            references.append(torch.optim.AdamW([twin], **ADAM | decay))
+    for step in range(1, 4):
+        for key, shape in shapes.items():
+            twins[key].grad = torch.randn(shape)
+            weights[key].grad = twins[key].grad.clone()
+        ours.step(step, 0.01, torch.tensor(1.0), muon_lr=0.05)
+        for reference in references:
+            reference.step()
+    for key in shapes:  # as in the test above, torch's Muon iterates in bfloat16
+        assert (weights[key] - twins[key]).norm() < 0.03 * (twins[key] - start[key]).norm(), key
+
+
+def test_the_trainer_moves_muons_matrices_at_their_own_rate_and_refuses_an_idle_pattern():
+    def moved(settings):
+        trainer = build_trainer(tiny_config({"optimizer.name": "Muon"}, settings), world)
+        before = {shard.name: shard.weight.clone() for shard in trainer.model.shards}
+        with trainer.loader:
+            trainer.train_step(next(trainer.loader))
+        return {shard.name: shard.weight - before[shard.name] for shard in trainer.model.shards}
+
+    with one_rank() as world:
+        shared, own = moved({"optimizer.lr": 0.01}), moved({"optimizer.lr": 0.01, "optimizer.muon_lr": 0.03})
+        with pytest.raises(ConfigError, match=r"'bias', which matches no parameter.*layers\.\*\.attention_norm"):
+            moved({"optimizer.no_decay": "norm,bias"})
+    for name, change in shared.items():
+        assert_close(own[name], change * (3 if name.startswith("layers.") and change.ndim == 2 else 1))

@@ -102,7 +102,7 @@ def test_the_record_and_the_planner_count_what_inductor_fuses(one_of_two, tmp_pa
     recorder = Recorder(config, one_of_two, [])
     with fusing_on_cpu():
         recorder.describe(after_a_pass(one_of_two, config))
-    recorder.write({"step": 1}, {})
+    recorder.write({"step": 1}, {}, 0.0)
     assert recorder.record.applied["async_tp"] == {"fused": expected[0], "collectives": expected[1]}
     job = describe_job(config, flavor_shape(config.model), 2, gpu=True)
     planned = [

@@ -72,6 +72,7 @@ def watch_cases(world, cases, folder):
         ):
             trainer = build_trainer(config, world)
         recorder = Recorder(config, world, [])
+        recorder.start_clock(None)
         watchdog = Watchdog(world, recorder.fail)
         profiler = Profiler(config.profiling, recorder.folder, world.device, world.rank)
         loop = WatchedLoop(trainer, recorder, watchdog, profiler, Peak(1e12, "user"), None, None)

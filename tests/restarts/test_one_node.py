@@ -51,6 +51,10 @@ def test_after_each_kind_of_failure_the_curve_is_that_of_an_unbroken_run(tmp_pat
     assert [launch["kept_steps"] for launch in run["launches"]] == [0, 3, 3, 3, 3, 8]
     assert sum(run["lost_s"].values()) == pytest.approx(run["total_s"] * (1 - run["goodput"]))
     assert run["lost_s"]["failure"] > 3  # the hang
+    records = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("broken/runs/*/run.json"))]
+    assert len({record["summary"]["clock_began_at"] for record in records}) == 1  # also before the first checkpoint
+    start_up_s = run["total_s"] - records[-1]["windows"][-1]["elapsed_s"]
+    assert 0 < start_up_s < run["lost_s"]["startup"] + run["lost_s"]["other"] + run["lost_s"]["checkpoint"]
     assert main(["report", tmp_path / "broken"]) == 0
     said = capsys.readouterr().out
     assert "Finished at step 20 of 20, with 6 launches and 5 failures." in said and "not a result" not in said

@@ -4,9 +4,11 @@ Later releases have only added fields. Format 2 marks a checkpoint that needs tw
 its data position. The file on disk is never changed. `tests/checkpoint/fixtures` holds checkpoints of both formats.
 """
 
+from contextlib import suppress
 from typing import Any
 
 from titan.spec.config import JobConfig
+from titan.spec.record import time_of_run_id
 
 
 def migrate(fields: dict[str, Any]) -> dict[str, Any]:
@@ -21,6 +23,10 @@ def migrate(fields: dict[str, Any]) -> dict[str, Any]:
     if not fields.get("saved_by"):
         # Without the id of the launch that saved it, that of the run's first launch is the closest in time.
         migrated |= {"saved_by": fields.get("series"), "from_earlier_release": True}
+    if "clock_began_at" not in fields:
+        # The id of the run's first launch holds its start, which is a few seconds before it opened the data.
+        with suppress(ValueError):  # `Manifest` reports a damaged field
+            migrated["clock_began_at"] = time_of_run_id(str(fields.get("series")))
     return migrated
 
 

@@ -15,6 +15,7 @@ from titan.data.corpus import Corpus
 from titan.data.file_hashes import content_hash
 from titan.data.records.hub import HubDataset, HubRecords
 from titan.data.records.read import ReadOptions
+from titan.data.sampler import language
 from titan.data.sampler.holdout import FilteredShards, Holdout, SelectedDocuments, without_validation_documents
 from titan.data.sampler.rows import TokenSource
 from titan.data.sampler.stored import StoredTokens
@@ -35,7 +36,7 @@ from titan.data.store.watch import WatchedFile
 from titan.data.tokenizers.load import load_without_settings
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.runtime.build_cache import fingerprint_of
-from titan.spec.config import JobConfig
+from titan.spec.config import SYNTHETIC_LANGUAGE, JobConfig
 from titan.spec.errors import InputError
 
 
@@ -52,6 +53,13 @@ class SplitSettings:
     def reports(self) -> bool:
         """Whether to log warnings about a source. The training side of a holdout has logged them already."""
         return not (self.holdout and self.holdout.is_validation)
+
+
+def open_language(split: Split) -> Corpus:
+    description = f"{SYNTHETIC_LANGUAGE} (generated ids below {language.VOCAB_SIZE})"
+    fingerprint = fingerprint_of(SYNTHETIC_LANGUAGE, language.VERSION, split)
+    tokens = language.SyntheticLanguage()
+    return Corpus(tokens, description, fingerprint, None, None, language.VOCAB_SIZE, is_endless=True)
 
 
 def open_synthetic(config: JobConfig, vocab_size: int, split: Split) -> Corpus:

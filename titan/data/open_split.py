@@ -14,7 +14,7 @@ from titan.data.choices import (
     report_unused_settings,
 )
 from titan.data.corpus import Corpus, mix
-from titan.data.open_source import SplitSettings, open_source, open_synthetic
+from titan.data.open_source import SplitSettings, open_language, open_source, open_synthetic
 from titan.data.precheck import check_source_kinds, check_validation_data
 from titan.data.records.hub import HubDataset, HubRecords
 from titan.data.records.read import ReadOptions
@@ -25,7 +25,7 @@ from titan.data.sources.resolve import Source, Split, configured_sources, is_hub
 from titan.data.sources.skipped_files import report_skipped_files
 from titan.data.tokenizers.files import named_tokenizer
 from titan.data.tokenizers.tokenizer import Tokenizer
-from titan.spec.config import JobConfig
+from titan.spec.config import SYNTHETIC_LANGUAGE, JobConfig
 from titan.spec.families import WORD_SHAPES
 from titan.spec.load import in_phase
 from titan.spec.model import vocabulary_follows_data
@@ -71,7 +71,9 @@ def open_corpus(
     for weight, source in weighted_sources:
         if settings.reports:
             report_skipped_files(source)
-        if source.kind == "synthetic":
+        if source.kind == "synthetic" and source.name == SYNTHETIC_LANGUAGE:
+            part = open_language(origin)
+        elif source.kind == "synthetic":
             part = open_synthetic(config, vocab_size, origin)
         else:
             part = open_source(source, settings, tokenizer, templates, datasets.get(source.name))

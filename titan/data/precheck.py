@@ -3,7 +3,7 @@
 from titan.data.sources.resolve import Source, Split, configured_sources, is_hub_name, origin_of
 from titan.data.sources.skipped_files import check_skipped_files
 from titan.data.tokenizers.files import local_tokenizer_file, named_tokenizer
-from titan.spec.config import JobConfig
+from titan.spec.config import SYNTHETIC_LANGUAGE, JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.load import in_phase
 from titan.spec.phases import naming_phase
@@ -55,7 +55,7 @@ def check_source_kinds(config: JobConfig, split: Split, sources: list[Source]) -
         )
     for source in sources:
         check_skipped_files(source, training.max_left_out)
-        if config.is_chat and source.kind in ("builtin", "tokens"):
+        if config.is_chat and (source.kind in ("builtin", "tokens") or source.name == SYNTHETIC_LANGUAGE):
             remedy = "training.dataset_path" if split == "train" else "validation.dataset_path or validation.holdout"
             what = "the builtin text" if source.kind == "builtin" else f"{source.name}, which holds ids,"
             raise ConfigError(f'training.dataset_format="chat" needs conversations, and {what} has none; set {remedy}')

@@ -32,8 +32,9 @@ class _Console(Console):
 
 
 class ConsoleSink(Sink):
-    def __init__(self, total_steps: int, color: bool) -> None:
+    def __init__(self, total_steps: int, color: bool, has_target: bool = False) -> None:
         self._total = total_steps
+        self._time_left = "at most {} left" if has_target else "{} left"
         self._console = _Console(soft_wrap=True, color_system="auto" if color else None)
 
     def write(self, row: WindowRow) -> None:
@@ -52,7 +53,7 @@ class ConsoleSink(Sink):
             parts.append(Text(f"MFU {row['mfu']:5.1%}{float8}", "magenta"))
         parts.append(Text(f"memory {row['peak_memory_bytes'] / GIB:.2f} GiB", "yellow"))
         left = timedelta(seconds=round((self._total - row["step"]) * (row["step_time_s"] or 0)))
-        parts.append(Text(f"{left} left" if row["steady"] else "(warm-up or profiled)", "dim"))
+        parts.append(Text(self._time_left.format(left) if row["steady"] else "(warm-up or profiled)", "dim"))
         if held_back := row.get("held_back"):
             parts.append(Text(_held_back_text(held_back), "bold red"))
         self._console.print(Text("  ").join(parts))
@@ -141,6 +142,20 @@ def summary_lines(summary: Summary) -> list[str]:
             f"on {slow['host']}"
         )
     return lines
+
+
+def target_lines(summary: Summary, target_loss: float | None, is_stopped: bool) -> list[str]:
+    """Returns what the run took to reach its target, or that it has not. A run without a target gets no line."""
+    if "tokens_to_target" not in summary:
+        return []
+    target = f"the target loss of {target_loss:g}"
+    if summary["tokens_to_target"] is not None:
+        line = f"reached {target} after {summary['tokens_to_target']:,} tokens, in {summary['time_to_target_s']:,.1f} s"
+        return [line if summary["joules_to_target"] is None else f"{line}, with {summary['joules_to_target']:,.0f} J"]
+    if is_stopped:
+        return [f"{target} is not reached yet"]
+    last = f"; the last validation loss is {summary['validation_loss']:.4f}" if "validation_loss" in summary else ""
+    return [f"missed {target}{last}"]
 
 
 def _peak_memory(summary: Summary) -> str:

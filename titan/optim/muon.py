@@ -13,7 +13,7 @@ def working_dtype(device_type: str, compute_dtype: torch.dtype) -> torch.dtype:
 
 
 def update_scale(shape: torch.Size) -> float:
-    """Returns the factor that gives an orthogonal matrix the size of an AdamW update, so both share one
+    """Returns the factor that gives an orthogonal matrix the size of an AdamW update, so that both can share one
     learning rate.
     """
     return 0.2 * max(shape) ** 0.5

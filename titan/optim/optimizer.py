@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from titan.optim import muon
+from titan.optim.no_decay import is_spared
 from titan.spec import config
 from titan.torch_private import foreach_div_
 
@@ -60,8 +61,12 @@ class ShardOptimizer:
         in_blocks = {p.name for p in pieces if p.name.startswith(block_names) and p.weight.ndim == 2}
         self._muon = [p for p in pieces if settings.name == "Muon" and p.name in in_blocks]
         self._adam = [p for p in pieces if settings.name != "Muon" or p.name not in in_blocks]
+        self._decay = {p.name: 0.0 if is_spared(p.name, settings.no_decay) else settings.weight_decay for p in pieces}
         dtype = getattr(torch, settings.state_dtype)
         self._mixed = not all(_kernel_takes(piece.weight, dtype, settings) for piece in pieces)
+        # If no kernel accepts the dtypes of the weights and moments, one parameter at a time is cast to float32.
+        by_decay = [[p for p in self._adam if self._decay[p.name] == decay] for decay in set(self._decay.values())]
+        self._adam_groups = [[piece] for piece in self._adam] if self._mixed else by_decay
         self.moments: dict[str, dict[str, Tensor]] = {
             piece.name: {kind: torch.zeros_like(piece.weight, dtype=dtype) for kind in kinds}
             for group, kinds in ((self._adam, ("exp_avg", "exp_avg_sq")), (self._muon, ("momentum",)))
@@ -69,15 +74,14 @@ class ShardOptimizer:
         }
 
     @torch.no_grad()
-    def step(self, number: int, lr: float, grad_divisor: Tensor) -> None:
+    def step(self, number: int, lr: float, grad_divisor: Tensor, muon_lr: float | None = None) -> None:
         """Takes step `number`, counted from 1. For clipping, it first divides the gradients by `grad_divisor`, in
-        place.
+        place. Without `muon_lr`, Muon's matrices also move at `lr`.
         """
-        # If no kernel accepts the dtypes of the weights and moments, one parameter at a time is cast to float32.
-        for group in [[piece] for piece in self._adam] if self._mixed else [self._adam]:
+        for group in self._adam_groups:
             self._step_adam(group, number, lr, grad_divisor)
         if self._muon:
-            self._step_muon(lr, grad_divisor)
+            self._step_muon(lr if muon_lr is None else muon_lr, grad_divisor)
 
     def _step_adam(self, pieces: Sequence[Updatable], number: int, lr: float, grad_divisor: Tensor) -> None:
         settings, fused = self._settings, self._settings.implementation == "fused"
@@ -107,7 +111,7 @@ class ShardOptimizer:
             beta1=settings.beta1,
             beta2=settings.beta2,
             lr=lr,
-            weight_decay=settings.weight_decay,
+            weight_decay=self._decay[pieces[0].name],
             eps=settings.eps,
             maximize=False,
         )
@@ -119,7 +123,7 @@ class ShardOptimizer:
         direction = partial(self._muon_direction, grad_divisor=grad_divisor)
         for piece, update in self._muon[0].map_whole(self._muon, direction, muon.orthogonalize):
             # Round a bfloat16 weight only once, at the end. By itself, the weight decay would be rounded away.
-            weight = piece.weight.float().mul_(1 - lr * self._settings.weight_decay)
+            weight = piece.weight.float().mul_(1 - lr * self._decay[piece.name])
             matrix = torch.Size([piece.shape[0] // (piece.stacked or 1), piece.shape[1]])
             piece.weight.copy_(weight.sub_(update.to(weight.device), alpha=lr * muon.update_scale(matrix)))
 

@@ -16,6 +16,11 @@ def learning_rate(step: int, config: JobConfig) -> float:
     return config.optimizer.lr * lr_factor(step, config.training.steps, config.lr_scheduler)
 
 
+def muon_learning_rate(step: int, config: JobConfig) -> float:
+    peak = config.optimizer.lr if config.optimizer.muon_lr is None else config.optimizer.muon_lr
+    return peak * lr_factor(step, config.training.steps, config.lr_scheduler)
+
+
 def lr_factor(step: int, training_steps: int, settings: LrScheduler) -> float:
     """Returns the share of the peak rate: warm-up, a plateau, then decay. `step` counts from 1.
 

@@ -23,6 +23,7 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None, gp
     shape = shape or model_shape(config.model)
     check_conversation_keys(config)
     _check_mixtures(config)
+    _check_target(config)
     _check_experts(config, shape)
     if config.model.is_custom and config.training.mixed_precision_reduce == "float64":
         # A parameter that a local batch leaves unused gets a gradient that FSDP cannot add to the float64 sums.
@@ -70,6 +71,16 @@ def _check_mixtures(config: JobConfig) -> None:
     for phase in config.training.phases:
         with naming_phase(phase):
             mixture_entries(in_phase(config, phase))
+
+
+def _check_target(config: JobConfig) -> None:
+    """As in torchtitan, `enable = false` turns a whole section off. But a job that only forgot the key is refused."""
+    validation = config.validation
+    if validation.target_loss is not None and "enable" not in validation.model_fields_set:
+        raise ConfigError(
+            f"validation.target_loss={validation.target_loss:g} needs validation.enable=true; add that, or remove the "
+            "target"
+        )
 
 
 def check_conversation_keys(config: JobConfig) -> None:

@@ -30,6 +30,10 @@ from titan.spec.key_types import (
 )
 from titan.spec.phases import Phase, Phases
 
+SYNTHETIC_LANGUAGE = "synthetic_language"
+SYNTHETIC_DATASETS = frozenset({"synthetic", SYNTHETIC_LANGUAGE})  # generated ids, which need no tokenizer
+BUILTIN_DATASETS = SYNTHETIC_DATASETS | {"builtin"}
+
 
 class Job(Section):
     """Where the job runs and writes."""
@@ -123,8 +127,8 @@ class Training(Section):
     """The data, the batch, the length of the run and the precision."""
 
     dataset: str = "builtin"
-    """`builtin` (a small text that comes with Python), `synthetic` (random tokens), `c4`, `c4_validation`, or a Hugging
-    Face hub dataset."""
+    """`builtin` (a small text that comes with Python), `synthetic` (random tokens), `synthetic_language` (generated
+    tokens that can be learnt), `c4`, `c4_validation`, or a Hugging Face hub dataset."""
     dataset_path: str | None = None
     """A file, folder or glob of text, conversations or token ids, or a folder from `titan prepare`. It may be a URL,
     and has priority over `dataset`."""
@@ -246,10 +250,13 @@ class Optimizer(Section):
     """The optimizer."""
 
     name: Literal["AdamW", "Adam", "Muon"] = "AdamW"
-    """`Muon` trains the blocks' matrices, with AdamW for the other parameters at the same learning rate. On a GPU it
-    orthogonalizes in the compute type."""
+    """`Muon` trains the blocks' matrices, with AdamW for the other parameters. On a GPU it orthogonalizes in the
+    compute type."""
     lr: NotNegative = 8e-4
     """The peak learning rate."""
+    muon_lr: NotNegative | None = None
+    """The peak rate of the matrices that Muon trains, on the same schedule. If unset, it is `lr`. Muon's update is
+    scaled to the size of AdamW's, as by `adjust_lr_fn="match_rms_adamw"` in `torch.optim.Muon`."""
     beta1: Beta = 0.9
     """Adam's first beta."""
     beta2: Beta = 0.95
@@ -257,7 +264,10 @@ class Optimizer(Section):
     eps: Positive = 1e-8
     """Adam's epsilon."""
     weight_decay: NotNegative = 0.1
-    """Weight decay. It applies to every parameter."""
+    """Weight decay. It applies to every parameter that `no_decay` does not name."""
+    no_decay: Names = ()
+    """Spares a parameter from weight decay if one of these matches a part of its name, as in `["norm", "bias"]`. A `*`
+    stands for anything. A pattern that matches nothing is an error."""
     implementation: Literal["fused", "foreach", "for-loop"] = "fused"
     """Which of PyTorch's implementations of the Adam step runs."""
     state_dtype: Dtype = "float32"
@@ -466,11 +476,26 @@ class Validation(Section):
     """Also validates before step 1."""
     freq: Count = 10
     """The steps between validations. The last step has one too."""
+    freq_sequences: Count | None = None
+    """The training sequences between validations, rounded up to whole steps, so that runs with different batches
+    validate at about the same tokens. It has priority over `freq`, unless `freq` is given as an override."""
     steps: CountOrAuto = -1
     """The local batches that each rank validates on, from the start of the data. -1 reads all of it."""
     sequences: Count | None = None
     """The sequences that all ranks together validate on, so that every layout reads the same. It has priority over
     `steps`. Under `--nnodes MIN:MAX`, it defaults to what `steps` gives on MAX nodes."""
+    target_loss: Positive | None = None
+    """Ends the run at the first validation whose loss is at or below this, and records the tokens, seconds and joules
+    that it took. `training.steps` stays the limit, and the length of the learning-rate schedule."""
+
+    @property
+    def active_target(self) -> float | None:
+        """The loss that ends the run, or None if it has no target or does not validate."""
+        return self.target_loss if self.enable else None
+
+    def interval(self, global_batch_size: int) -> int:
+        """Returns the steps between validations."""
+        return self.freq if self.freq_sequences is None else -(-self.freq_sequences // global_batch_size)
 
     @property
     def reads_all(self) -> bool:
@@ -589,7 +614,7 @@ class JobConfig(Section):
 
     @property
     def trains_on_own_data(self) -> bool:
-        return bool(self.training.dataset_path or self.training.data_names - {"builtin", "synthetic"})
+        return bool(self.training.dataset_path or self.training.data_names - BUILTIN_DATASETS)
 
     @property
     def keeps_last_weights(self) -> bool:

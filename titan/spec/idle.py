@@ -52,6 +52,8 @@ def warn_of_idle_overrides(
     changed = [key for key in given if values.get(key) != DEFAULTS.get(key) or key == _KEEP_GRADIENTS]
     if "training.steps" in changed and config.training.epochs:
         log.warning("training.steps has no effect, because training.epochs sets the length")
+    if "validation.freq" in changed and config.validation.freq_sequences:
+        log.warning("validation.freq has no effect, because validation.freq_sequences sets the interval")
     ac = config.activation_checkpoint
     asks_for_ac = ac.mode != "none" and any(key.startswith("activation_checkpoint.") for key in given)
     layers = 0 if shape is None or isinstance(shape, CustomShape) else shape.n_layers  # 0 if not known yet
@@ -77,6 +79,8 @@ def _needs(config: JobConfig, layout: Layout | None) -> list[tuple[tuple[str, ..
         (("quantize.",), "model.converters=float8", "float8" in config.model.converters),
         (("compile.",), "compile.enable", config.compile.enable),
         (validating, "validation.enable", config.validation.enable),
+        (("optimizer.muon_lr",), "optimizer.name=Muon", config.optimizer.name == "Muon"),
+        (("optimizer.no_decay",), "optimizer.weight_decay", config.optimizer.weight_decay > 0),
         (("training.add_", "training.text_unit"), "training.dataset_format=text", not config.is_chat),
         (saving, "checkpoint.enable", config.saves),
         (("checkpoint.initial_load_w",), "checkpoint.initial_load_path", bool(config.checkpoint.initial_load_path)),

@@ -95,11 +95,13 @@ def _as_sentence(problem: str) -> str:
 
 
 def _yield_to_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    """Drops settings that would have priority over an override: epochs over steps, and the limit over
-    the local batch.
+    """Drops settings that would have priority over an override: epochs over steps, sequences over steps between
+    validations, and the limit over the local batch.
     """
     if "training.steps" in overrides:
         settings.pop("training.epochs", None)
+    if "validation.freq" in overrides:
+        settings.pop("validation.freq_sequences", None)
     if _LOCAL_BATCH in overrides:
         settings.pop(_LIMIT, None)
 

@@ -45,6 +45,11 @@ def new_run_id() -> str:
     return f"{datetime.now(UTC).strftime('%Y%m%d-%H%M%S-%f')[:-3]}-{secrets.token_hex(2)}"
 
 
+def time_of_run_id(run_id: str) -> float:
+    """Returns when the id was made, in seconds since 1970."""
+    return datetime.strptime(run_id.rpartition("-")[0], "%Y%m%d-%H%M%S-%f").replace(tzinfo=UTC).timestamp()
+
+
 def run_folder(dump_folder: str, run_id: str) -> Path:
     return Path(dump_folder) / "runs" / run_id
 

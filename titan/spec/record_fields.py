@@ -62,6 +62,8 @@ class Applied(TypedDict, total=False):
     data_fingerprint: str
     phases: list[PhaseFacts]
     tokenizer_fingerprint: str | None
+    validation_fingerprint: str
+    no_decay: list[str]
     stands_for: str
     # Training by another trainer, measured with `benchmarks/duel.py`.
     recomputation: str
@@ -130,6 +132,7 @@ class WindowRow(SpeedFigures, RoutingFigures, ValidationFigures, total=False):
     grad_norm: float
     lr: float
     tokens_seen: int
+    elapsed_s: float
     steady: bool
     skipped_steps: int
     sources: dict[str, SourceFigures]
@@ -240,6 +243,10 @@ class _TrainingSummary(SpeedFigures, RoutingFigures, ValidationFigures, total=Fa
     steady_steps: int
     tokens_seen: int | None
     final_loss: float | None
+    clock_began_at: float
+    tokens_to_target: int | None
+    time_to_target_s: float | None
+    joules_to_target: float | None
     end_to_end_tokens_per_s_per_device: float | None
     train_latency_median_s: float
     train_latency_p95_s: float

@@ -10,6 +10,7 @@ from titan.data.corpus import Corpus, with_phases
 from titan.data.open_split import open_corpus
 from titan.data.separation import require_separate
 from titan.data.sources.resolve import Split, matching_paths
+from titan.optim.no_decay import check_patterns
 from titan.optim.optimizer import ShardOptimizer
 from titan.parallel.apply import parallelize
 from titan.parallel.mesh import Mesh
@@ -29,7 +30,7 @@ from titan.spec.shapes import Shape
 from titan.train.length import Progress, with_length
 from titan.train.loaders import host_peers, train_loader, validation_loader
 from titan.train.requirements import check_compiler
-from titan.train.trainer import Evaluator, Trainer
+from titan.train.trainer import Evaluator, Trainer, trained_names
 from titan.workloads.choose import choose_workload, fit_to_data
 from titan.workloads.custom.causality import check_causality
 from titan.workloads.custom.contract import check_loss
@@ -58,6 +59,8 @@ def build_trainer(config: JobConfig, world: World, shape: Shape | None = None, d
         check_causality(model, workload.config, built.dtype)
     loader = train_loader(corpus, model.mesh, config.debug.seed, total_rows)
     held_out = validation_loader(validation, model.mesh, config.validation) if validation else None
+    if config.optimizer.no_decay and not (world.simulated and built.layout.pp > 1):  # it has only one stage's names
+        check_patterns(config.optimizer.no_decay, trained_names(model))
     optimizer = ShardOptimizer(model.trained, config.optimizer, built.dtype, workload.block_names)
     return Trainer(
         config, world, built.layout, built.dtype, workload, model, optimizer, corpus, loader, validation, held_out

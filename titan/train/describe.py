@@ -3,13 +3,14 @@
 from dataclasses import asdict
 
 from titan.data.corpus import phase_facts
+from titan.optim.no_decay import is_spared, name_kinds
 from titan.runtime.dtypes import dtype_name
 from titan.spec.pipeline import schedule_name
 from titan.spec.record import RunRecord
 from titan.spec.record_fields import Applied
 from titan.spec.shapes import has_experts
 from titan.spec.stand_in import NOTICE
-from titan.train.trainer import Trainer
+from titan.train.trainer import Trainer, trained_names
 
 
 def applied_settings(trainer: Trainer) -> Applied:
@@ -34,6 +35,10 @@ def applied_settings(trainer: Trainer) -> Applied:
         "data_fingerprint": corpus.fingerprint,
         "tokenizer_fingerprint": corpus.tokenizer.fingerprint if corpus.tokenizer else None,
     }
+    if trainer.validation_corpus:
+        applied["validation_fingerprint"] = trainer.validation_corpus.fingerprint
+    if patterns := config.optimizer.no_decay:
+        applied["no_decay"] = name_kinds([name for name in trained_names(model) if is_spared(name, patterns)])
     if corpus.phases:
         applied["phases"] = phase_facts(corpus)
     if workload.code:
@@ -62,6 +67,11 @@ def opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
     lines += [f"data from step {step:,}: {phase.description}" for step, phase in trainer.corpus.phases]
     if training.epochs:
         lines.append(f"length: {training.steps:,} steps for training.epochs={training.epochs:g}")
+    if spared := record.applied.get("no_decay"):
+        lines.append(f"no weight decay for {', '.join(spared)}")
+    if (target_loss := trainer.config.validation.active_target) is not None:
+        interval = trainer.config.validation.interval(layout.global_batch_size)
+        lines.append(f"target: a validation loss of {target_loss:g}, checked every {interval:,} steps")
     if trainer.world.simulated:
         lines.append("simulated: one rank, with no communication; its loss means nothing")
     if record.stand_in:

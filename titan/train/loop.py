@@ -33,6 +33,7 @@ from titan.train.rank_info import gather_rank_info
 from titan.train.recorder import Recorder
 from titan.train.resume.saving import Saver
 from titan.train.spike_handler import SpikeHandler
+from titan.train.target import Target
 from titan.train.trainer import Trainer
 from titan.train.validation import Validator
 
@@ -65,6 +66,7 @@ class Loop:
         self.validator = Validator(trainer, corpus, loader) if corpus and loader else None
         self.first_step = trainer.step + 1
         self._history = history or History()
+        self.target = Target(trainer, recorder, self._history)
         # A spike may come before the first checkpoint is due.
         self._saves_start = history is None and self.config.training.on_spike == "rollback"
         self._saved_step = trainer.step
@@ -78,7 +80,7 @@ class Loop:
         self.warmup_steps = warmup_steps
 
     def run(self) -> int:
-        """Trains to the last step and returns 0. If a signal stops it early, it returns the signal's number."""
+        """Trains to the last step or the target loss, and returns 0. After a stop signal, it returns its number."""
         self.recorder.begin(self.trainer, self.aggregator, self.saver.series if self.saver else None)
         if self.world.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -89,24 +91,32 @@ class Loop:
         with on_stop_signal(self._received_signals.append), collection, profiling, self.metering.running() as meter:
             self.meter = meter
             self.spikes = SpikeHandler(self.trainer, self.recorder, meter, self._history)
-            if self.validator and self.config.validation.at_start and self.trainer.step == 0:
-                self.recorder.write_start(self._validate())
-            if self.saver is not None and self._saves_start:
-                self._save(self.saver, last=False)
-            while self.trainer.step < self.config.training.steps and not stop:
+            self._before_first_step()
+            while not (self._is_finished or stop):
                 with self._saving_if_the_data_fails():
                     lr = self._step(self.trainer.step + 1)
                 if self._act_on_decision(lr):
                     continue
                 stop = self._agree_on_signals()
-                is_last = bool(stop) or self.trainer.step == self.config.training.steps
-                self._after_step(self.trainer.step, lr, is_last)
+                self._after_step(self.trainer.step, lr, is_stopping=bool(stop))
         if self._output_error is not None:
             raise self._output_error
         self._set_timeout(long=True)  # for the clean-up, such as closing a shared stream
         self._add_breakdown()
         self.recorder.note_lost_outputs(self.world, self.profiler.traces, self.profiler.snapshots)
-        return stop if self.trainer.step < self.config.training.steps else 0
+        return 0 if self._is_finished else stop
+
+    @property
+    def _is_finished(self) -> bool:
+        return self.trainer.step >= self.config.training.steps or self.target.reached is not None
+
+    def _before_first_step(self) -> None:
+        if self._is_finished:
+            return
+        if self.validator and self.config.validation.at_start and self.trainer.step == 0:
+            self.recorder.write_start(self._validate()[0])
+        if self.saver is not None and self._saves_start:
+            self._save(self.saver, last=False)
 
     def _agree_on_signals(self) -> int:
         """Makes all ranks act at the same step on a signal to any of them. Returns the signal that stops the job, or 0.
@@ -194,13 +204,14 @@ class Loop:
             self._saved_step = self.trainer.step
         return decision.rolls_back
 
-    def _after_step(self, step: int, lr: float, last: bool) -> None:
+    def _after_step(self, step: int, lr: float, is_stopping: bool) -> None:
         """Validates, logs, saves a checkpoint and checks for corruption, if each is due."""
-        validation, finished = self.config.validation, step == self.config.training.steps
-        validate = validation.enable and (step % validation.freq == 0 or finished)
-        figures: ValidationFigures = self._validate() if validate else {}
+        interval = self.config.validation.interval(self.trainer.layout.global_batch_size)
+        validate = self.config.validation.enable and (step % interval == 0 or self._is_finished)
+        figures, elapsed_s = self._validate() if validate else (ValidationFigures(), None)
+        last = is_stopping or self._is_finished
         if validate or last or step == self.first_step or step % self.config.metrics.log_freq == 0:
-            self._log(step, lr, figures)
+            self._log(step, lr, figures, elapsed_s)
         if self.saver is not None:
             self.saver.poll()
         freq = self.config.debug.corruption_check_freq
@@ -243,16 +254,18 @@ class Loop:
         with self._aside("checkpoint"):
             self.metering.note_energy()
             self.recorder.progress.before_save(self.trainer.step)
-            saver.save(last, self.spikes.policy.history())
+            saver.save(last, self.target.added_to(self.spikes.policy.history()))
         self._saved_step = self.trainer.step
         if last:  # no later window will include its time
             self.recorder.record.summary["last_save_s"] = time.perf_counter() - began
 
-    def _log(self, step: int, lr: float, validation: ValidationFigures) -> None:
+    def _log(self, step: int, lr: float, validation: ValidationFigures, elapsed_s: float | None = None) -> None:
+        """`elapsed_s` is the run's clock at the end of the validation, if there was one."""
         broken = self.spikes.check_losses()
         window = self.meter.close_window(step, lr, take_peak(self.world.device))
+        elapsed_s = self.recorder.clock.elapsed_s() if elapsed_s is None else elapsed_s
         with self.meter.not_own_time(), self._saving_if_the_output_fails():  # only rank 0 writes
-            self.recorder.write(self.aggregator.add(window, self.trainer.tokens_seen), validation)
+            self.recorder.write(self.aggregator.add(window, self.trainer.tokens_seen), validation, elapsed_s)
         self._require_finite(broken)
 
     def _require_finite(self, failure: Failure | None) -> None:
@@ -267,10 +280,14 @@ class Loop:
         self.world.barrier()  # lets rank 0 write the row first
         raise error_from(failure)
 
-    def _validate(self) -> ValidationFigures:
+    def _validate(self) -> tuple[ValidationFigures, float]:
+        """Returns the figures, and the run's clock when they were known."""
         assert self.validator is not None
         with self._aside("validation"):
-            return self.validator.run(self.watchdog.progress, self.meter.evaluating)
+            figures = self.validator.run(self.watchdog.progress, self.meter.evaluating)
+            elapsed_s = self.recorder.clock.elapsed_s()
+            self.target.note_validation(figures["validation_loss"], elapsed_s)
+        return figures, elapsed_s
 
     @contextmanager
     def _aside(self, kind: str) -> Iterator[None]:

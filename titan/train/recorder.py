@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from titan.metrics.aggregator import Aggregator
-from titan.metrics.console import ConsoleSink, StandInConsoleSink, stand_in_lines, summary_lines
+from titan.metrics.console import ConsoleSink, StandInConsoleSink, stand_in_lines, summary_lines, target_lines
 from titan.metrics.environment import describe_environment
 from titan.metrics.goodput import Goodput
 from titan.metrics.meter import Meter
@@ -22,12 +22,14 @@ from titan.runtime.world import World
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError, WriteError
 from titan.spec.failure import Failure
+from titan.spec.history import History, Reached
 from titan.spec.progress import PROGRESS_NAME
 from titan.spec.record import RECORD_NAME, RUN_ID_VARIABLE, RunRecord, new_run_id, read_record, run_folder
 from titan.spec.record_fields import GoodputFigures, OperatorDigest, Summary, ValidationFigures, WindowRow
 from titan.spec.secrets import redact_values
 from titan.spec.spike import LeftOut
 from titan.spec.stand_in import is_stand_in, only_counts
+from titan.train.clock import RunClock, start_clock
 from titan.train.describe import applied_settings, opening_lines
 from titan.train.progress_file import ProgressFile
 from titan.train.trainer import Trainer
@@ -40,6 +42,8 @@ class Recorder:
     failure.
     """
 
+    clock: RunClock  # from `start_clock` on
+
     def __init__(self, config: JobConfig, world: World, command: list[str], began: float | None = None) -> None:
         began = time.perf_counter() if began is None else began
         self.goodput = Goodput(began)
@@ -47,6 +51,7 @@ class Recorder:
         self._waits_found_at = 0.0
         self._waits_s: dict[str, float] = {}
         self._meter: Meter | None = None
+        self._world = world
         self._is_dry_run = world.simulated
         self._writes = world.rank == 0 or world.simulated
         self._sinks: list[Sink] = []
@@ -70,6 +75,14 @@ class Recorder:
         if self._writes:
             self.record.write(self.folder / RECORD_NAME)
 
+    def start_clock(self, resumed: History | None) -> None:
+        """Call this just before the data is opened. It writes the record, where a restart can find the clock."""
+        self.clock = start_clock(self._world, resumed, self.folder)
+        if not self.record.stand_in:
+            self.record.summary["clock_began_at"] = self.clock.began_at
+        if self._writes:
+            self.record.write(self.folder / RECORD_NAME)
+
     def describe(self, trainer: Trainer) -> None:
         self.record.config = trainer.config.model_dump(mode="json")
         self.record.applied |= applied_settings(trainer)
@@ -86,7 +99,7 @@ class Recorder:
         self._aggregator = aggregator
         self.describe(trainer)
         counts = trainer.counts
-        record.summary = aggregator.summary() | {
+        record.summary |= aggregator.summary() | {
             "flops_source": counts.source,
             "flops_per_token_counted": counts.counted_flops,
         }
@@ -98,7 +111,8 @@ class Recorder:
         record.write(self.folder / RECORD_NAME)
         self._sinks.append(JsonLinesSink(self.folder / "metrics.jsonl"))
         console = StandInConsoleSink if record.stand_in else ConsoleSink
-        self._sinks.append(console(config.training.steps, color=not config.metrics.disable_color_printing))
+        has_target = config.validation.active_target is not None
+        self._sinks.append(console(config.training.steps, not config.metrics.disable_color_printing, has_target))
         settings = redact_values(record.config)
         if config.metrics.enable_tensorboard:
             folder = Path(config.job.dump_folder) / config.metrics.save_tb_folder / series
@@ -113,12 +127,12 @@ class Recorder:
         self._meter = meter
         self.goodput.end_startup(meter.began)
 
-    def write(self, row: WindowRow, validation: ValidationFigures) -> None:
-        """Logs a window, with the figures of the validation that ended it, if one did."""
+    def write(self, row: WindowRow, validation: ValidationFigures, elapsed_s: float) -> None:
+        """Logs a window, with the figures of the validation that ended it, if one did, and the run's clock."""
         if not self.record.windows:
             self._note_async_tp()
         self._note_graph_breaks()
-        row = {**row, **validation}
+        row = {**row, **validation, "elapsed_s": elapsed_s}
         if self.record.stand_in:
             row = only_counts(row)
         else:
@@ -143,6 +157,14 @@ class Recorder:
         if time.monotonic() - self._waits_found_at >= waits_may_lag_s:
             self._waits_s, self._waits_found_at = self._aggregator.stragglers().waits_s, time.monotonic()
         return self.goodput.summary(self._meter.total_s, self._meter.total_steps, self._waits_s)
+
+    def note_target(self, reached: Reached | None) -> None:
+        """Records what the target took. Until it is reached, the figures are null, which is how a miss reads."""
+        self.record.summary |= {
+            "tokens_to_target": reached.tokens if reached else None,
+            "time_to_target_s": reached.seconds if reached else None,
+            "joules_to_target": reached.joules if reached else None,
+        }
 
     def note_left_out(self, left_out: list[LeftOut]) -> None:
         """Writes the record at once, so that it says what was left out even if the job is killed."""
@@ -203,7 +225,9 @@ class Recorder:
             self._finish(stopped, write=self._writes, has_ended_well=True)
         finally:  # if the record cannot be written, these lines are all that is left of the result
             lines_of = stand_in_lines if self.record.stand_in else summary_lines
-            for line in lines_of(self.record.summary) if self._writes else ():
+            target_loss = self.record.config["validation"]["target_loss"]
+            lines = [*lines_of(self.record.summary), *target_lines(self.record.summary, target_loss, bool(stopped))]
+            for line in lines if self._writes else ():
                 print(line, flush=True)
         if self._writes:
             print(f"record: {self.folder / RECORD_NAME}", flush=True)

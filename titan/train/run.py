@@ -119,6 +119,7 @@ def _train(config: JobConfig, world: World, recorder: Recorder, watchdog: Watchd
             agree_on_start(start, world, store)
             saved = start.resumed.manifest if start.resumed else None
             done = Progress(saved.step, rows_trained(saved.data_position), saved.data.fingerprint) if saved else None
+            recorder.start_clock(saved)
             trainer = build_trainer(start.config, world, start.shape, done)
             cleanup.enter_context(trainer.loader)
             if trainer.workload.is_custom and world.device.type == "cpu":

@@ -15,7 +15,7 @@ from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader, ValidationLoader
 from titan.metrics.sources import SourceRows
 from titan.optim.optimizer import ShardOptimizer
-from titan.optim.schedule import learning_rate
+from titan.optim.schedule import learning_rate, muon_learning_rate
 from titan.parallel.model import Loss, ParallelModel
 from titan.runtime.activity import doing
 from titan.runtime.world import World
@@ -38,6 +38,11 @@ class StepResult(NamedTuple):
     routing: Tensor | None = None  # see `Workload.take_routing`
     updated: bool = True
     sources: SourceRows | None = None
+
+
+def trained_names(model: ParallelModel) -> set[str]:
+    """Returns the names of the trained parameters of all pipeline stages. Every rank must call it."""
+    return set().union(*model.mesh.world.gather([shard.name for shard in model.trained]))
 
 
 @dataclass
@@ -121,7 +126,7 @@ class Trainer(Evaluator):
         with torch.profiler.record_function("titan::optimizer"):
             norm = self.model.grad_norm() if grad_norm is None else grad_norm
             divisor = ((norm + 1e-6) / training.max_norm).clamp(min=1) if training.max_norm else torch.ones_like(norm)
-            self.optimizer.step(self.step - self.skipped_steps, lr, divisor)
+            self.optimizer.step(self.step - self.skipped_steps, lr, divisor, muon_learning_rate(self.step, self.config))
             self.model.weights_changed()
         return norm, lr
 

@@ -14,12 +14,13 @@ from titan.data.loader import TrainLoader
 from titan.models.decoder import Decoder
 from titan.models.moe import stacked_matrices
 from titan.models.router import force_load_balance
+from titan.optim.no_decay import is_spared
 from titan.optim.optimizer import ShardOptimizer
-from titan.optim.schedule import lr_factor
+from titan.optim.schedule import lr_factor, muon_learning_rate
 from titan.parallel.float8 import convert_to_float8
 from titan.parallel.shards import draw_rows
 from titan.runtime.progress import note_progress
-from titan.spec.config import JobConfig, Optimizer
+from titan.spec.config import JobConfig
 from titan.spec.shapes import CustomShape, Shape
 from titan.train.trainer import Trainer
 from titan.verify.routing import FLOAT32_SLACK, follow_choices, take_choices, watch_choices
@@ -95,7 +96,7 @@ def trace_plainly(
     }
     weights = {name: weight for name, weight in everything.items() if weight.requires_grad}
     wholes = [Whole(name, weight, stacked_matrices(shape, name)) for name, weight in weights.items()]
-    update = _plain_update(config.optimizer, training.dtype, wholes, dtype, block_names)
+    update = _plain_update(config, wholes, dtype, block_names)
     loader = TrainLoader(
         corpus, seq_len=training.seq_len, global_batch_size=global_batch_size, dp_rank=0, dp_size=1, seed=seed
     )
@@ -186,13 +187,16 @@ class Whole:
 
 
 def _plain_update(
-    settings: Optimizer, stored: str, wholes: list[Whole], dtype: torch.dtype, block_names: tuple[str, ...]
+    config: JobConfig, wholes: list[Whole], dtype: torch.dtype, block_names: tuple[str, ...]
 ) -> Callable[[int, float], None]:
+    settings, stored = config.optimizer, config.training.dtype
     if settings.name == "Muon" or settings.state_dtype != stored:  # torch.optim has no equivalent of these
         ours = ShardOptimizer(wholes, settings, dtype, block_names)
-        return lambda step, lr: ours.step(step, lr, torch.ones(()))
+        return lambda step, lr: ours.step(step, lr, torch.ones(()), muon_learning_rate(step, config))
+    decayed = [whole.weight for whole in wholes if not is_spared(whole.name, settings.no_decay)]
+    spared = [whole.weight for whole in wholes if is_spared(whole.name, settings.no_decay)]
     theirs = getattr(torch.optim, settings.name)(
-        [whole.weight for whole in wholes],
+        [{"params": decayed}, {"params": spared, "weight_decay": 0.0}],
         betas=(settings.beta1, settings.beta2),
         eps=settings.eps,
         weight_decay=settings.weight_decay,
@@ -200,7 +204,8 @@ def _plain_update(
     )
 
     def update(_step: int, lr: float) -> None:
-        theirs.param_groups[0]["lr"] = lr
+        for group in theirs.param_groups:
+            group["lr"] = lr
         theirs.step()
 
     return update

@@ -17,7 +17,7 @@ from titan.data.sources.splits import Selection, select_split
 from titan.data.sources.splits import Split as Split
 from titan.runtime.remote import Url
 from titan.spec.check import mixture_entries
-from titan.spec.config import JobConfig
+from titan.spec.config import BUILTIN_DATASETS, SYNTHETIC_DATASETS, JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.hints import is_typo
 from titan.spec.paths import is_url
@@ -89,22 +89,22 @@ def any_source(name: str, by_name: bool = True, fetch: bool = True) -> Source:
 
 def is_dataset_name(name: str) -> bool:
     """Whether `name` is a built-in data set, a known short name such as "c4", or a hub name."""
-    return name in ("builtin", "synthetic", *KNOWN_DATASETS) or is_hub_name(re.split("[:@]", name)[0])
+    return name in (*BUILTIN_DATASETS, *KNOWN_DATASETS) or is_hub_name(re.split("[:@]", name)[0])
 
 
 def named_source(name: str) -> Source:
     """Resolves the value of `training.dataset` or `validation.dataset`."""
     if name == "builtin":
         return Source("builtin", name)
-    if name == "synthetic":
+    if name in SYNTHETIC_DATASETS:
         return Source("synthetic", name)
     full = KNOWN_DATASETS.get(name, name)
     location, *choices = full.split(":")
     repository = location.partition("@")[0]
     if len(choices) > 2 or not (_HUB_NAME.fullmatch(repository) or (repository and Path(repository).is_dir())):
         raise ConfigError(
-            f"unknown data set {name!r}; use builtin, synthetic, {', '.join(KNOWN_DATASETS)} or a hub name "
-            "(OWNER/NAME[:SUBSET[:SPLIT]]), and dataset_path for files"
+            f"unknown data set {name!r}; use {', '.join([*sorted(BUILTIN_DATASETS), *KNOWN_DATASETS])} or a hub "
+            "name (OWNER/NAME[:SUBSET[:SPLIT]]), and dataset_path for files"
         )
     return Source("hub", full)
 

@@ -10,7 +10,7 @@ from titan.checkpoint.store import find_last_weights, latest_of
 from titan.data.precheck import check_validation_data
 from titan.data.sft.templates import AUTO, named_templates, templates_in
 from titan.runtime.agreement import SINGLE_RANK
-from titan.spec.config import JobConfig
+from titan.spec.config import BUILTIN_DATASETS, JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed
@@ -56,7 +56,7 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
     start = first_start(changed(_without_training(config, world_size), weights), thorough=False)
     reads_builtin = not (config.validation.names_data or config.validation.holdout or config.is_chat)
     if isinstance(initial := start.initial, Checkpoint):
-        if reads_builtin and (own_data := trained_on(initial) - {"builtin", "synthetic"}):
+        if reads_builtin and (own_data := trained_on(initial) - BUILTIN_DATASETS):
             raise ConfigError(
                 f"{initial.folder} was trained on {min(own_data)}, and no validation data is named; set "
                 "validation.dataset_path, or repeat that run's training data and validation.holdout"

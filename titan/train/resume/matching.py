@@ -11,7 +11,7 @@ from titan.data.tokenizers.load import load_tokenizer
 from titan.data.tokenizers.same_ids import gives_same_ids
 from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.runtime.remote import Url
-from titan.spec.config import JobConfig, Training
+from titan.spec.config import SYNTHETIC_DATASETS, JobConfig, Training
 from titan.spec.errors import ConfigError, InputError
 from titan.train.resume.start import Start
 from titan.workloads.hf.files import optional_file
@@ -25,7 +25,7 @@ def check_tokenizer(start: Start, tokenizer: Tokenizer) -> None:
     if isinstance(start.initial, Checkpoint):
         saved, weights = start.initial.manifest, str(start.initial.folder)
         if saved.tokenizer is None:
-            if not named and trained_on(start.initial) != {"synthetic"}:
+            if not named and trained_on(start.initial) - SYNTHETIC_DATASETS:
                 raise ConfigError(
                     f"{weights} was trained on token ids, so titan does not know its tokenizer; name the one that "
                     "wrote those ids in model.tokenizer_path"

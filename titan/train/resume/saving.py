@@ -80,7 +80,7 @@ class Saver:
         self._last_began = time.monotonic()
         trainer = self._trainer
         pieces = weight_pieces(trainer)
-        is_finished = trainer.step == trainer.config.training.steps
+        is_finished = trainer.step == trainer.config.training.steps or history.reached is not None
         resumable = bool(self._settings.enable) and not (self._settings.last_save_model_only and is_finished)
         if resumable:
             pieces |= moment_pieces(trainer)

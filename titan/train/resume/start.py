@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from titan.checkpoint.manifest import Checkpoint
+from titan.checkpoint.manifest import Checkpoint, Manifest
 from titan.checkpoint.object_store import ObjectStore, find_checkpoint_at
 from titan.checkpoint.store import BaseStore, Store, is_checkpoint, last_weights_store, require_whole
 from titan.data.sft.templates import AUTO
@@ -27,7 +27,7 @@ from titan.workloads.hf.generation import Generation, read_generation
 # The keys that change what a run learns, and may change on resume. Listing a key here gets its change reported.
 CHANGEABLE_ON_RESUME = {
     "training": ("steps", "max_norm", "mixed_precision_param"),
-    "optimizer": ("lr", "beta1", "beta2", "eps", "weight_decay"),
+    "optimizer": ("lr", "muon_lr", "beta1", "beta2", "eps", "weight_decay", "no_decay"),
     "lr_scheduler": tuple(LrScheduler.model_fields),
     "model": ("document_masking", "moe_aux_loss_weight", "converters"),
     "debug": ("moe_force_load_balance",),
@@ -198,7 +198,8 @@ def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_no
             "or choose another job.dump_folder"
         )
     if counts_steps:
-        require_resumable(checkpoint, steps)
+        require_resumable(checkpoint, config)
+    _require_target_ahead(checkpoint, config.validation.active_target)
     source, saved_source = config.checkpoint.initial_load_path, saved.config["checkpoint"]["initial_load_path"]
     # The checkpoint holds the first node's path, and the others may have their copy elsewhere.
     if source and (not saved_source or (first_node and Path(source) != Path(saved_source))):
@@ -214,8 +215,23 @@ def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_no
     return _with_batch(start, saved.global_batch_size, world_size) if config.training.global_batch_size < 0 else start
 
 
-def require_resumable(checkpoint: Checkpoint, steps: int) -> None:
-    if not checkpoint.manifest.resumable and checkpoint.manifest.step < steps:
+def _require_target_ahead(checkpoint: Checkpoint, target_loss: float | None) -> None:
+    """Refuses a new target that the run has passed, because its tokens and time would come out too high."""
+    saved, lowest = checkpoint.manifest, checkpoint.manifest.lowest_validation_loss
+    if target_loss is not None and lowest is not None and lowest <= target_loss and not saved.has_reached(target_loss):
+        raise ConfigError(
+            f"the run of {checkpoint.folder} has already had a validation loss of {lowest:.4f}, so it passed "
+            f"validation.target_loss={target_loss:g} unrecorded; set a lower target, or choose another job.dump_folder"
+        )
+
+
+def is_finished(saved: Manifest, config: JobConfig) -> bool:
+    """Whether the checkpoint leaves this job nothing to train: it is of the last step, or has reached the target."""
+    return saved.step >= config.training.steps or saved.has_reached(config.validation.active_target)
+
+
+def require_resumable(checkpoint: Checkpoint, config: JobConfig) -> None:
+    if not (checkpoint.manifest.resumable or is_finished(checkpoint.manifest, config)):
         raise InputError(
             f"{checkpoint.folder} holds only weights (checkpoint.last_save_model_only), so a run cannot resume from "
             "it; pick an earlier checkpoint.load_step, or give it as checkpoint.initial_load_path with another "

@@ -27,7 +27,7 @@ from titan.train.resume.matching import (
     names_same_data,
     trained_holdout_error,
 )
-from titan.train.resume.start import CHANGEABLE_ON_RESUME, Start, require_resumable
+from titan.train.resume.start import CHANGEABLE_ON_RESUME, Start, is_finished, require_resumable
 from titan.train.trainer import Evaluator, Trainer
 from titan.workloads.hf.generation import stop_ids_in
 from titan.workloads.hf.weights import load_hf_weights
@@ -143,7 +143,7 @@ def load_state(trainer: Trainer, checkpoint: Checkpoint, left_out: Sequence[Left
     """Puts the trainer into the state that its run saved. The data goes on without the batches in `left_out`."""
     saved = checkpoint.manifest
     trainer.loader.load_state_dict(saved.data_position, saved.step, batch_gaps(left_out))
-    require_resumable(checkpoint, trainer.config.training.steps)
+    require_resumable(checkpoint, trainer.config)
     trainer.step, trainer.tokens_seen = saved.step, saved.tokens_seen
     trainer.skipped_steps = sum(one.action == "skip" and one.step <= saved.step for one in left_out)
     reader = TensorReader(checkpoint)
@@ -172,17 +172,19 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
             "checkpoint.load_step"
         )
     load_state(trainer, checkpoint, saved.left_out)
-    is_finished = saved.step == trainer.config.training.steps
+    finished = is_finished(saved, trainer.config)
     # The number of steps matters only through the learning-rate schedule.
-    changes = _changed_settings(trainer, saved, with_steps=not (is_finished or trainer.config.lr_scheduler.total_steps))
+    changes = _changed_settings(trainer, saved, with_steps=not (finished or trainer.config.lr_scheduler.total_steps))
     length = "training.steps" if trainer.config.training.epochs is None else "training.epochs"
-    if is_finished and changes:
+    has_reached = saved.has_reached(trainer.config.validation.active_target)
+    way_on = "lower validation.target_loss" if has_reached else f"raise {length}"
+    if finished and changes:
         raise ConfigError(
             f"{checkpoint.folder} is this job's last step, so nothing would be trained with the new settings: "
-            f"{'; '.join(changes)}. Choose another job.dump_folder to start over, or raise {length} to continue"
+            f"{'; '.join(changes)}. Choose another job.dump_folder to start over, or {way_on} to continue"
         )
-    if is_finished:
-        log.info(f"checkpoint: {checkpoint.folder} is this run's last step; raise {length} to continue training")
+    if finished:
+        log.info(f"checkpoint: {checkpoint.folder} is this run's last step; {way_on} to continue training")
         return
     log.info(f"checkpoint: resuming from {checkpoint.folder}")
     if changes:
