@@ -5,7 +5,8 @@
     python scripts/update_performance.py --add NAME DIR   first copy DIR's records into the folder NAME
 
 The folder NAME fills the lines between `<!-- results: NAME -->` and `<!-- end -->`, on one page. Its optional
-block.toml holds `sections` (of a report, or `settings`), and `baselines` and `hidden` (cases, or patterns for them).
+block.toml holds `sections` (of a report, or `settings`), `baselines` and `hidden` (cases, or patterns for them), and
+`rank_by` (the metrics by which the section `winner` ranks, in place of the sweep's own).
 A block that begins with `<!-- predicted: NAME -->` is computed by that function of scripts/planner_tables.py, and
 one with `<!-- counted: NAME -->` by that of scripts/count_tables.py.
 
@@ -21,6 +22,7 @@ from collections import defaultdict
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -30,20 +32,22 @@ from titan.bench.runner import slug
 from titan.qualify.report import machine_tables as machine_report
 from titan.qualify.report.sections import cluster_section
 from titan.report import runs as report
-from titan.report.document import Block, Code, Paragraph, Table, to_markdown
+from titan.report.document import Block, Code, Heading, Paragraph, Table, to_markdown
 from titan.report.load import Report, load_report
 from titan.report.plots import Plot, draw_svg
 from titan.results.compare import selected
 from titan.results.manifest import MANIFEST_NAME
-from titan.results.read import why_simulated
+from titan.results.read import Launch, why_simulated
+from titan.results.trained_runs import validates, windows_of
 from titan.spec.errors import InputError, TitanError
 from titan.spec.files import read_text, write_atomically
 from titan.spec.record import RECORD_NAME, RunRecord, read_record
+from titan.spec.record_fields import WindowRow
 from titan.spec.toml import read_toml
 
 MARKED = re.compile(r"^<!-- results: (\S+) -->\n(?:(?!<!-- results: ).*\n)*?<!-- end -->$", re.MULTILINE)
 COMPUTED = re.compile(r"^<!-- (predicted|counted): (\S+) -->\n(?:.*\n)*?<!-- end -->$", re.MULTILINE)
-DEFAULT_SECTIONS = [name for name in report.SECTIONS if name != "loss"]
+DEFAULT_SECTIONS = [name for name in report.SECTIONS if name not in ("loss", "learning_curves")]
 PLOTS = "plots"
 NOT_HERE = "is not in this repository, so these figures cannot be traced to their code."
 
@@ -83,7 +87,7 @@ def settings(found: Report) -> list[Block]:
 
 def hardware(found: Report) -> Paragraph:
     device, torch, commit = (
-        " and ".join(sorted({group.facts.get(f"environment.{key}", "unknown") for group in found.groups}))
+        " and ".join(sorted({group.facts.get(f"environment.{key}", "unknown") for group in found.all_groups}))
         for key in ("device_name", "torch", "git_commit")
     )
     return Paragraph(f"Measured on {device} with PyTorch {torch}, at commit {commit[:12]}.")
@@ -105,7 +109,7 @@ def has_full_history() -> bool:
 
 def commit_notes(found: Report, published: str) -> list[Block]:
     """Returns a note for each commit of the records that is not in this repository. `published` is the pages' text."""
-    commits = {launch.record.environment.get("git_commit") for group in found.groups for launch in group.launches}
+    commits = {launch.record.environment.get("git_commit") for group in found.all_groups for launch in group.launches}
     notes = []
     for commit in sorted(commits, key=str):
         if not commit:
@@ -130,18 +134,23 @@ def read_measurement(path: Path) -> RunRecord:
 def folder_blocks(folder: Path, published: str) -> list[Block]:
     given = read_toml(folder / "block.toml") if (folder / "block.toml").exists() else {}
     sections, baselines = given.pop("sections", DEFAULT_SECTIONS), given.pop("baselines", [])
-    hidden = given.pop("hidden", [])
-    if given or not set(sections) <= SECTIONS.keys() or not (isinstance(baselines, list) and isinstance(hidden, list)):
-        raise InputError(f"{folder}/block.toml takes three lists: baselines, hidden, and sections of {list(SECTIONS)}")
+    hidden, rank_by = given.pop("hidden", []), given.pop("rank_by", [])
+    are_lists = all(isinstance(one, list) for one in (baselines, hidden, rank_by))
+    if given or not set(sections) <= SECTIONS.keys() or not are_lists:
+        raise InputError(
+            f"{folder}/block.toml takes four lists: baselines, hidden, rank_by, and sections of {list(SECTIONS)}"
+        )
     machine = folder / "machine.json"
     blocks = machine_report.as_blocks(read_measurement(machine)) if machine.exists() else []
     if blocks and list(folder.rglob("*.json")) == [machine]:
         return blocks
-    found = load_report([folder], baselines)
-    found = replace(found, groups=[group for group in found.groups if not (hidden and selected(hidden, group.label))])
+    found = load_report([folder], baselines, rank_by)
+    if hidden:
+        groups = [group for group in found.groups if not selected(hidden, group.label)]
+        found = replace(found, groups=groups, recipes=[one for one in found.recipes if not selected(hidden, one.label)])
     found = replace(found, machine_section=cluster_section(found.machines))
     for name in dict.fromkeys(["problems", *sections]):
-        blocks += SECTIONS[name](found)
+        blocks += [block for block in SECTIONS[name](found) if name != "winner" or not isinstance(block, Heading)]
     if "environment" not in sections:
         blocks.append(hardware(found))
     blocks += commit_notes(found, published)
@@ -187,8 +196,19 @@ def update(write: bool) -> list[str]:
     return [str(path) for path in [*changed, *stale, *unused]]
 
 
+def kept_windows(launch: Launch, is_first: bool) -> list[WindowRow]:
+    """Returns the loss curve of a case's first launch, and the validations of every launch."""
+    record = launch.record
+    if not validates(record):
+        windows = record.windows if is_first and record.kind == "train" else []
+        return [{"step": window.get("step"), "loss": window.get("loss")} for window in windows]
+    keys = ("step", "loss", "tokens_seen", "elapsed_s", "validation_loss")
+    windows = [window for window in windows_of(launch) if is_first or "validation_loss" in window]
+    return [cast(WindowRow, {key: value for key, value in window.items() if key in keys}) for window in windows]
+
+
 def add(name: str, source: Path) -> None:
-    """Copies the records, failed ones too. Of the windows, only each case's first loss curve is kept."""
+    """Copies the records, failed ones too, with only the windows that a block can show."""
     folder = Path("benchmarks/results", name)
     paths = sorted(path for path in source.rglob("run*.json") if ".set-aside" not in path.parts)
     if not paths:
@@ -196,11 +216,12 @@ def add(name: str, source: Path) -> None:
     if any(folder.rglob("run*.json")):
         raise InputError(f"{folder} already holds records; remove them first, so that old and new do not mix")
     counts: dict[str, int] = {}
-    for record in sorted(map(read_measurement, paths), key=lambda record: record.started_at):
+    launches = [Launch(path, read_measurement(path), {}) for path in paths]
+    for launch in sorted(launches, key=lambda launch: launch.record.started_at):
+        record = launch.record
         case = slug(str(getattr(record, "case", "case")))
         counts[case] = counts.get(case, 0) + 1
-        windows = record.windows if counts[case] == 1 and record.kind == "train" else []
-        record.windows = [{"step": window.get("step"), "loss": window.get("loss")} for window in windows]
+        record.windows = kept_windows(launch, is_first=counts[case] == 1)
         record.write(folder / f"run-{case}-{counts[case]:02}.json")
     if (source / MANIFEST_NAME).exists():
         write_atomically(folder / MANIFEST_NAME, read_text(source / MANIFEST_NAME))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from titan.results.compare import Comparison, Rules, compare
+from titan.results.compare import Comparison, Rules
+from titan.results.quality_compare import compare_with_quality, required_quality
 from titan.results.read import Results
 from titan.results.stats import looks
 
@@ -38,10 +39,11 @@ def interleave(
 def compare_until_decided(
     a: Callable[[], Results], b: Callable[[], Results], rules: Rules, max_repeats: int = MAX_REPEATS
 ) -> Comparison:
-    """Launches both sides until no metric needs more repeats, or `max_repeats` is reached."""
+    """Launches both sides until no metric needs more repeats or seeds, or `max_repeats` is reached."""
     for x, y, alpha in interleave(a, b, rules.alpha, max_repeats):
-        comparison = compare(_merge(x), _merge(y), replace(rules, alpha=alpha, in_turns=True))
-        if all(judgement.more_repeats is None for judgement in comparison.metrics.values()):
+        comparison = compare_with_quality(_merge(x), _merge(y), replace(rules, alpha=alpha, in_turns=True))
+        needs_seeds = any(one.needs_seeds for one in required_quality(comparison))
+        if not needs_seeds and all(one.more_repeats is None for one in comparison.metrics.values()):
             break
     return comparison
 
@@ -51,4 +53,6 @@ def _merge(parts: list[Results]) -> Results:
         [one for part in parts for one in part.launches],
         [one for part in parts for one in part.problems],
         [one for part in parts for one in part.skips][:1],  # each launch gives the same reason
+        unfinished=[one for part in parts for one in part.unfinished],
+        stepless=[one for part in parts for one in part.stepless],
     )

@@ -140,7 +140,13 @@ def describe_outcome(record: RunRecord, folder: Path) -> str:
     if record.stand_in:
         return f"ok; {NOTICE}"
     value = record.summary.get(metric := speed_metric(record.kind))
-    return f"{metric} {value:.6g}" if is_number(value) else f"{metric} is missing"
+    speed = f"{metric} {value:.6g}" if is_number(value) else f"{metric} is missing"
+    if is_number(tokens := record.summary.get("tokens_to_target")):
+        return f"{speed}, tokens_to_target {tokens:,}"
+    if is_number(loss := record.summary.get("validation_loss")):
+        missed = ", which misses the target" if "tokens_to_target" in record.summary else ""
+        return f"{speed}, validation_loss {loss:.4f}{missed}"
+    return speed
 
 
 def slurm_command(job: BenchJob, slurm: Slurm, timeout_s: float | None) -> list[str]:

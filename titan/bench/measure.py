@@ -7,6 +7,7 @@ from pathlib import Path
 from titan.bench.job import LOG_NAME, BenchJob, describe_outcome, launch_job, require_real_device
 from titan.bench.launcher import run_process
 from titan.results.read import Results, add_record, load_results
+from titan.results.trained_runs import ending_of, validates
 from titan.spec.errors import InputError, TitanError
 from titan.spec.record import RunRecord, new_run_id
 from titan.spec.stand_in import is_stand_in
@@ -20,12 +21,16 @@ class DoesNotRun(TitanError):
     """A build or a launch failed, so there is no sample."""
 
 
-def measure_job(job: BenchJob, label: str, out: Path, timeout_s: float) -> Results:
-    """Launches `job` once into a new folder below `out`. Raises `DoesNotRun` if the launch fails."""
+def measure_job(job: BenchJob, label: str, out: Path, timeout_s: float, keep_misses: bool = False) -> Results:
+    """Launches `job` once into a new folder below `out`. Raises `DoesNotRun` if the launch fails.
+
+    With `keep_misses`, a run that diverged or that ran out of time before its target is returned, as unfinished.
+    """
     folder = out / label / new_run_id()
     path, record = launch_job(job, folder, timeout_s)
     require_real_device(record)
-    if record.status not in ("ok", "skipped"):
+    is_miss = validates(record) and ending_of(record) != "unusable"
+    if record.status not in ("ok", "skipped") and not (keep_misses and is_miss):
         raise DoesNotRun(f"{label}: {describe_outcome(record, folder)}")
     log.info(f"{label}: {describe_outcome(record, folder)}")
     results = Results()

@@ -16,11 +16,14 @@ from filelock import FileLock, Timeout
 from titan.bench import provenance
 from titan.bench.interleave import in_turn
 from titan.bench.job import Slurm, describe_outcome, launch_job, new_record, slurm_command
+from titan.bench.seeds import SEED
 from titan.bench.stale import change_in_records, first_change, stale_error
 from titan.bench.sweep import Case, Sweep
 from titan.micro.torchrec_install import check_torchrec
 from titan.results.manifest import MANIFEST_NAME, PlannedCase, SweepManifest, read_manifest
+from titan.results.quality import QUALITY_METRICS
 from titan.results.read import case_of
+from titan.results.trained_runs import ending_of
 from titan.runtime.slurm import SCRIPT
 from titan.spec.errors import InputError, TitanError
 from titan.spec.failure import Failure
@@ -69,11 +72,18 @@ def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = F
         raise InputError(f"cannot write to {out}: {error.strerror}; choose another --out") from None
     with lock:
         manifest, renewed = _plan(sweep, cases, out)
+        by_quality = sweep.rank_by in QUALITY_METRICS
+        if by_quality and not sweep.seeds:
+            log.warning(f"a winner by {sweep.rank_by} needs several seeds; add seeds = [0, 1, 2, 3, 4] to the sweep")
         turns = [(case, repeat) for repeat in range(sweep.repeats) for case in in_turn(cases, repeat)]
         due = [
             (case, repeat)
             for case, repeat in turns
-            if not _is_done(_folder(out, case, repeat), retry_failed or case.name in renewed)
+            if not _is_done(
+                _folder(out, case, repeat),
+                retry_failed or case.name in renewed,
+                keep_diverged=by_quality and case.name not in renewed,
+            )
         ]
         if len(due) < len(turns):
             log.info(f"{len(turns) - len(due)} of {len(turns)} launches are already in {out}")
@@ -97,6 +107,7 @@ def _plan(sweep: Sweep, cases: list[Case], out: Path) -> tuple[SweepManifest, se
     if change and records:
         raise stale_error(out, change)
     manifest.software, renewed = software, set(manifest.cases) if change else set()
+    manifest.rank_by = sweep.rank_by
     for case in cases:
         checked = case.config
         config, defaults = (flatten(one.model_dump(mode="json")) for one in (checked, type(checked)()))
@@ -115,9 +126,27 @@ def _plan(sweep: Sweep, cases: list[Case], out: Path) -> tuple[SweepManifest, se
                 raise stale_error(out, change)
             renewed.add(case.name)
         started = sum(_folder(out, case, repeat).exists() for repeat in range(before.repeats))
-        manifest.cases[case.name] = PlannedCase(repeats=max(sweep.repeats, started), settings=settings, inputs=inputs)
+        repeats = max(sweep.repeats, started)
+        seeds = _planned_seeds(sweep, case, before, out)[:repeats]
+        manifest.cases[case.name] = PlannedCase(repeats=repeats, settings=settings, inputs=inputs, seeds=seeds)
     write_atomically(path, manifest.model_dump_json(indent=2) + "\n")
     return manifest, renewed
+
+
+def _planned_seeds(sweep: Sweep, case: Case, before: PlannedCase, out: Path) -> list[int]:
+    """Returns each repeat's seed, or nothing for a sweep without seeds. A repeat that has run keeps its seed."""
+    if not (sweep.seeds or before.seeds):
+        return []
+    own = flatten(case.config.model_dump())[SEED]
+    then, now = before.seeds or [own] * before.repeats, sweep.seeds or [own] * sweep.repeats
+    for repeat, (old, new) in enumerate(zip(then, now, strict=False)):
+        if old != new and _folder(out, case, repeat).exists():
+            remedy = f"begin seeds with {then} and add new ones after those, or choose" if before.seeds else "choose"
+            raise InputError(
+                f"{out} holds repeat {repeat + 1} of the case {case.name!r} with the seed {old}, not {new}; "
+                f"{remedy} another --out"
+            )
+    return [*now, *then[len(now) :]]
 
 
 def _results(case_folder: Path) -> list[RunRecord]:
@@ -150,14 +179,19 @@ def _folder(out: Path, case: Case, repeat: int) -> Path:
     return out / slug(case.name) / f"{repeat + 1:02}"
 
 
-def _is_done(folder: Path, retry_failed: bool) -> bool:
-    """Whether a launch is done, which is when its record names its case. One on the stand-in GPU is never done."""
+def _is_done(folder: Path, retry_failed: bool, keep_diverged: bool) -> bool:
+    """Whether a launch is done, which is when its record names its case. One on the stand-in GPU is never done.
+
+    With `keep_diverged`, a run that diverged is a result. Trying it until it succeeds would drop a miss.
+    """
     try:
         records = [read_record(path) for path in folder.glob(f"runs/*/{RECORD_NAME}")]
     except InputError as error:
         log.warning(f"{error.cause}; that launch will be repeated")
         return False
     ended = [record for record in records if case_of(record) and not record.stand_in]
+    if keep_diverged and any(ending_of(record) == "diverged" for record in ended):
+        return True
     return any(record.status in ("ok", "skipped") or not retry_failed for record in ended)
 
 
@@ -174,7 +208,8 @@ def _run_launches(sweep: Sweep, due: list[tuple[Case, int]], out: Path, manifest
         if sweep.verify and case.name not in refusals:
             refusals[case.name] = _verify(case, folder.parent, sweep.timeout_seconds)
         left = timedelta(seconds=round((time.monotonic() - began) / max(done, 1) * (len(due) - done)))
-        log.info(f"[{done + 1}/{len(due)}] {case.name}, repeat {repeat + 1}" + (f" ({left} left)" if done else ""))
+        which = f"seed {sweep.seeds[repeat]}" if sweep.seeds else f"repeat {repeat + 1}"
+        log.info(f"[{done + 1}/{len(due)}] {case.name}, {which}" + (f" ({left} left)" if done else ""))
         if refusal := refusals.get(case.name):
             path, record = new_record(case.job, folder)
             record.fail(refusal)
@@ -182,7 +217,7 @@ def _run_launches(sweep: Sweep, due: list[tuple[Case, int]], out: Path, manifest
             path, fresh = new_record(case.job, folder)
             record = skip.model_copy(update={"id": fresh.id})
         else:
-            path, record = launch_job(case.job, folder, sweep.timeout_seconds, slurm_of(sweep))
+            path, record = launch_job(case.job_of(sweep, repeat), folder, sweep.timeout_seconds, slurm_of(sweep))
             _require_unchanged(manifest, case)
         if record.status == "skipped":
             skips[case.name] = record

@@ -12,7 +12,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from titan.bench.job import BenchJob
+from titan.bench.seeds import SEED, check_rank_by, repeats_of_seeds, require_metric
 from titan.results.compare import selected
+from titan.results.quality import QUALITY_METRICS
 from titan.spec.config import Count, JobConfig, Positive
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import check_keys, flatten
@@ -43,6 +45,10 @@ class Sweep(BaseModel):
     nproc: Count = 1
     nodes: Count = 1
     repeats: Annotated[Count, Field(le=MOST_REPEATS)] = 5
+    seeds: (
+        Annotated[list[Annotated[int, Field(strict=True, ge=0, lt=2**63)]], Field(max_length=MOST_REPEATS)] | None
+    ) = None
+    rank_by: str | None = None
     timeout_seconds: Positive = 3600
     verify: bool = False
     launcher: Literal["local", "slurm"] = "local"
@@ -62,6 +68,12 @@ class Case:
     def config(self) -> JobConfig | MicroConfig:
         return self.job.check()
 
+    def job_of(self, sweep: Sweep, repeat: int) -> BenchJob:
+        """Returns the job of one repeat, with its seed."""
+        return (
+            replace(self.job, overrides={**self.job.overrides, SEED: sweep.seeds[repeat]}) if sweep.seeds else self.job
+        )
+
 
 def load_sweep(
     name: str, changes: Mapping[str, Any], overrides: Mapping[str, Any], find_device: Callable[[str], str] = str
@@ -71,7 +83,8 @@ def load_sweep(
     `find_device` resolves `job.device`, which is part of the name of an optimizer's case.
     """
     path = find_toml(name, presets_folder() / "sweeps")
-    data = read_toml(path) | dict(changes)
+    in_file = read_toml(path)
+    data = in_file | dict(changes)
     for key in data:
         if key in JobConfig.model_fields:
             raise ConfigError(
@@ -82,6 +95,13 @@ def load_sweep(
     try:
         sweep = Sweep.model_validate(data)
         _check_launcher(sweep)
+        if sweep.rank_by is not None:
+            check_rank_by(sweep.rank_by, sweep.benchmark)
+        if sweep.seeds is not None:
+            if sweep.benchmark != "train":
+                raise ConfigError(f'seeds are for training, not for benchmark = "{sweep.benchmark}"; use repeats')
+            repeats = repeats_of_seeds(sweep.seeds, in_file.get("repeats"), changes.get("repeats"))
+            sweep = sweep.model_copy(update={"repeats": repeats})
         cases = [_case(sweep, path, settings, overrides, find_device) for settings in _case_settings(sweep)]
     except ValidationError as error:
         problem = error.errors()[0]
@@ -147,8 +167,12 @@ def _case(
     job = BenchJob(config, overrides, launching.nproc, launching.nodes, benchmark=sweep.benchmark)
     if job.nodes > 1 and sweep.launcher != "slurm":
         raise ConfigError(f'case {name!r} asks for {job.nodes} nodes; set launcher = "slurm", or nodes = 1')
+    if sweep.seeds and SEED in overrides:
+        raise ConfigError(f"case {name!r} sets {SEED}, which seeds sets for each repeat; remove one of the two")
     try:
         checked = job.check()
+        if isinstance(checked, JobConfig) and sweep.rank_by in QUALITY_METRICS:
+            require_metric(checked, sweep.rank_by)
     except ConfigError as error:
         raise ConfigError(f"case {name!r}: {error}") from None
     if isinstance(checked, OptimizerConfig) and not settings.get("name"):

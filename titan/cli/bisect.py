@@ -58,9 +58,15 @@ def run(argv: Sequence[str]) -> int:
     from titan.bench.worktrees import Worktrees, commits_between, git
     from titan.explain import regressions
     from titan.report.document import interval_text, one_line
+    from titan.results.quality import QUALITY_METRICS
     from titan.results.read import THROUGHPUT
     from titan.results.verdict import EXIT_CODES, UNDECIDED
 
+    if args.config and args.metric in QUALITY_METRICS:
+        raise InputError(
+            f"bisect cannot follow {args.metric}, which takes several seeds at each commit; find where the training "
+            "changed with --metric loss, and judge that commit with `titan compare --run commits`"
+        )
     commits = commits_between(args.repo, args.good, args.bad)
     subject = BenchJob(args.config, overrides, args.nproc or 1) if args.config else args.command
     metric = args.metric or (THROUGHPUT if args.config else WALL_TIME)

@@ -25,6 +25,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[argparse.Action]]:
     add("b", metavar="B", help="the candidate")
     add("--metric", action="append", default=[], help="judge only this name or pattern; repeatable")
     add("--margin", type=fraction, default=0.03, help="a smaller difference counts as no change (default: 3%%)")
+    add("--loss-margin", type=fraction, default=0.005, help="the same for validation_loss (default: 0.5%%)")
     add("--alpha", type=fraction, default=0.05, help="the accepted chance of any false alarm (default: 5%%)")
     add("--any-model", action="store_true", help="also compare models of different shapes or sizes")
     add("--fail-on", choices=["worse"], help="as a CI gate: pass metrics within their noise, and fail if B did not run")
@@ -56,20 +57,23 @@ def run(argv: Sequence[str]) -> int:
     given = [one.option_strings[0] for one in needing_run if getattr(args, one.dest) != one.default]
     if not args.run and (given or overrides):
         raise InputError(f"{[*given, *overrides][0]} applies only to launches; add --run, or leave it out")
+    if set(args.metric) == {"validation_loss"} and args.margin != parser.get_default("margin"):
+        raise InputError("--margin does not apply to validation_loss; use --loss-margin")
 
     from titan.bench.compare_live import compare_live
     from titan.explain import regressions
     from titan.report.comparison import as_blocks, as_json, verdict_blocks
     from titan.report.document import to_markdown, to_text
-    from titan.results.compare import Rules, compare
+    from titan.results.compare import Rules
+    from titan.results.quality_compare import compare_with_quality
     from titan.results.read import load_results
 
-    rules = Rules(args.margin, args.alpha, args.metric, args.any_model)
+    rules = Rules(args.margin, args.alpha, args.metric, args.any_model, loss_margin=args.loss_margin)
     if args.run:
         with exit_on_termination():
             comparison = compare_live(_live_request(args, overrides), rules)
     else:
-        comparison = compare(load_results(Path(args.a)), load_results(Path(args.b)), rules)
+        comparison = compare_with_quality(load_results(Path(args.a)), load_results(Path(args.b)), rules)
     is_gate = bool(args.fail_on)
     verdict = comparison.verdict(is_gate)
     causes = regressions.of_comparison(comparison, rules.margin)

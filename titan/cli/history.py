@@ -29,7 +29,11 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="run records, sweeps or TorchBench files")
     add("--metric", action="append", default=[], help="only this name or pattern; repeatable")
-    add("--min-change", type=fraction, default=0.025, help="the smallest change to report (default: 2.5%%)")
+    add(
+        "--min-change",
+        type=fraction,
+        help="the smallest change to report (default: 2.5%%; 0.5%% for --metric validation_loss)",
+    )
     add("--since", type=_date, metavar="DATE", help="ignore the launches that began before this time, in UTC")
     add("--fail-on", choices=["worse"], help="exit with 1 during a lasting regression, or if the newest launch failed")
     add("--plot-by", choices=["date", "commit", "point"], help="the x axis (default: date, if the results have dates)")
@@ -49,12 +53,13 @@ def run(argv: Sequence[str]) -> int:
     from titan.report.comparison import verdict_blocks, verdict_json
     from titan.report.document import to_markdown, write_document
     from titan.report.history import as_blocks, as_json
+    from titan.results.changes import MIN_CHANGE
     from titan.results.history_verdict import judge_history
 
     history = judge_history(args.folder, args.metric, args.min_change, args.since)
     is_gate = bool(args.fail_on)
     verdict = history.verdict(is_gate)
-    causes = regressions.of_history(history.trends, args.min_change)
+    causes = regressions.of_history(history.trends, args.min_change or MIN_CHANGE)
     blocks = [*verdict_blocks(verdict, is_gate), *regressions.as_blocks(causes)]
     blocks += as_blocks(history.trends, history.results, args.plot_by)
     if args.out:

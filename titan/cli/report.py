@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_PRINTED_SECTIONS = ("whole_run", "results", "ratios", "breakdown", "machine", "skipped", "problems")
+_PRINTED_SECTIONS = (
+    *("whole_run", "results", "quality", "winner", "ratios", "quality_ratios"),
+    *("breakdown", "machine", "skipped", "problems"),
+)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -23,6 +26,13 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("sources", type=Path, nargs="+", metavar="DIR", help="result folders or files")
     parser.add_argument("--out", type=Path, help="a .md, .html, .csv or .json (TorchBench) file; without it, print")
     parser.add_argument("--baseline", action="append", default=[], help="add ratios against this case or pattern")
+    parser.add_argument(
+        "--rank-by",
+        action="append",
+        default=[],
+        metavar="METRIC",
+        help="name the winner by this metric, in place of a sweep's own; repeatable",
+    )
     parser.add_argument("--title", help="the heading of a .md or .html file")
     parser.add_argument("--json", action="store_true", help="print the table as JSON")
     args = parser.parse_args(argv)
@@ -31,6 +41,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         raise InputError(f"--out {args.out} names no format; end it in .md, .html, .csv or .json")
     if args.baseline and (suffix in (".csv", ".json") or (args.json and not suffix)):
         raise InputError("--baseline adds a table to text, Markdown and HTML only; `titan compare --json` gives ratios")
+    if args.rank_by and suffix in (".csv", ".json") and not args.json:
+        raise InputError(
+            f"--rank-by names a winner, for which a {suffix} file has no place; add --json, or leave it out"
+        )
     return args
 
 
@@ -43,7 +57,7 @@ def run(argv: Sequence[str]) -> int:
     from titan.report.load import load_report
     from titan.report.runs import as_blocks
 
-    report = load_report(args.sources, args.baseline)
+    report = load_report(args.sources, args.baseline, args.rank_by)
     report.require_results()
     report = replace(report, machine_section=cluster_section(report.machines))
     if args.out or args.json:

@@ -3,7 +3,10 @@
 from typing import Any
 
 from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
-from titan.results.compare import Comparison, Rules
+from titan.report.quality import bounds_text
+from titan.results.compare import Comparison, Judgement, Rules
+from titan.results.quality import VALIDATION_LOSS
+from titan.results.quality_compare import QualityJudgement
 from titan.results.verdict import Verdict
 
 
@@ -15,6 +18,8 @@ def as_json(comparison: Comparison, verdict: Verdict) -> dict[str, Any]:
         "problems": comparison.problems,
         "skipped": comparison.skips,
         "not_judged": comparison.unjudged,
+        "optional": comparison.optional,
+        "quality_only": comparison.quality_only,
         "more_repeats": comparison.more_repeats,
         "gate_failures": comparison.gate_failures,
     }
@@ -26,7 +31,7 @@ def as_blocks(comparison: Comparison, rules: Rules) -> list[Block]:
             Code(name),
             one.verdict,
             number(one.ratio, ".3f"),
-            interval_text(one.interval, ".3f"),
+            _interval(one),
             "{} and {}".format(*one.launches),
             one.reason,
         ]
@@ -39,6 +44,7 @@ def as_blocks(comparison: Comparison, rules: Rules) -> list[Block]:
             f"A metric is the same when its interval lies within {100 * rules.margin:g}% of 1."
         ),
     ]
+    blocks += _quality_notes(comparison, rules)
     if more := comparison.more_repeats:
         blocks.append(Paragraph(_advice(comparison, more)))
     if comparison.differences:
@@ -48,6 +54,31 @@ def as_blocks(comparison: Comparison, rules: Rules) -> list[Block]:
         blocks += [Heading("Skipped"), Items(comparison.skips)]
     if comparison.problems:
         blocks += [Heading("Unusable results"), Items(comparison.problems)]
+    return blocks
+
+
+def _interval(judgement: Judgement) -> str:
+    low, high = judgement.interval or (None, None)
+    if isinstance(judgement, QualityJudgement) or low is None or high is None:
+        return bounds_text(judgement.interval)
+    return interval_text((low, high), ".3f")
+
+
+def _quality_notes(comparison: Comparison, rules: Rules) -> list[Block]:
+    names = [name for name, one in comparison.metrics.items() if isinstance(one, QualityJudgement)]
+    notes = []
+    if names:
+        notes.append("The intervals of quality are over seeds, and a miss counts as worse than any value.")
+    if any(name.endswith(VALIDATION_LOSS) for name in names):
+        notes.append(f"The validation loss is the same within {100 * rules.loss_margin:g}%.")
+    if any(comparison.metrics[name].verdict in ("inconclusive", "incomparable") for name in comparison.optional):
+        notes.append("Unless --metric names it, a metric of quality counts here only if it is worse.")
+    if comparison.needs_validation:
+        notes.append("To compare what two recipes learn, train both with --validation.enable true.")
+    blocks: list[Block] = [Paragraph(" ".join(notes))] if notes else []
+    if comparison.quality_only:
+        cases = [f"{label}: {how}" if label else how for label, how in comparison.quality_only.items()]
+        blocks += [Paragraph("Only the quality is judged where A and B do different work:"), Items(cases)]
     return blocks
 
 

@@ -91,6 +91,12 @@ def interval_text(interval: tuple[float, float] | None, form: str) -> str:
     return "unbounded" if interval[1] > 1e4 * interval[0] else f"{interval[0]:{form}} to {interval[1]:{form}}"
 
 
+def filled_table(columns: dict[str, Sequence[str]]) -> Table:
+    """Returns a table of `columns`, without those that are empty."""
+    filled = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
+    return Table(list(filled), list(zip(*filled.values(), strict=True)))
+
+
 def one_line(text: str) -> str:
     """Replaces line breaks and control characters with spaces, as they would break a table or a terminal."""
     return "".join(char if char.isprintable() else " " for char in text)

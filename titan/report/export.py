@@ -7,11 +7,15 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from titan.report import whole_run
+from titan.report import ranking, whole_run
 from titan.report.load import Report
+from titan.report.quality import shown_metrics
 from titan.report.runs import repeat_command
 from titan.results.compare import metric_name
+from titan.results.groups import Group
+from titan.results.quality import QUALITY_METRICS, VALIDATION_LOSS, Recipe
 from titan.results.read import EXPORT_NAME, SAMPLE_RATE, STEP_TIME, THROUGHPUT
+from titan.results.seed_stats import finite, typical_over_seeds
 from titan.results.stats import typical
 from titan.spec.errors import InputError
 
@@ -22,33 +26,53 @@ _DERIVED_BY_KIND = {
 }
 _FACTS = ("device_name", "world_size", "torch", "git_commit")
 _COLUMNS = ("case", "metric", "launches", "median", "low", "high", *_FACTS, "command")
+_QUALITY_COLUMNS = ("seeds", "misses")
 
 
 def _rows(report: Report) -> list[list[Any]]:
     """Returns one row for each case and metric, at full precision."""
     rows = []
     for group in report.groups:
-        known: dict[str, Any] = {key: group.facts.get(f"environment.{key}") for key in _FACTS}
-        known["world_size"] = group.record.environment.get("world_size")  # a number, and the same in a whole group
-        facts = [*known.values(), repeat_command(group)]
+        facts = _facts(group)
         for metric in dict.fromkeys([*group.samples, *_DERIVED_BY_KIND.get(group.record.kind, _DERIVED)]):
             if values := group.values(metric):
                 middle = typical(values)
                 rows.append(
                     [group.label, metric, len(values), middle.value, *(middle.interval or (None, None)), *facts]
                 )
+    for recipe in report.recipes:
+        facts = _facts(recipe.group)
+        for metric in _exported(recipe):
+            middle = typical_over_seeds(seeds := recipe.values(metric))
+            figures = map(finite, (middle.value, *(middle.interval or (None, None))))
+            rows.append([recipe.label, metric, len(recipe.runs), *figures, *facts, len(seeds), recipe.misses(metric)])
     return rows
 
 
+def _facts(group: Group) -> list[Any]:
+    known: dict[str, Any] = {key: group.facts.get(f"environment.{key}") for key in _FACTS}
+    known["world_size"] = group.record.environment.get("world_size")  # a number, and the same in a whole group
+    return [*known.values(), repeat_command(group)]
+
+
+def _exported(recipe: Recipe) -> list[str]:
+    """Returns the metrics that have values. The loss of runs that ended at their target is not a result."""
+    shown = [metric for metric in shown_metrics(recipe) if recipe.values(metric)]
+    return [metric for metric in shown if not (metric == VALIDATION_LOSS and recipe.reached)]
+
+
 def as_json(report: Report) -> dict[str, Any]:
-    rows = [dict(zip(_COLUMNS, row, strict=True)) for row in _rows(report)]
+    rows = [dict(zip(_COLUMNS + _QUALITY_COLUMNS, row, strict=False)) for row in _rows(report)]
     runs = {"whole_runs": {str(source): whole_run.as_json(run) for source, run in report.whole_runs}}
-    return {"rows": rows, "problems": report.problems, "skipped": list(report.skips), **runs}
+    rankings = {"rankings": ranking.winners_json(report)} if report.rank_by else {}
+    return {"rows": rows, "problems": report.problems, "skipped": list(report.skips), **runs, **rankings}
 
 
 def to_csv(report: Report) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows([_COLUMNS, *([_inert(cell) for cell in row] for row in _rows(report))])
+    columns = _COLUMNS + _QUALITY_COLUMNS if report.recipes else _COLUMNS
+    rows = [[*map(_inert, row), *[None] * (len(columns) - len(row))] for row in _rows(report)]
+    csv.writer(text).writerows([columns, *rows])
     return text.getvalue()
 
 
@@ -65,7 +89,7 @@ def refuse_to_replace_record(path: Path) -> None:
 
 def to_torchbench(report: Report) -> str:
     """Returns a TorchBench result file. Lower is better in that format, so throughput is given as its inverse."""
-    metrics = {}
+    metrics: dict[str, float | None] = {}
     for group in report.groups:
         for metric, values in group.samples.items():
             if metric == THROUGHPUT:
@@ -83,7 +107,15 @@ def to_torchbench(report: Report) -> str:
         "titan_git_version": "git_commit",
     }
     environ = {
-        name: ", ".join(sorted({group.facts.get(f"environment.{key}", "unknown") for group in report.groups}))
+        name: ", ".join(sorted({group.facts.get(f"environment.{key}", "unknown") for group in report.all_groups}))
         for name, key in names.items()
     }
+    for recipe in report.recipes:
+        # A speed benchmark that also validates keeps its metrics, as a gate on these files is undecided on a new one.
+        if recipe.has_target or recipe.seeds > 1 or set(report.rank_by) & set(QUALITY_METRICS):
+            for metric in _exported(recipe):
+                name = metric_name(recipe.label, metric)
+                metrics[name] = finite(median(one.value for one in recipe.values(metric)))
+                if recipe.misses(metric):
+                    environ[name] = recipe.describe_misses(metric)
     return json.dumps({"name": EXPORT_NAME, "environ": environ, "metrics": metrics}, indent=2) + "\n"

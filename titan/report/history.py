@@ -1,5 +1,6 @@
 """Renders a history as tables, plots and JSON."""
 
+import math
 from typing import Any
 
 from titan.report.document import Block, Code, Heading, Items, Paragraph, Table
@@ -7,7 +8,7 @@ from titan.report.plots import Plot, Series
 from titan.results.changes import LASTING, Change
 from titan.results.groups import Group, differences
 from titan.results.history import Trend
-from titan.results.history_verdict import describe_size
+from titan.results.quality_history import QualityTrend
 from titan.results.read import Launch, Results, higher_is_better
 from titan.spec.errors import InputError
 
@@ -25,10 +26,31 @@ def as_json(trends: dict[str, Trend], results: Results) -> dict[str, Any]:
             "changes": [_change_json(trend, change) for change in trend.findings.changes],
             "newest": _newest_json(trend),
             "outliers": [trend.indices[index] for index in trend.findings.outliers],
+            **({"misses": _misses(trend)} if isinstance(trend, QualityTrend) else {}),
         }
         for name, trend in trends.items()
     }
     return {"metrics": metrics, "problems": [problem.message for problem in results.problems], "skipped": results.skips}
+
+
+def _misses(trend: QualityTrend) -> list[dict[str, int]]:
+    """Returns the points in which runs missed the target or diverged."""
+    return [
+        {"index": index, "misses": misses, "runs": len(recipe.runs)}
+        for index, recipe in zip(trend.indices, trend.recipes, strict=True)
+        if (misses := recipe.misses(trend.metric))
+    ]
+
+
+def _miss_table(trends: dict[str, Trend]) -> list[Block]:
+    rows = [
+        [Code(name), str(index), recipe.describe_misses(trend.metric), Code(recipe.runs[0].last.path)]
+        for name, trend in trends.items()
+        if isinstance(trend, QualityTrend)
+        for index, recipe in zip(trend.indices, trend.recipes, strict=True)
+        if recipe.misses(trend.metric)
+    ]
+    return [Heading("Misses"), Table(["Metric", "Point", "Runs", "First result"], rows)] if rows else []
 
 
 def _newest_json(trend: Trend) -> dict[str, Any] | None:
@@ -41,7 +63,7 @@ def _newest_json(trend: Trend) -> dict[str, Any] | None:
 def _change_json(trend: Trend, change: Change) -> dict[str, Any]:
     return {
         "index": trend.indices[change.index],
-        "ratio": change.ratio,
+        "ratio": trend.true_ratio(change),
         "worse": trend.is_worse(change),
         "path": str(trend.around(change)[1].path),
     }
@@ -75,6 +97,7 @@ def as_blocks(trends: dict[str, Trend], results: Results, axis: str | None = Non
     if flapping:
         rows = [[Code(name), f"{ratio:.2f}x"] for name, ratio in flapping.items()]
         blocks += [Heading("Flapping between two levels"), Table(["Metric", "Distance between the levels"], rows)]
+    blocks += _miss_table(trends)
     for title, texts in (
         ("Skipped", results.skips),
         ("Unusable results", [problem.message for problem in results.problems]),
@@ -88,9 +111,10 @@ def as_blocks(trends: dict[str, Trend], results: Results, axis: str | None = Non
 def _row(name: str, trend: Trend, change: Change) -> list[str]:
     before, after = trend.around(change)
     different = differences(Group("", [before]), Group("", [after]))
+    size = trend.describe(change) if trend.true_ratio(change) is None else f"{change.ratio:.3f}x"
     return [
         Code(name),
-        f"{change.ratio:.3f}x, {'worse' if trend.is_worse(change) else 'better'}",
+        f"{size}, {'worse' if trend.is_worse(change) else 'better'}",
         str(trend.indices[change.index]),
         Code(after.path),
         Code("; ".join(f"{key.removeprefix('environment.')}: {a} -> {b}" for key, (a, b) in different.items())),
@@ -99,7 +123,8 @@ def _row(name: str, trend: Trend, change: Change) -> list[str]:
 
 def _newest_row(name: str, trend: Trend, change: Change) -> list[str]:
     metric, ratio, _, *where = _row(name, trend, change)
-    return [metric, f"{describe_size(change)}: {ratio}", str(len(trend.values) - change.index), *where]
+    size = ratio if trend.true_ratio(change) is None else f"{trend.describe(change)}: {ratio}"
+    return [metric, size, str(len(trend.values) - change.index), *where]
 
 
 def _plot(place: int, name: str, trend: Trend, axis: str | None) -> Plot:
@@ -115,8 +140,21 @@ def _plot(place: int, name: str, trend: Trend, axis: str | None) -> Plot:
     elif axis == "commit":
         label, ticks = "Commit, in the order measured", _commit_ticks(trend)
     series = [Series("measured", x, trend.values, "points"), Series("fitted level", x, trend.findings.levels, "steps")]
+    if isinstance(trend, QualityTrend):
+        series = _with_misses(trend, x)
     direction = "higher" if higher_is_better(trend.metric) else "lower"
     return Plot(f"history-{place}", name, label, f"{direction} is better", series, ticks, dated=axis == "date")
+
+
+def _with_misses(trend: QualityTrend, x: list[float]) -> list[Series]:
+    """Returns the series of a plot. A miss has no value, so it is drawn apart, above all that have one."""
+    reached = [(at, value) for at, value in zip(x, trend.medians, strict=True) if value < math.inf]
+    missed = [at for at, value in zip(x, trend.medians, strict=True) if value == math.inf]
+    series = [Series("measured", [at for at, _ in reached], [value for _, value in reached], "points")]
+    if missed:
+        top = 1.1 * (max((value for _, value in reached), default=0) or 1)
+        return [*series, Series("missed or diverged", missed, [top] * len(missed), "points")]
+    return [*series, Series("fitted level", x, trend.findings.levels, "steps")] if min(trend.medians) else series
 
 
 def _commit(launch: Launch) -> str:

@@ -18,7 +18,7 @@ class Series:
     label: str
     x: Sequence[float]
     y: Sequence[float]
-    style: Literal["line", "points", "joined", "steps", "bar", "stack"] = "line"
+    style: Literal["line", "points", "joined", "steps", "bar", "stack", "seed"] = "line"  # seeds share a label
     intervals: Sequence[tuple[float, float] | None] = ()
 
 
@@ -31,11 +31,13 @@ class Plot:
     series: Sequence[Series]
     x_ticks: Sequence[tuple[float, str]] = ()  # in place of numbers
     dated: bool = False  # x counts days since 1970
+    levels: Sequence[tuple[float, str]] = ()  # horizontal lines across a plot of seeds, with their labels
 
     @property
     def digest(self) -> str:
         """A hash of the plotted data, which is stored in the image. It does not depend on matplotlib's version."""
-        shown = {key: value for key, value in asdict(self).items() if value or key not in ("x_ticks", "dated")}
+        optional = ("x_ticks", "dated", "levels")
+        shown = {key: value for key, value in asdict(self).items() if value or key not in optional}
         rounded = json.loads(json.dumps(shown), parse_float=lambda text: f"{float(text):.6g}")
         return hashlib.sha256(json.dumps(rounded).encode()).hexdigest()[:16]
 
@@ -62,6 +64,8 @@ def draw_svg(plot: Plot) -> str:
         # Text stays text in the SVG, so the reader's fonts show what matplotlib's lack.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         count = len(plot.x_ticks) + 1 if style == "stack" else len(plot.series)
+        if style == "seed":
+            count = len({one.label for one in plot.series}) + len(plot.levels)
         figure = Figure(figsize=(8, 1.2 + 0.4 * count if bars else 3.4 + 0.2 * count), layout="constrained")
         axes = figure.subplots()
         axes.set(title=_fit(plot.title, 90), xlabel=_fit(plot.x_label, 90), ylabel=_fit(plot.y_label, 45))
@@ -70,6 +74,8 @@ def draw_svg(plot: Plot) -> str:
             _draw_stacks(axes, plot)
         elif bars:
             _draw_bars(axes, plot.series)
+        elif style == "seed":
+            _draw_seeds(axes, plot)
         else:
             _draw_lines(axes, plot.series)
             _label_x(axes, plot)
@@ -114,6 +120,29 @@ def _draw_stacks(axes: "Axes", plot: Plot) -> None:
     axes.set_yticks([place for place, _ in plot.x_ticks], [_fit(text, 50) for _, text in plot.x_ticks])
     axes.invert_yaxis()
     axes.figure.legend(loc="outside lower center", ncols=5, frameon=False)
+
+
+def _draw_seeds(axes: "Axes", plot: Plot) -> None:
+    """Draws the curves that share a label in one colour, each with a dot where it ends."""
+    from matplotlib.ticker import EngFormatter
+
+    labels = list(dict.fromkeys(curve.label for curve in plot.series))
+    handles = {}
+    for curve in plot.series:
+        turn, colour = divmod(labels.index(curve.label), 10)
+        look = {"color": f"C{colour}", "linestyle": ("-", "-.", ":")[turn % 3], "linewidth": 1.1, "alpha": 0.75}
+        (handles[curve.label],) = axes.plot(curve.x, curve.y, marker="o", markersize=3.5, markevery=[-1], **look)  # type: ignore[arg-type]
+    lines = [axes.axhline(level, color="#1c2330", linestyle="--", linewidth=0.9) for level, _ in plot.levels]
+    # A run that blows up must not flatten the others.
+    low, high = axes.get_ylim()
+    least = min(*(min(curve.y) for curve in plot.series), *(level for level, _ in plot.levels), high)
+    starts = sorted(curve.y[0] for curve in plot.series)
+    if least < (top := 1.3 * starts[len(starts) // 2]) < high:
+        axes.set_ylim(max(low, least - 0.05 * (top - least)), top)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 1e4 else "{x:g}")
+    names = [_fit(text, 110) for text in (*labels, *(text for _, text in plot.levels))]
+    axes.figure.legend([*handles.values(), *lines], names, loc="outside lower left", frameon=False)
 
 
 def _draw_lines(axes: "Axes", lines: Sequence[Series]) -> None:

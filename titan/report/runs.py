@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
 
-from titan.report import run_plots, whole_run
-from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
+from titan.report import ranking, run_plots, whole_run
+from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, filled_table, interval_text, number
 from titan.report.load import Report
 from titan.report.plots import Plot
+from titan.report.quality import quality_ratios, quality_table
+from titan.report.quality_plots import learning_curves
 from titan.report.step_parts import step_parts
 from titan.results import stats
 from titan.results.compare import selected
@@ -52,7 +54,7 @@ def results_table(report: Report) -> list[Block]:
             note += f" {disturbed} of the launches give no MFU, as other work disturbed their measured ceiling."
         if set(columns["Routing"]) != {"-"}:
             note += " For a MoE model, N counts only the active parameters."
-        blocks += [_table(columns), Paragraph(note)]
+        blocks += [filled_table(columns), Paragraph(note)]
         sources = {group.label: group.record.summary["flops_source"] for group in groups}
         if own := [f"{label} ({source})" for label, source in sources.items() if source != "formula"]:
             blocks.append(Paragraph(f"These FLOPs come from the model itself, not from the formula: {'; '.join(own)}."))
@@ -82,7 +84,7 @@ def _optimizer_table(groups: list[Group]) -> list[Block]:
         "and memory are per rank. GB/s counts one read and one write of weights and state, and one read of gradients. "
         "The ceiling is the rate of a large in-place addition."
     )
-    return [_table(columns), note] if groups else []
+    return [filled_table(columns), note] if groups else []
 
 
 def _embedding_table(groups: list[Group]) -> list[Block]:
@@ -97,7 +99,7 @@ def _embedding_table(groups: list[Group]) -> list[Block]:
         "Measured: the median over launches, with its 95% interval. Samples/s divides the samples of all ranks by the "
         "slowest rank's time. Memory is the highest peak of any rank."
     )
-    return [_table(columns), note] if groups else []
+    return [filled_table(columns), note] if groups else []
 
 
 def latency_table(report: Report) -> list[Block]:
@@ -111,7 +113,7 @@ def latency_table(report: Report) -> list[Block]:
             columns[f"{work} {which}"] = [_cell(g, f"{kind}_latency_{which}_s", ",.1f", 1e3) for g in groups]
     columns["Validation perplexity"] = [_cell(group, "validation_perplexity", ",.1f") for group in groups]
     note = "Milliseconds per batch. Each launch has a median and a 95th percentile; the table has their medians."
-    return [_table(columns), Paragraph(note)]
+    return [filled_table(columns), Paragraph(note)]
 
 
 def ratios_table(report: Report) -> list[Block]:
@@ -229,7 +231,7 @@ def environment_table(report: Report) -> list[Block]:
     varying = {title: cells for title, cells in columns.items() if len(set(cells)) > 1}
     blocks: list[Block] = [Table(["All cases", "Value"], shared)] if shared else []
     if varying:
-        blocks.append(_table({"Case": [Code(group.label) for group in report.groups], **varying}))
+        blocks.append(filled_table({"Case": [Code(group.label) for group in report.groups], **varying}))
     return blocks
 
 
@@ -264,9 +266,13 @@ SECTIONS: dict[str, tuple[str, Callable[[Report], list[Block]]]] = {
     "whole_run": ("The whole run", whole_runs),
     "problems": ("Unusable results", lambda report: [Items(report.problems)] if report.problems else []),
     "results": ("Results", results_table),
+    "quality": ("Quality", lambda report: quality_table(report.recipes)),
+    "winner": ("Winner", ranking.winners),
     "latency": ("Latency", latency_table),
     "skipped": ("Skipped", lambda report: [Items(report.skips)] if report.skips else []),
     "ratios": ("Against the baseline", ratios_table),
+    "quality_ratios": ("Quality against the baseline", lambda report: quality_ratios(report.recipes, report.baselines)),
+    "learning_curves": ("Learning curves", lambda report: learning_curves(report.recipes)),
     "throughput": ("Throughput", lambda report: run_plots.throughput(report.training)),
     "memory": ("Memory", lambda report: run_plots.memory(report.training)),
     "scaling": ("Scaling", lambda report: run_plots.scaling(report.training)),
@@ -286,12 +292,6 @@ def as_blocks(report: Report, sections: Sequence[str] = tuple(SECTIONS), heading
         if content := build(report):
             blocks += [Heading(title), *content] if headings else content
     return blocks
-
-
-def _table(columns: dict[str, Sequence[str]]) -> Table:
-    """Returns a table of `columns`, without those that are empty."""
-    filled = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
-    return Table(list(filled), list(zip(*filled.values(), strict=True)))
 
 
 def _estimate(values: Sequence[float], form: str) -> str:

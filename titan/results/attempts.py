@@ -1,5 +1,6 @@
 """Dates the unusable results of a series, and finds those that no later launch has replaced."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -51,9 +52,14 @@ def _attempt(problem: Problem) -> Attempt:
     return Attempt(problem, datetime.fromtimestamp(path.lstat().st_mtime, UTC))
 
 
-def still_failing(attempts: list[Attempt], results: Results, patterns: list[str]) -> list[str]:
-    """Returns the message of each attempt that no usable launch has replaced, if `patterns` select it."""
-    metrics = {metric for launch in results.launches for metric in launch.metrics}
+def still_failing(
+    attempts: list[Attempt], results: Results, patterns: list[str], others: Iterable[str] = ()
+) -> list[str]:
+    """Returns the message of each attempt that no usable launch has replaced, if `patterns` select it.
+
+    `others` are metrics that a failed launch lacks too, besides those of `results`.
+    """
+    metrics = {*others, *(metric for launch in results.launches for metric in launch.metrics)}
 
     def is_selected(problem: Problem) -> bool:
         names = [problem.metric] if problem.metric else metrics

@@ -32,6 +32,7 @@ class Rules:
     metrics: Sequence[str] = ()  # names or patterns; empty selects all
     any_model: bool = False  # the two sides may be models of different shapes
     in_turns: bool = False  # the n-th launches of the two sides ran back to back
+    loss_margin: float = stats.LOSS_MARGIN  # in place of `margin`, for the validation loss
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,14 @@ class Judgement:
     verdict: stats.Verdict
     launches: tuple[int, int]
     ratio: float | None = None
-    interval: tuple[float, float] | None = None
+    interval: tuple[float, float | None] | None = None
     more_repeats: int | None = None
     reason: str = ""
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether the interval says how much worse B can be at most."""
+        return self.interval is not None and self.interval[1] is not None
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,10 @@ class Comparison:
     suspects: list[str] = field(default_factory=list)  # inconclusive metrics whose estimate is far worse
     lost_cases: list[str] = field(default_factory=list)  # cases that A attempted, and of which neither has a result
     slower: dict[str, Pair] = field(default_factory=dict)  # the cases in which B trains slower, or seems to
+    tests: int = 0  # the intervals that share alpha
+    optional: list[str] = field(default_factory=list)  # the metrics that count only if they are worse
+    quality_only: dict[str, str] = field(default_factory=dict)  # the cases whose work differs, and how
+    needs_validation: bool = False  # the work of some case differs, and a side has no validation to compare instead
 
     @property
     def regressions(self) -> list[str]:
@@ -72,11 +82,12 @@ class Comparison:
 
     def verdict(self, gate: bool = False) -> Verdict:
         """Returns the overall verdict. A `gate` (`--fail-on worse`) passes metrics that stayed within their noise."""
-        undecided = [] if self.metrics else ["no metric was compared"]
-        for name, one in self.metrics.items():
+        required = {name: one for name, one in self.metrics.items() if name not in self.optional}
+        undecided = [] if required else ["no metric was compared"]
+        for name, one in required.items():
             if name in self.suspects:
                 undecided.append(f"{name} is {one.ratio:.3g} times A's, which is not proven; {one.reason}")
-            elif one.verdict == "incomparable" or (one.verdict == "inconclusive" and not (gate and one.interval)):
+            elif one.verdict == "incomparable" or (one.verdict == "inconclusive" and not (gate and one.is_bounded)):
                 undecided.append(f"{name} is {one.verdict}: {one.reason}")
         undecided += [
             f"{name} was not judged: {why}. To leave it out, choose the other metrics with --metric"
@@ -84,7 +95,11 @@ class Comparison:
         ]
         if gate:
             lost = [f"neither side has a usable result for {case}" for case in self.lost_cases]
-            return Verdict(self.gate_failures, undecided + lost)
+            untimed = [
+                f"{metric_name(label, THROUGHPUT)} is incomparable: {how}. For quality alone, name it with --metric"
+                for label, how in self.quality_only.items()
+            ]
+            return Verdict(self.gate_failures, undecided + lost + untimed)
         if self.problems:
             undecided.append("some results are unusable; repeat or remove them")
         return Verdict(self.regressions, undecided)
@@ -109,17 +124,23 @@ def check_selection(patterns: Sequence[str], known: Sequence[tuple[str, str]]) -
 
 
 def compare(a: Results, b: Results, rules: Rules) -> Comparison:
-    """Judges every metric that `rules` select, with `a` as the baseline."""
+    """Judges the speed, memory and loss curves that `rules` select, with `a` as the baseline."""
+    return compare_pairs(pair_groups(a, b, rules.in_turns), a, b, rules)
+
+
+def compare_pairs(
+    pairs: dict[str, Pair], a: Results, b: Results, rules: Rules, others: Sequence[_Measure] = (), other_tests: int = 0
+) -> Comparison:
+    """Judges `pairs`. The caller judges the metrics `others`, of which `other_tests` take a share of alpha."""
     patterns = rules.metrics
-    pairs = pair_groups(a, b, rules.in_turns)
     problems = [p for p in a.problems + b.problems if not p.metric or _problem_is_selected(p, patterns)]
     all_metrics = [(label, metric) for label, pair in pairs.items() for metric in _metrics(pair, problems)]
     all_losses = [(label, LOSS) for label, pair in pairs.items() if _is_training(pair)]
-    check_selection(patterns, [*all_metrics, *all_losses])
+    check_selection(patterns, [*all_metrics, *all_losses, *others])
     metrics, losses = _select(patterns, all_metrics), _select(patterns, all_losses)
 
     # The Bonferroni correction. The loss is judged against a tolerance and not by a test, so it takes no share.
-    corrected = replace(rules, alpha=rules.alpha / max(len(metrics), 1))
+    corrected = replace(rules, alpha=rules.alpha / max(len(metrics) + other_tests, 1))
     judged = _judge_metrics(pairs, metrics, problems, corrected)
     # A pattern that matches no other metric asks for the loss.
     loss_patterns = [pattern for pattern in patterns if not _select([pattern], all_metrics)]
@@ -137,6 +158,7 @@ def compare(a: Results, b: Results, rules: Rules) -> Comparison:
             for (label, metric), one in judged.items()
             if _is_suspect(one, pairs[label], metric, rules.margin)
         ],
+        tests=len(metrics) + other_tests,
         lost_cases=_lost_cases(pairs, a, patterns),
         slower={
             label: pairs[label]

@@ -31,6 +31,8 @@ WORK = (
     "training.dataset_format",
     "optimizer.name",
 )
+# The part of WORK that leaves two runs comparable in quality.
+RECIPE = ("applied.dtype", "applied.weights_dtype", "applied.layout.global_batch_size", "optimizer.name")
 _INCIDENTAL = ("job.dump_folder", "job.description", "job.print_config")
 
 
@@ -87,13 +89,15 @@ def facts_of(record: RunRecord) -> dict[str, str]:
     return {key: as_text(value) for key, value in facts.items() if key not in _INCIDENTAL and value not in (None, {})}
 
 
-def group_launches(launches: Iterable[Launch], also_by: Sequence[str] = (), trust_names: bool = False) -> list[Group]:
+def group_launches(
+    launches: Iterable[Launch], also_by: Sequence[str] = (), trust_names: bool = False, work: Sequence[str] = WORK
+) -> list[Group]:
     """Groups the launches that share their case, hardware, work and config. Seeds and versions may differ.
 
     Facts that start with a prefix in `also_by` separate groups too. With `trust_names`, a named case stays one group
     when its config changes.
     """
-    identifying = (*HARDWARE, *WORK, "applied.trainer", *also_by)
+    identifying = (*HARDWARE, *work, "applied.trainer", *also_by)
     members: dict[tuple[str, frozenset[tuple[str, str]]], list[Launch]] = defaultdict(list)
     for launch in launches:
         by_config = not (trust_names and launch.case)

@@ -14,7 +14,7 @@ from statistics import median
 from titan.results.changes import Change, Findings, find_changes
 from titan.results.compare import check_selection, metric_name, selected
 from titan.results.groups import Group, group_launches
-from titan.results.loss import LOSS, final_loss
+from titan.results.loss import LOSS, final_loss, why_losses_differ
 from titan.results.read import Launch, Results, higher_is_better
 
 
@@ -28,6 +28,24 @@ class Trend:
     values: list[float]
     findings: Findings
     has_ended: bool = False  # newer results lack it
+    min_change: float | None = None  # its own threshold, in place of the history's
+    is_optional: bool = False  # it is shown, and takes no part in the verdict
+
+    def describe(self, change: Change) -> str:
+        return f"{abs(change.ratio - 1):.1%} {'higher' if change.ratio > 1 else 'lower'}"
+
+    def true_ratio(self, change: Change) -> float | None:
+        """Returns the change's ratio, or None if one of its levels is not a positive number."""
+        return change.ratio
+
+    def other_cause(self, change: Change) -> str:
+        """Returns a difference in the settings that explains `change` without a regression, or ""."""
+        before = self.around(change)[0]
+        return why_losses_differ(before.record, self.launches[-1].record) if self.metric == LOSS else ""
+
+    def why_without_level(self) -> str:
+        """Returns why no point has a value that could change, or "" if one has."""
+        return ""
 
     def is_worse(self, change: Change) -> bool:
         return (change.ratio > 1) != higher_is_better(self.metric)
@@ -59,7 +77,7 @@ class Trend:
 
     def regression(self, min_change: float) -> Change | None:
         """Returns the decline from the best lasting level to the present one, or None if there is none."""
-        standing, ratio = [], 1.0
+        standing, ratio, min_change = [], 1.0, self.min_change or min_change
         for change in reversed(self.findings.changes):
             ratio *= change.ratio
             if self.is_worse(since := Change(change.index, ratio)) and max(ratio, 1 / ratio) >= 1 + min_change:
@@ -67,19 +85,27 @@ class Trend:
         return max(standing, key=lambda change: max(change.ratio, 1 / change.ratio), default=None)
 
 
-def find_trends(results: Results, patterns: Sequence[str], min_change: float) -> dict[str, Trend]:
-    """Returns the trend of each metric that `patterns` select, by the metric's full name."""
-    # An edit to a preset can be the very change to find, so it must not start a new series.
-    groups = group_launches(results.launches, trust_names=True)
+def series_of(results: Results) -> list[Group]:
+    """An edit to a preset can be the very change to find, so it does not start a new series."""
+    return group_launches(results.launches, trust_names=True)
+
+
+def find_trends(
+    results: Results,
+    groups: list[Group],
+    patterns: Sequence[str],
+    min_change: float,
+    others: Sequence[tuple[str, str]] = (),
+) -> dict[str, Trend]:
+    """Returns the trend of each metric that `patterns` select, by its full name. They may also select `others`."""
     labels = [group.label for group in groups] if len(groups) > 1 else [""] * len(groups)
     metrics = [[*group.samples, *([LOSS] if _records_loss(group) else [])] for group in groups]
-    check_selection(patterns, [(label, m) for label, names in zip(labels, metrics, strict=True) for m in names])
-    times = _start_times(results.launches)
-    all_times = sorted(set(times.values()))
+    known = [(label, metric) for label, names in zip(labels, metrics, strict=True) for metric in names]
+    check_selection(patterns, [*known, *others])
     trends = {}
-    for label, group, names in zip(labels, groups, metrics, strict=True):
+    ended = ended_cases(groups, results.launches)
+    for label, group, names, case_has_ended in zip(labels, groups, metrics, ended, strict=True):
         points = _points(group)
-        case_has_ended = _has_ended([times[_point_of(point[0])] for point in points], all_times)
         for metric in names:
             if selected(patterns, metric, name := metric_name(label, metric)):
                 samples = [_values(point, metric) for point in points]
@@ -88,6 +114,13 @@ def find_trends(results: Results, patterns: Sequence[str], min_change: float) ->
                 has_ended = case_has_ended or not samples[-1]
                 trends[name] = Trend(metric, points, indices, values, find_changes(values, min_change), has_ended)
     return trends
+
+
+def ended_cases(groups: Sequence[Group], launches: Sequence[Launch]) -> list[bool]:
+    """Returns for each group whether it has stopped running, while others among `launches` go on."""
+    times = _start_times(launches)
+    all_times = sorted(set(times.values()))
+    return [_has_ended([times[point_of(point[0])] for point in _points(group)], all_times) for group in groups]
 
 
 def _records_loss(group: Group) -> bool:
@@ -100,7 +133,7 @@ def _values(point: list[Launch], metric: str) -> list[float]:
     return [value for value in found if value is not None]
 
 
-def _point_of(launch: Launch) -> str:
+def point_of(launch: Launch) -> str:
     return str(launch.sweep or launch.path)
 
 
@@ -108,7 +141,7 @@ def _start_times(launches: Sequence[Launch]) -> dict[str, datetime]:
     """Returns when each point began. All cases of one sweep share its time."""
     times: dict[str, datetime] = {}
     for launch in launches:
-        times.setdefault(_point_of(launch), launch.time)
+        times.setdefault(point_of(launch), launch.time)
     return times
 
 
@@ -126,5 +159,5 @@ def _points(group: Group) -> list[list[Launch]]:
     """Returns the points of a group. The repeats of one sweep share the machine's state, so they are one point."""
     points = defaultdict(list)
     for launch in group.launches:
-        points[_point_of(launch)].append(launch)
+        points[point_of(launch)].append(launch)
     return list(points.values())

@@ -7,9 +7,10 @@ from pathlib import Path
 from statistics import median
 
 from titan.results.attempts import failed_attempts, still_failing
-from titan.results.changes import LASTING, Change
-from titan.results.history import Trend, find_trends
-from titan.results.loss import LOSS, why_losses_differ
+from titan.results.changes import LASTING, MIN_CHANGE, Change
+from titan.results.history import Trend, find_trends, series_of
+from titan.results.quality import paths_of
+from titan.results.quality_history import history_recipes, quality_trends
 from titan.results.read import Results, load_results
 from titan.results.stats import OUTLIER_FACTOR
 from titan.results.verdict import Verdict
@@ -31,22 +32,35 @@ class JudgedHistory:
         return Verdict(self.failures, self.undecided) if gate else Verdict([], [*self.failures, *self.undecided])
 
 
-def judge_history(folder: Path, patterns: list[str], min_change: float, since: datetime | None) -> JudgedHistory:
-    """Loads the results under `folder` that began at `since` or later, and judges the metrics of `patterns`."""
+def judge_history(folder: Path, patterns: list[str], min_change: float | None, since: datetime | None) -> JudgedHistory:
+    """Loads the results under `folder` that began at `since` or later, and judges the metrics of `patterns`.
+
+    Without `min_change`, each metric has its default.
+    """
     results = load_results(folder)
     attempts = failed_attempts(results)
     if since:
         attempts = [attempt for attempt in attempts if attempt.time >= since]
-        results.launches = [launch for launch in results.launches if launch.time >= since]
+        for launches in (results.launches, results.unfinished, results.stepless):
+            launches[:] = [launch for launch in launches if launch.time >= since]
         results.problems = [attempt.problem for attempt in attempts]
-        if not results.launches and not attempts:
+        if not (results.launches or results.stepless or attempts):
             raise InputError(f"{folder} has no result since {since:%Y-%m-%d %H:%M}; give an earlier --since")
-    trends = find_trends(results, patterns, min_change)
-    if not trends:
+    groups = series_of(results)
+    recipes = history_recipes(results, len(groups) > 1)
+    known = [(label, metric) for label, recipe in recipes.items() for metric in recipe.metrics]
+    of_launches = find_trends(results, groups, patterns, min_change or MIN_CHANGE, known)
+    trends = {**of_launches, **quality_trends(results, recipes, patterns, min_change)}
+    if patterns and not of_launches:  # for quality alone, a launch that diverged or was continued is no problem
+        counted = paths_of(list(recipes.values()))
+        attempts = [attempt for attempt in attempts if attempt.problem.path not in counted]
+        results.problems = [attempt.problem for attempt in attempts]
+    if all(trend.is_optional for trend in trends.values()):
         causes = [problem.message for problem in results.problems] + results.skips
+        causes.append("its runs end at their target, so their validation loss says nothing; use tokens_to_target")
         raise InputError(f"{folder} has no usable result: {causes[0]}")
-    judged = judge_trends(trends, min_change)
-    failures = [*judged.failures, *still_failing(attempts, results, patterns)]
+    judged = judge_trends(trends, min_change or MIN_CHANGE)
+    failures = [*judged.failures, *still_failing(attempts, results, patterns, [metric for _, metric in known])]
     return JudgedHistory(results, trends, failures, list(judged.undecided))
 
 
@@ -54,20 +68,17 @@ def judge_trends(trends: Mapping[str, Trend], min_change: float) -> Verdict:
     """Fails each trend with a lasting regression, and lists those that cannot be judged."""
     failures, undecided = [], []
     for name, trend in trends.items():
+        if trend.is_optional:
+            continue
         if change := trend.regression(min_change) or _lasting_decline(trend):
-            before, after = trend.around(change)
-            text = f"{name} is {describe_size(change)} since {after.path}"
-            if trend.metric == LOSS and (cause := why_losses_differ(before.record, trend.launches[-1].record)):
+            text = f"{name} is {trend.describe(change)} since {trend.around(change)[1].path}"
+            if cause := trend.other_cause(change):
                 undecided.append(f"{text}, but {cause}; move --since past that")
             else:
                 failures.append(text)
-        elif reason := _why_undecided(trend):
+        elif reason := trend.why_without_level() or _why_undecided(trend):
             undecided.append(f"{name} {reason}")
     return Verdict(failures, undecided)
-
-
-def describe_size(change: Change) -> str:
-    return f"{abs(change.ratio - 1):.1%} {'higher' if change.ratio > 1 else 'lower'}"
 
 
 def _lasting_decline(trend: Trend) -> Change | None:
@@ -90,7 +101,7 @@ def _why_undecided(trend: Trend) -> str:
     if (change := trend.newest) and _is_suspect(trend, change, points):
         unit = "point" if points == 1 else "points"
         return (
-            f"is {describe_size(change)} in its newest {points} {unit}, and a change is proven by "
+            f"is {trend.describe(change)} in its newest {points} {unit}, and a change is proven by "
             f"{LASTING}; add results, or confirm it with `titan compare --run`"
         )
     if (drops := _recent_drops(trend)) >= _MANY_DROPS:
@@ -100,7 +111,7 @@ def _why_undecided(trend: Trend) -> str:
         )
     if (change := trend.oldest) and _is_suspect(trend, change, trend.findings.oldest_off):
         return (
-            f"is {describe_size(change)} since {trend.around(change)[1].path}, with too few points before that to "
+            f"is {trend.describe(change)} since {trend.around(change)[1].path}, with too few points before that to "
             "prove it; add earlier results, or move --since past them"
         )
     return ""

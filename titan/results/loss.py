@@ -12,11 +12,12 @@ import numpy as np
 
 from titan.results.groups import facts_of
 from titan.results.migration import first_step
-from titan.results.read import is_number
+from titan.results.read import LATENCIES, MEMORY, THROUGHPUT, is_number
 from titan.spec.errors import TitanError
 from titan.spec.record import RunRecord
 
 LOSS = "loss"
+LAUNCH_METRICS = (THROUGHPUT, MEMORY, *LATENCIES, LOSS)  # of training; `quality.py` has those of a whole run
 # The tolerance for early steps, as a share of the loss.
 ROUNDING = {"float32": 5e-5, "bfloat16": 2e-3, "float8": 1e-2}
 # Errors grow as the weights move. Steps count as early up to this number, and up to this sum of learning rates.

@@ -5,6 +5,7 @@ module. `results/read.py` migrates each record once, so the code after it sees o
 rewritten, and `titan.read_record` returns a record as it was stored.
 """
 
+from collections.abc import Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -52,6 +53,30 @@ def first_step(record: RunRecord) -> int:
     `migrate_record` does not fill it in: other trainers never record it, and `titan compare` lists it as unset there.
     """
     return record.applied.get("first_step", 1)
+
+
+def run_key(record: RunRecord) -> float | None:
+    """Returns what all launches of one run share. Earlier releases recorded nothing of the kind."""
+    began = record.summary.get("clock_began_at")
+    return began if isinstance(began, int | float) else None
+
+
+def validation_data(records: Sequence[RunRecord]) -> list[str]:
+    """Returns a text for each record, which is equal where they validated on the same data with the same tokenizer.
+
+    Earlier releases took no fingerprint of that data. If one record lacks it, all are described by their settings.
+    """
+    fingerprints = [record.applied.get("validation_fingerprint") for record in records]
+    return list(map(str, fingerprints)) if all(fingerprints) else list(map(_validation_settings, records))
+
+
+def _validation_settings(record: RunRecord) -> str:
+    settings = record.config.get("validation", {})
+    named = {key: settings.get(key) for key in ("dataset", "dataset_path", "text_column", "holdout")}
+    if named["holdout"] and not named["dataset_path"]:
+        named["training data"] = record.applied.get("data_fingerprint")
+    named["tokenizer"] = record.applied.get("tokenizer_fingerprint")
+    return ", ".join(f"{key} {value}" for key, value in named.items() if value)
 
 
 def _migrate_decoder_shape(stored: _Table) -> _Table:

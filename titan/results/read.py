@@ -73,6 +73,8 @@ class Results:
     skips: list[str] = field(default_factory=list)  # launches with nothing to run: neither results nor problems
     machines: list[tuple[Path, RunRecord]] = field(default_factory=list)  # the records of machines and qualifications
     unfinished: list[Launch] = field(default_factory=list)  # running, stopped or failed; each is also a problem
+    stepless: list[Launch] = field(default_factory=list)  # at their target without a step; each is also a skip
+    rank_by: list[str] = field(default_factory=list)  # the metrics by which its sweeps pick their winners
 
 
 def case_of(record: RunRecord) -> str:
@@ -146,7 +148,7 @@ def load_results(source: Path) -> Results:
         else:
             add_record(results, path, record)
     for path in manifests:
-        results.problems += _missing_launches(path, counts)
+        _add_manifest(results, path, counts)
     if not (results.launches or results.problems or results.skips):
         raise InputError(f"{source} holds no run.json or metrics-*.json; give the folder that a run or a sweep wrote")
     results.launches.sort(key=lambda launch: launch.time)
@@ -170,7 +172,11 @@ def add_record(results: Results, path: Path, record: RunRecord) -> None:
         results.problems.append(Problem(path, why_simulated(path, record), case))
         return
     if record.kind == "train" and record.summary.get("steps") == 0:
-        results.skips.append(f"{path} took no step: its job had already finished")
+        tokens = record.summary.get("tokens_to_target")
+        why = "it met its target before the first" if tokens == 0 else "its job had already finished"
+        results.skips.append(f"{path} took no step: {why}")
+        if is_number(tokens):
+            results.stepless.append(Launch(path, record, {}))
         return
     metrics = {}
     timed = [name for name in LATENCIES if name in record.summary]
@@ -256,14 +262,17 @@ def parse_time(text: str) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-def _missing_launches(path: Path, counts: Counter[tuple[Path, str]]) -> list[Problem]:
-    """Returns a problem for each case that has fewer launches than the sweep's manifest at `path` planned."""
+def _add_manifest(results: Results, path: Path, counts: Counter[tuple[Path, str]]) -> None:
+    """Adds the sweep's `rank_by`, and a problem for each case that has fewer launches than it planned."""
     try:
-        planned = read_manifest(path).cases
+        manifest = read_manifest(path)
     except InputError as error:
-        return [Problem(path, str(error))]
-    return [
+        results.problems.append(Problem(path, str(error)))
+        return
+    if manifest.rank_by:
+        results.rank_by.append(manifest.rank_by)
+    results.problems += [
         Problem(path, f"{path.parent}: {name} has {have} of its {plan.repeats} launches; run the sweep again", name)
-        for name, plan in planned.items()
+        for name, plan in manifest.cases.items()
         if (have := counts[path.parent, name]) < plan.repeats
     ]

@@ -14,6 +14,7 @@ from scipy.special import bdtr, ndtr, ndtri, stdtrit
 
 ALPHA = 0.05
 MARGIN = 0.03
+LOSS_MARGIN = 0.005  # of a validation loss; at a loss of 3, it is 1.5% of the perplexity
 FIRST_LOOK = 3
 OUTLIER_FACTOR = 1.75  # a result that is worse by more than this factor is not explained by one slow launch
 SETTLED = 0.8  # the statistical power: the chance that the advised launches decide a comparison
@@ -38,11 +39,18 @@ def typical(samples: Samples, alpha: float = ALPHA) -> Estimate:
     median = float(np.median(ordered))
     if n < 2:
         return Estimate(median, None)
-    if depth := int(np.sum(bdtr(np.arange(n // 2), n, 0.5) <= alpha / 2)):
-        return Estimate(median, (float(ordered[depth - 1]), float(ordered[-depth])))
+    if interval := order_interval(ordered, alpha):
+        return Estimate(median, interval)
     logs = np.log(ordered)
     half_width = stdtrit(n - 1, 1 - alpha / 2) * logs.std(ddof=1) / math.sqrt(n)
     return Estimate(median, (_exp(logs.mean() - half_width), _exp(logs.mean() + half_width)))
+
+
+def order_interval(samples: Samples, alpha: float = ALPHA) -> tuple[float, float] | None:
+    """Returns the median's interval from order statistics, or None if there are too few samples for one."""
+    ordered, n = np.sort(samples), len(samples)
+    depth = int(np.sum(bdtr(np.arange(n // 2), n, 0.5) <= alpha / 2))
+    return (float(ordered[depth - 1]), float(ordered[-depth])) if depth else None
 
 
 def ratio(a: Samples, b: Samples, alpha: float = ALPHA) -> Estimate:
@@ -65,6 +73,16 @@ def ratio_in_turns(a: Samples, b: Samples, alpha: float = ALPHA) -> Estimate:
     """
     estimates = ratio(a, b, alpha / 2), _paired(np.divide(b, a), alpha / 2)
     return min(estimates, key=lambda one: math.log(one.interval[1]) - math.log(one.interval[0]) if one.interval else 0)
+
+
+def ratio_of_pairs(a: Samples, b: Samples, alpha: float = ALPHA) -> Estimate:
+    """Returns b / a for at least two pairs, by Wilcoxon's signed-rank test, or by the paired t for too few."""
+    logs, n = np.log(b) - np.log(a), len(a)
+    if depth := _signed_rank_depth(n, alpha):
+        means = np.sort(np.add.outer(logs, logs)[np.triu_indices(n)] / 2)
+        return Estimate(_exp(np.median(means)), (_exp(means[depth - 1]), _exp(means[-depth])))
+    half_width = stdtrit(n - 1, 1 - alpha / 2) * logs.std(ddof=1) / math.sqrt(n)
+    return Estimate(_exp(logs.mean()), (_exp(logs.mean() - half_width), _exp(logs.mean() + half_width)))
 
 
 def verdict(change: Estimate, higher_is_better: bool, margin: float = MARGIN) -> Verdict:
