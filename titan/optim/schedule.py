@@ -30,14 +30,8 @@ def lr_factor(step: int, training_steps: int, settings: LrScheduler) -> float:
     warmup = min(settings.warmup_steps, total)
     if step <= warmup:
         return step / warmup
-    decay = decay_steps(total, settings)
+    decay = settings.decay_steps(total)
     decayed = step - 1 - (total - decay)
     if decayed <= 0:
         return 1.0
     return settings.min_lr_factor + (1 - settings.min_lr_factor) * _DECAYS[settings.decay_type](decayed / decay)
-
-
-def decay_steps(total: int, settings: LrScheduler) -> int:
-    """Returns the length of the decay at the end of a schedule of `total` steps."""
-    after_warmup = total - min(settings.warmup_steps, total)
-    return after_warmup if settings.decay_ratio is None else min(after_warmup, round(total * settings.decay_ratio))

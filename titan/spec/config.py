@@ -290,6 +290,11 @@ class LrScheduler(Section):
     min_lr_factor: Fraction = 0.0
     """The share of the peak rate that the decay ends at."""
 
+    def decay_steps(self, total: int) -> int:
+        """Returns the length of the decay at the end of a schedule of `total` steps."""
+        after_warmup = total - min(self.warmup_steps, total)
+        return after_warmup if self.decay_ratio is None else min(after_warmup, round(total * self.decay_ratio))
+
 
 class Parallelism(Section):
     """How the model and the batch are split over the ranks.

@@ -3,7 +3,7 @@
 import math
 
 from titan.checkpoint.manifest import Manifest
-from titan.optim.schedule import decay_steps, learning_rate, lr_factor
+from titan.optim.schedule import learning_rate, lr_factor
 from titan.spec.config import JobConfig, LrScheduler
 
 
@@ -19,7 +19,7 @@ def describe_lr_jump(saved: Manifest, config: JobConfig) -> str | None:
     before, after = saved.config["optimizer"]["lr"] * factor, learning_rate(step, config)
     if math.isclose(before, after) or not after:
         return None
-    last_flat = old_length - decay_steps(old_length, schedule)
+    last_flat = old_length - schedule.decay_steps(old_length)
     if config.training.steps <= old_length:
         remedy = f"set lr_scheduler.total_steps={old_length} to keep the old schedule"
     elif schedule.decay_ratio is not None and schedule.warmup_steps < last_flat <= saved.step:
