@@ -54,7 +54,7 @@ use_cuda_environment() {
     create_environment "$venv"
     echo "Installing titan and the CUDA build of torch (about 6 GB) into $venv" >&2
     grep -v '^torch==' "$titan_root/constraints.txt" >"$venv/constraints.txt"
-    "$python" -m pip install --quiet --constraint "$venv/constraints.txt" "$cuda_torch" --editable "$titan_root[float8]" >&2 ||
+    "$python" -m pip install --quiet --constraint "$venv/constraints.txt" "$cuda_torch" --editable "$titan_root[float8,mlperf]" >&2 ||
         refuse "the installation failed, see above; without a network, name a prepared environment in TITAN_PYTHON"
     echo "$pins" >"$venv/installed"
 }

@@ -36,12 +36,14 @@ def offline_overrides(preset: str) -> dict[str, Any]:
         "training.steps": STEPS,
         "training.epochs": "",
         "training.dataset": "synthetic",
+        "training.dataset_path": "",
         "model.hf_assets_path": "",
         "checkpoint.enable": False,
         "checkpoint.initial_load_path": "",
     }
     if config.get("validation", {}).get("enable"):
         overrides |= {"validation.dataset": "synthetic", "validation.holdout": 0, "validation.steps": 1}
+        overrides["validation.dataset_path"] = ""
     return overrides
 
 

@@ -209,7 +209,7 @@ def test_the_matrix_gives_every_combination_and_cases_add_single_ones():
 @pytest.mark.parametrize("path", sorted((presets_folder() / "sweeps").glob("*.toml")), ids=lambda path: path.stem)
 def test_every_shipped_sweep_is_valid(path, capsys):
     code, result = titan_json(capsys, "bench", path.stem, "--dry-run")
-    assert code == 0 and len(result["commands"]) > 1
+    assert code == 0 and len(result["commands"]) * len(result.get("seeds") or [0]) > 1
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,15 @@ from titan.spec.model import flavor_shape
 from titan.spec.toml import presets_folder
 
 H100 = describe_cluster("h100", ManualSpecs())
-DENSE = [*presets_folder().glob("llama*.toml"), presets_folder() / "qwen3_8b.toml"]
+DENSE = [
+    *presets_folder().glob("llama*.toml"),
+    presets_folder() / "qwen3_8b.toml",
+    presets_folder() / "mlperf_llama_8b.toml",
+]
 # Sequences a step on the stated GPUs. Tuning a preset must not change what it trains.
 GLOBAL_BATCHES = {
     "llama_1b": 64, "llama_3b": 64, "llama_8b": 8, "llama_8b_c4": 8, "llama_8b_32k": 2, "llama_8b_128k": 1,
-    "llama2_13b": 16, "llama_70b": 64, "llama_405b": 128, "qwen3_8b": 8,
+    "llama2_13b": 16, "llama_70b": 64, "llama_405b": 128, "qwen3_8b": 8, "mlperf_llama_8b": 32,
 }  # fmt: skip
 
 

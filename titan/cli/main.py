@@ -35,6 +35,7 @@ COMMANDS = {
     "explain": "say where a run's time goes, or why one run is slower than another",
     "history": "find lasting changes and flapping in a series of results",
     "bisect": "find the commit that changed a metric",
+    "mlperf": "check and score runs of MLPerf's Llama 3.1 8B task, unofficially",
     "report": "write tables and plots from results",
     "slurm": "print a Slurm script that runs a command on every node",
 }

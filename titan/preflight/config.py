@@ -1,6 +1,7 @@
 """Checks a config for `titan config`, without torch, data or the network."""
 
 from titan.data.sources.resolve import is_hub_name
+from titan.mlperf.requirements import check_log_settings
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.families import FLAVORS
@@ -20,6 +21,7 @@ def check_offline(config: JobConfig, overrides: list[str], world_size: int | Non
     on_hub = source is not None and is_hub_name(source) and config.model.name in FLAVORS
     shape = _shape_for_any_layout(config, ranks) if on_hub else first_start(config, thorough=False).shape
     layout = check_job(config, ranks, shape)
+    check_log_settings(config)
     warn_of_idle_overrides(config, overrides, layout if world_size else None, shape)
     return None if on_hub else shape, layout
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from titan.data.precheck import check_inputs
+from titan.data.sources.resolve import matching_paths
+from titan.mlperf.requirements import LOG_KEY, check_log_settings, check_task_data, require_package
 from titan.preflight.fit import warn_of_idle_gpus
 from titan.runtime import torchrun
 from titan.spec.check import check_job
@@ -35,8 +37,12 @@ def preflight(
     config = start.config
     is_simulated, has_fake_tensors = config.comm.mode != "default", config.comm.mode == "fake_tensors"
     layout = check_job(config, world_size, start.shape)
+    if purpose == "train" and config.metrics.enable_mlperf_log:
+        check_log_settings(config)
+        require_package(LOG_KEY)
     if purpose != "verify" and not has_fake_tensors:  # these two read neither weights nor data
         check_initial_weights(start)
+        check_task_data(config, matching_paths, trains=purpose != "validate")
         check_inputs(config, ["validation"] if purpose == "validate" else None)
     if config.model.is_custom:
         find_builder(config.model.name)

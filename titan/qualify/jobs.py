@@ -16,6 +16,7 @@ _MEASURING = {
     "metrics.log_freq": 2,
     "metrics.enable_tensorboard": False,
     "metrics.enable_wandb": False,
+    "metrics.enable_mlperf_log": False,
     "checkpoint.enable": False,
     "validation.enable": False,
     "profiling.enable_profiling": False,

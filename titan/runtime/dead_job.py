@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from titan.mlperf.log_file import wants_log, write_log
 from titan.runtime.crash_notes import CrashNote, read_hang
 from titan.spec.errors import TitanError
 from titan.spec.failure import Failure
@@ -28,6 +29,9 @@ def finish_dead_job(path: Path, failure: Failure) -> bool:
         if record.status == "running":
             record.fail(failure)
             record.write(path)
+            if wants_log(record):
+                with suppress(TitanError):
+                    write_log(path.parent)
             return True
     return False
 

@@ -530,6 +530,9 @@ class Metrics(Section):
     enable_wandb: bool = False
     """Logs to Weights & Biases. It needs the `wandb` extra, and reads wandb's own `WANDB_*` variables. If the service
     fails, the run goes on without it."""
+    enable_mlperf_log: bool = False
+    """Writes `mlperf.log` beside `run.json` when a launch ends: the whole run in MLPerf's format, for `titan mlperf`.
+    It needs the `mlperf` extra and `validation.target_loss`."""
     enable_latency: bool = False
     """Times each training and validation batch. This synchronizes with the device after every batch."""
     enable_straggler_detection: bool = True

@@ -133,6 +133,7 @@ class WindowRow(SpeedFigures, RoutingFigures, ValidationFigures, total=False):
     lr: float
     tokens_seen: int
     elapsed_s: float
+    validation_s: float
     steady: bool
     skipped_steps: int
     sources: dict[str, SourceFigures]

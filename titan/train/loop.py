@@ -284,6 +284,7 @@ class Loop:
         """Returns the figures, and the run's clock when they were known."""
         assert self.validator is not None
         with self._aside("validation"):
+            self.recorder.begin_validation()
             figures = self.validator.run(self.watchdog.progress, self.meter.evaluating)
             elapsed_s = self.recorder.clock.elapsed_s()
             self.target.note_validation(figures["validation_loss"], elapsed_s)

@@ -16,6 +16,7 @@ from titan.metrics.meter import Meter
 from titan.metrics.optional_output import OptionalOutput
 from titan.metrics.sinks import JsonLinesSink, Sink, TensorBoardSink, WandbSink
 from titan.metrics.sources import launch_sources
+from titan.mlperf.log_file import wants_log, write_log
 from titan.parallel.async_tp import AsyncTP
 from titan.runtime.watchdog import print_failure
 from titan.runtime.world import World
@@ -49,6 +50,7 @@ class Recorder:
         self.goodput = Goodput(began)
         self.progress = ProgressFile(time.time() - (time.perf_counter() - began), partial(self._goodput_so_far, 2))
         self._waits_found_at = 0.0
+        self._validation_began_s = 0.0
         self._waits_s: dict[str, float] = {}
         self._meter: Meter | None = None
         self._world = world
@@ -127,12 +129,17 @@ class Recorder:
         self._meter = meter
         self.goodput.end_startup(meter.began)
 
+    def begin_validation(self) -> None:
+        self._validation_began_s = self.clock.elapsed_s()
+
     def write(self, row: WindowRow, validation: ValidationFigures, elapsed_s: float) -> None:
         """Logs a window, with the figures of the validation that ended it, if one did, and the run's clock."""
         if not self.record.windows:
             self._note_async_tp()
         self._note_graph_breaks()
         row = {**row, **validation, "elapsed_s": elapsed_s}
+        if validation:
+            row["validation_s"] = elapsed_s - self._validation_began_s
         if self.record.stand_in:
             row = only_counts(row)
         else:
@@ -274,3 +281,5 @@ class Recorder:
                 self.record.model_copy(update={"windows": []}).write(self.folder / RECORD_NAME)
         while self._sinks:
             self._sinks.pop().close()
+        if write and wants_log(self.record):
+            write_log(self.folder)

@@ -25,6 +25,7 @@ _QUIET = (
     "validation.enable",
     "metrics.enable_tensorboard",
     "metrics.enable_wandb",
+    "metrics.enable_mlperf_log",
     "metrics.enable_latency",
     "profiling.enable_profiling",
     "profiling.enable_memory_snapshot",
