@@ -114,6 +114,13 @@ def test_the_launches_of_one_run_are_one_result_with_one_curve(tmp_path, capsys)
     assert (by_tokens.series[0].y[0], training[0].series[0].y[0], by_time.levels[0][0]) == (8, 5, TARGET)
 
 
+def test_a_case_without_a_validation_does_not_shift_the_colours_of_the_others(tmp_path):
+    write_losses(tmp_path, [DIVERGES], case="early", windows=[{"step": 1, "loss": 9, "tokens_seen": 8, "elapsed_s": 1}])
+    write_losses(tmp_path, [3.0], case="fine")
+    plots = learning_curves(load_report([tmp_path]).recipes)
+    assert [[one.label for one in plot.series] for plot in plots] == [["fine"]] * 2 + [["fine", "early"]] * 2
+
+
 def test_repeats_of_a_seed_give_no_interval(tmp_path, capsys):
     write_losses(tmp_path, [3.0, 3.001, 3.002, 3.0], [1] * 4, case="x")
     row = rows_of(capsys, tmp_path)["x", LOSS]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from titan.report.document import Block, Code, Heading, Items, Paragraph, Table, interval_text, number
-from titan.report.quality import bounds_text
+from titan.report.quality import bounds_text, value_text
 from titan.results.compare import Comparison, Judgement, Rules
 from titan.results.quality import VALIDATION_LOSS
 from titan.results.quality_compare import QualityJudgement
@@ -33,7 +33,7 @@ def as_blocks(comparison: Comparison, rules: Rules) -> list[Block]:
             number(one.ratio, ".3f"),
             _interval(one),
             "{} and {}".format(*one.launches),
-            one.reason,
+            _note(name, one),
         ]
         for name, one in comparison.metrics.items()
     ]
@@ -62,6 +62,14 @@ def _interval(judgement: Judgement) -> str:
     if isinstance(judgement, QualityJudgement) or low is None or high is None:
         return bounds_text(judgement.interval)
     return interval_text((low, high), ".3f")
+
+
+def _note(name: str, judgement: Judgement) -> str:
+    """Returns the reason for a verdict. That of a quality metric begins with both sides' medians."""
+    if not isinstance(judgement, QualityJudgement) or None in judgement.medians:
+        return judgement.reason
+    a, b = (value_text(value or 0, name.rpartition("/")[2]) for value in judgement.medians)
+    return f"A {a}, B {b}; {judgement.reason}"
 
 
 def _quality_notes(comparison: Comparison, rules: Rules) -> list[Block]:

@@ -16,6 +16,8 @@ _MOST_POINTS = 400  # of one curve, so that a long run does not make a huge page
 def learning_curves(recipes: Sequence[Recipe]) -> list[Block]:
     """Returns up to four plots. Each seed is a curve in the colour of its case."""
     targets = sorted({run.target for recipe in recipes for run in recipe.runs if run.target is not None})
+    # Colours go by order. A case that failed before it validated comes last, so the others keep theirs in every plot.
+    recipes = sorted(recipes, key=lambda recipe: not _curves(recipe, "elapsed_s", VALIDATION_LOSS))
     plots: list[Block] = []
     for loss, title in _LOSSES.items():
         for column, (name, x_label) in _AXES.items():

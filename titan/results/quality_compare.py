@@ -6,6 +6,7 @@ be compared. Otherwise it is optional: it is shown, and counts only if it is pro
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 
 from titan.results import stats
 from titan.results.compare import Comparison, Judgement, Pair, Rules, compare_pairs, metric_name, pair_groups, selected
@@ -25,6 +26,7 @@ class QualityJudgement(Judgement):
 
     seeds: tuple[int, int] = (0, 0)
     misses: tuple[int, int] = (0, 0)  # the runs that missed the target or, for the loss, diverged
+    medians: tuple[float | None, float | None] = (None, None)  # None for a miss, or if they are incomparable
     paired: bool = False
     needs_seeds: bool = False
 
@@ -170,6 +172,7 @@ def _judge(pair: _RecipePair, metric: str, alpha: float, rules: Rules) -> Qualit
         ratio=finite(ratio.value),
         interval=finite_interval(ratio.interval),
         reason="; ".join(notes),
+        medians=(finite(median(one.value for one in x)), finite(median(one.value for one in y))),
         paired=ratio.is_paired,
         needs_seeds=needs_seeds,
     )
