@@ -37,7 +37,9 @@ def test_one_run_of_each_optimizer_gives_the_ratio_and_asks_for_seeds(tmp_path, 
     write_losses(tmp_path / "a", [6.0])
     write_losses(tmp_path / "b", [5.25], **MUON)
     code, out, _ = titan(capsys, "compare", tmp_path / "a", tmp_path / "b")
-    assert code == 3 and "0.875" in out and "A 6.0000, B 5.2500" in out and "values of debug.seed" in " ".join(out.split())
+    assert (
+        code == 3 and "0.875" in out and "A 6.0000, B 5.2500" in out and "values of debug.seed" in " ".join(out.split())
+    )
 
 
 def test_two_optimizers_that_did_not_validate_are_told_to(tmp_path, capsys):

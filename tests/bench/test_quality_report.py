@@ -114,6 +114,14 @@ def test_the_launches_of_one_run_are_one_result_with_one_curve(tmp_path, capsys)
     assert (by_tokens.series[0].y[0], training[0].series[0].y[0], by_time.levels[0][0]) == (8, 5, TARGET)
 
 
+def test_a_resumed_run_stays_with_the_other_seeds_of_its_recipe(tmp_path):
+    same_run = {"summary__clock_began_at": 5.0, "config__validation__target_loss": TARGET}
+    write_launch(tmp_path, 0, last=6, status="running", **same_run)
+    write_targets(tmp_path, [10], first=5, config__training__global_batch_size=16, **same_run)
+    write_targets(tmp_path, [12, 14], seeds=[1, 2])
+    assert [(one.seeds, one.reached) for one in load_report([tmp_path]).recipes] == [(3, 3)]
+
+
 def test_a_case_without_a_validation_does_not_shift_the_colours_of_the_others(tmp_path):
     write_losses(tmp_path, [DIVERGES], case="early", windows=[{"step": 1, "loss": 9, "tokens_seen": 8, "elapsed_s": 1}])
     write_losses(tmp_path, [3.0], case="fine")

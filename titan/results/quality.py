@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from titan.results import stats
 from titan.results.groups import HARDWARE, WORK, Group, facts_of, group_launches
 from titan.results.migration import validation_data
-from titan.results.read import Problem, Results, is_number
+from titan.results.read import Launch, Problem, Results, is_number
 from titan.results.seed_stats import SeedValue
 from titan.results.trained_runs import TrainedRun, trained_runs
 
@@ -79,13 +79,13 @@ def find_recipes(
 ) -> list[Recipe]:
     """Groups the runs that have an outcome. The options are those of `group_launches`."""
     runs = [run for run in trained_runs(results) if run.ending != "unusable"]
-    by_launch = {id(run.last): run for run in runs}
+    by_path = {run.last.path: run for run in runs}
     # A launch that ran out of time while it started has not said what it applied, so only its case places it.
     described = {run.last.case for run in runs if "layout" in run.record.applied}
     bare = [run for run in runs if "layout" not in run.record.applied and run.last.case in described - {""}]
-    placed = [run.last for run in runs if not any(run is one for one in bare)]
+    placed = [_with_first_batch(run) for run in runs if not any(run is one for one in bare)]
     recipes = [
-        Recipe(group.label, [by_launch[id(launch)] for launch in group.launches])
+        Recipe(group.label, [by_path[launch.path] for launch in group.launches])
         for group in group_launches(placed, also_by, trust_names, work)
     ]
     for run in bare:
@@ -95,6 +95,17 @@ def find_recipes(
     for recipe in recipes:
         recipe.unusable = [one for one in unusable if one.case in ("", recipe.group.case)]
     return recipes
+
+
+def _with_first_batch(run: TrainedRun) -> Launch:
+    """Returns the last launch with the batch keys of the first.
+
+    A resume writes the checkpoint's batch into its config, which must not part the run from those of other seeds.
+    """
+    config, first = run.record.config, run.launches[0].record.config.get("training", {})
+    batch = {key: first[key] for key in ("global_batch_size", "local_batch_size") if key in first}
+    changed = config | {"training": config.get("training", {}) | batch}
+    return replace(run.last, record=run.record.model_copy(update={"config": changed}))
 
 
 def paths_of(recipes: Sequence[Recipe]) -> set[Path]:
