@@ -8,12 +8,13 @@
 #     multi    2 to 8 GPUs: the layouts against one process, async TP, float8, a save and a resume, and on 8 the 8B job
 #     experts  one GPU: MoE, a sliding window, and Qwen3-30B-A3B as one of 8 simulated ranks; with more GPUs also
 #              expert parallelism, and on 8 NVIDIA's published case
+#     converge one GPU: `titan converge` in three precisions; with more GPUs also under FSDP2 and TP
 #     chat     one GPU: the 1B preset on synthetic conversations
 #   --rehearse runs the same lines on the CPU with narrowed shapes, and lists what that leaves unchecked.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi|experts|chat] [--rehearse]"
+usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi|experts|converge|chat] [--rehearse]"
 rehearse=false words=()
 for word in "$@"; do
     case $word in
@@ -24,8 +25,8 @@ for word in "$@"; do
 done
 [[ ${#words[@]} == [12] ]] || refuse "give a folder for the records, and at most one part: $usage"
 folder=${words[0]} part=${words[1]:-core}
-[[ $part =~ ^(core|versus|float8|qualify|multi|experts|chat)$ ]] ||
-    refuse "unknown part $part; use core, versus, float8, qualify, multi, experts or chat"
+[[ $part =~ ^(core|versus|float8|qualify|multi|experts|converge|chat)$ ]] ||
+    refuse "unknown part $part; use core, versus, float8, qualify, multi, experts, converge or chat"
 use_environment dev
 
 # The settings that differ in a rehearsal. `on_device` comes last among a job's overrides, so that it wins.
@@ -171,6 +172,20 @@ experts)
             --repeats 1 "${experts[@]}" "${nvidia_batch[@]}" "${backend[@]}" "${on_device[@]}"
     else
         not_checked "NVIDIA's published case, which needs 8 GPUs; this node has $gpus"
+    fi
+    ;;
+converge)
+    not_on_cpu "float8 matmuls, which are emulated, and inductor, for which aot_eager stands in"
+    converge() { check "$1" "$python" -m titan converge --job.dump_folder "$out/converge_$1" "${bfloat16[@]}" "${@:2}"; }
+    emulate=(--quantize.linear.float8.emulate "$rehearse")
+    converge float32 --training.mixed_precision_param float32
+    converge bfloat16 --compile.enable "${backend[@]}"
+    converge float8 --model.converters float8 "${emulate[@]}"
+    if ((gpus > 1)); then
+        converge fsdp --nproc 2
+        converge tp --nproc 2 --parallelism.tensor_parallel_degree 2
+    else
+        not_checked "FSDP2 and TP, which need several GPUs"
     fi
     ;;
 chat)

@@ -66,7 +66,9 @@ JOBS = {
     "conversations": COMPILED | {"training.dataset_format": "chat"},  # it times FlexAttention too
     # The stand-in has no cuDNN, which PyTorch's own attention would choose.
     "own_model": own("by_hand") | {"activation_checkpoint.mode": "full"},
-    "tp": {"parallelism.tensor_parallel_degree": 2},
+    # No loss is computed, so this target must not end the run.
+    "tp": {"parallelism.tensor_parallel_degree": 2, "validation.target_loss": 100, "validation.at_start": True}
+    | VALIDATED,
     "cp": {"parallelism.context_parallel_degree": 2},
     "pipeline": PIPELINED | VALIDATED,
     "interleaved_pipeline": PIPELINED

@@ -26,6 +26,7 @@ COMMANDS = {
     "prepare": "tokenize text or conversations into the token cache",
     "export": "write a checkpoint as a Hugging Face model",
     "verify": "check a config's layout and optimizations against one plain process",
+    "converge": "check that this build, layout and precision learn as they should",
     "plan": "predict memory and speed, and find the best layout",
     "tune": "measure the best layouts, and write the fastest as a job file",
     "machine": "measure ranks, links and collectives, or burn them in",

@@ -42,17 +42,17 @@ def run(argv: list[str]) -> int:
         if asks_for_restarts(args):
             restarts.check_restarts(args, config, placement)
         else:
-            start = _check(args, config, placement, placement.is_first_node)
+            start = check_job(args, config, placement, placement.is_first_node)
     if asks_for_restarts(args):
         return _run_with_restarts(args, config, placement, began)
-    command = _command(args, placement)
-    work = partial(_train_rank, config, command, placement, start.config, start.shape, began)
+    command = train_command(args, placement)
+    work = partial(train_rank, config, command, placement, start.config, start.shape, began)
     if config.comm.mode != "default":  # one process simulates all ranks
         return run_here(work)
     return run_on_ranks(work, placement, command[1:], config.comm.init_timeout_seconds, config.job.dump_folder) or 0
 
 
-def _check(args: argparse.Namespace, config: JobConfig, placement: Placement, first_node: bool) -> Start:
+def check_job(args: argparse.Namespace, config: JobConfig, placement: Placement, first_node: bool) -> Start:
     start = find_start(config, placement.world_size, thorough=False, first_node=first_node)
     checked = preflight(start, "train", placement.local_ranks, placement.world_size, first_node)
     warn_of_idle_overrides(config, args.overrides, checked.layout, start.shape)
@@ -62,13 +62,13 @@ def _check(args: argparse.Namespace, config: JobConfig, placement: Placement, fi
 
 
 def _run_with_restarts(args: argparse.Namespace, config: JobConfig, placement: Placement, began: float) -> int:
-    nproc, command = placement.local_ranks, _command(args, placement)
+    nproc, command = placement.local_ranks, train_command(args, placement)
     most = placement.world_size // nproc
     least = args.min_nodes or most
     job = restarts.describe_job(args, config, placement, command)
     with restarts.warm_ranks(config, nproc) as server:
         with restarts.telling_other_nodes(job, server, is_needed=least == most):
-            start = _check(args, config, placement, first_node=True)  # any node may become the first
+            start = check_job(args, config, placement, first_node=True)  # any node may become the first
         resumed = start.config
         if least < most:
             config, resumed = (restarts.for_any_node_count(one, start.config, placement) for one in (config, resumed))
@@ -77,24 +77,22 @@ def _run_with_restarts(args: argparse.Namespace, config: JobConfig, placement: P
 
         def work_for(nodes: int, is_first_launch: bool) -> Callable[[], int]:
             ranks = Placement(nproc, nproc * nodes)
-            return partial(
-                _train_rank, config, command, ranks, resumed, start.shape, began if is_first_launch else None
-            )
+            return partial(train_rank, config, command, ranks, resumed, start.shape, began if is_first_launch else None)
 
         return restarts.run_restarting(job, server, work_for)
 
 
-def _command(args: argparse.Namespace, placement: Placement) -> list[str]:
+def train_command(args: argparse.Namespace, placement: Placement) -> list[str]:
     """Returns the command that repeats this launch, for its record."""
     words = ["titan", "train", "--config", args.config, "--nproc", str(placement.local_ranks)]
     if (nodes := placement.world_size // placement.local_ranks) > 1:
         words += ["--nnodes", str(nodes) if args.min_nodes in (None, nodes) else f"{args.min_nodes}:{nodes}"]
-    if args.max_restarts:
+    if getattr(args, "max_restarts", 0):
         words += ["--max-restarts", str(args.max_restarts)]
     return [*words, *args.overrides]
 
 
-def _train_rank(
+def train_rank(
     config: JobConfig, command: list[str], placement: Placement, resumed: JobConfig, shape: Shape, began: float | None
 ) -> int:
     """Runs on each rank. `resumed` is `config` with the settings that come from its checkpoint, if it has one.
