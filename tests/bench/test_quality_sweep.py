@@ -1,12 +1,18 @@
 """A sweep gives each repeat its seed and ranks by quality, and `compare --run` does the like."""
 
 import json
+import signal
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 from tests.bench.records import WPS, titan, titan_json
-from tests.bench.trained import DIVERGES, LOSS, TIMES_OUT, TOKENS, write_losses, write_targets
+from tests.bench.trained import DIVERGES, LOSS, MISS, TIMES_OUT, TOKENS, write_losses, write_targets
+from titan.bench.job import BenchJob, Slurm, launch_job
+from titan.bench.launcher import ProcessExit
+from titan.results.trained_runs import ending_of
+from titan.spec.failure import stopped_by
 from titan.spec.record import read_record
 
 TINY = """
@@ -32,21 +38,21 @@ def launched(monkeypatch):
     """Replaces training with records in which Muon learns more, and seed 13 diverges. Lists what was launched."""
     calls = []
 
-    def launch_job(job, folder, timeout_s, slurm=None):
+    def write_records(job, folder, timeout_s, slurm=None):
         config = job.check()
         name, seed = config.optimizer.name, config.debug.seed
         calls.append((name, seed))
         changes = {"config__optimizer__name": name, "environment__torch": None}
         if config.validation.target_loss:
             step = (60 if name == "Muon" else 100) + 2 * seed
-            write_targets(folder, [{13: DIVERGES, 14: TIMES_OUT}.get(seed, step)], [seed], **changes)
+            write_targets(folder, [{13: DIVERGES, 14: TIMES_OUT, 15: "rank_died"}.get(seed, step)], [seed], **changes)
         else:
             write_losses(folder, [(2 if name == "Muon" else 3) + seed / 100], [seed], **changes)
         (path,) = folder.glob("runs/*/run.json")
         return path, read_record(path)
 
     for module in ("runner", "measure"):
-        monkeypatch.setattr(f"titan.bench.{module}.launch_job", launch_job)
+        monkeypatch.setattr(f"titan.bench.{module}.launch_job", write_records)
     return calls
 
 
@@ -94,12 +100,31 @@ def test_seeds_can_be_added_but_not_exchanged(launched, capsys):
     assert code == 2 and "with the seed 7, not 8" in err and len(launched) == 6
 
 
-def test_a_miss_is_a_result_and_a_divergence_is_not_retried(launched, capsys):
-    words = bench(f'seeds = [0, 13, 14]\nrank_by = "{TOKENS}"', *TARGET)
+@pytest.mark.parametrize(("rank_by", "exit_code"), [(["--rank-by", TOKENS], 0), ([], 1)])
+def test_a_miss_is_a_result_and_is_not_retried(launched, capsys, rank_by, exit_code):
+    words = bench("seeds = [0, 13, 14]", *TARGET, *rank_by)
     code, found = titan_json(capsys, *words)
-    assert (code, {row["misses"] for row in found["rows"] if row["metric"] == TOKENS}) == (0, {2})
+    assert (code, {row["misses"] for row in found["rows"] if row["metric"] == TOKENS}) == (exit_code, {2})
+    err = titan(capsys, *words, "--retry-failed")[2]
+    assert len(launched) == 6 and "4 of the failed launches diverged or timed out" in err
+
+
+def test_a_crash_is_retried(launched, capsys):
+    words = bench("seeds = [0, 15]", *TARGET, "--rank-by", TOKENS)
+    assert titan(capsys, *words)[0] == 1
     titan(capsys, *words, "--retry-failed")
-    assert sorted(launched[6:]) == [("AdamW", 14), ("Muon", 14)]
+    assert sorted(launched[4:]) == [("AdamW", 15), ("Muon", 15)]
+
+
+@pytest.mark.parametrize(("number", "ending"), [(signal.SIGUSR1, "timed out"), (signal.SIGTERM, "unusable")])
+def test_the_signal_before_the_limit_of_slurm_is_a_timeout(tmp_path, monkeypatch, number, ending):
+    def submit(_command, _dump, _job, log):
+        write_targets(tmp_path, [MISS], status="interrupted", failure=asdict(stopped_by(number)))
+        log.touch()
+        return ProcessExit(128 + number, log)
+
+    monkeypatch.setattr("titan.bench.job._submit", submit)
+    assert ending_of(launch_job(BenchJob("debug_model"), tmp_path, 60, Slurm())[1]) == ending
 
 
 @pytest.mark.parametrize(

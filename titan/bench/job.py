@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from titan.results.read import is_number, last_line, speed_metric
 from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError, InputError
-from titan.spec.failure import Failure
+from titan.spec.failure import Failure, stopped_by
 from titan.spec.idle import refuse_idle_overrides
 from titan.spec.load import load_config
 from titan.spec.micro import Benchmark, MicroConfig, load_micro
@@ -108,6 +109,8 @@ def launch_job(
             failure = Failure("error", error.cause, error.remedy)
     if not slurm and is_stand_in(record.applied.get("device", "")):
         record.drop_measurements()  # the titan of another commit or environment may not know the stand-in
+    if slurm and timeout_s and record.failure == stopped_by(signal.SIGUSR1):  # the notice before Slurm's limit
+        failure = ProcessExit(None, log, timeout_s).failure
     has_own_cause = record.status in ("failed", "oom")
     is_complete = failure is None and record.status in ("ok", "skipped")
     if not (has_own_cause or is_complete):

@@ -22,8 +22,8 @@ from titan.bench.sweep import Case, Sweep
 from titan.micro.torchrec_install import check_torchrec
 from titan.results.manifest import MANIFEST_NAME, PlannedCase, SweepManifest, read_manifest
 from titan.results.quality import QUALITY_METRICS
-from titan.results.read import case_of
-from titan.results.trained_runs import ending_of
+from titan.results.read import case_of, load_results
+from titan.results.trained_runs import ending_of, target_of, validates
 from titan.runtime.slurm import SCRIPT
 from titan.spec.errors import InputError, TitanError
 from titan.spec.failure import Failure
@@ -79,12 +79,10 @@ def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = F
         due = [
             (case, repeat)
             for case, repeat in turns
-            if not _is_done(
-                _folder(out, case, repeat),
-                retry_failed or case.name in renewed,
-                keep_diverged=by_quality and case.name not in renewed,
-            )
+            if not _is_done(_folder(out, case, repeat), retry_failed or case.name in renewed)
         ]
+        if retry_failed:
+            due = _without_misses(due, out, by_quality, renewed)
         if len(due) < len(turns):
             log.info(f"{len(turns) - len(due)} of {len(turns)} launches are already in {out}")
         try:
@@ -179,20 +177,44 @@ def _folder(out: Path, case: Case, repeat: int) -> Path:
     return out / slug(case.name) / f"{repeat + 1:02}"
 
 
-def _is_done(folder: Path, retry_failed: bool, keep_diverged: bool) -> bool:
-    """Whether a launch is done, which is when its record names its case. One on the stand-in GPU is never done.
-
-    With `keep_diverged`, a run that diverged is a result. Trying it until it succeeds would drop a miss.
-    """
+def _is_done(folder: Path, retry_failed: bool) -> bool:
+    """Whether a launch is done, which is when its record names its case. One on the stand-in GPU is never done."""
     try:
         records = [read_record(path) for path in folder.glob(f"runs/*/{RECORD_NAME}")]
     except InputError as error:
         log.warning(f"{error.cause}; that launch will be repeated")
         return False
     ended = [record for record in records if case_of(record) and not record.stand_in]
-    if keep_diverged and any(ending_of(record) == "diverged" for record in ended):
-        return True
     return any(record.status in ("ok", "skipped") or not retry_failed for record in ended)
+
+
+def _without_misses(
+    due: list[tuple[Case, int]], out: Path, by_quality: bool, renewed: set[str]
+) -> list[tuple[Case, int]]:
+    """Leaves out the runs that diverged or timed out, since trying one until it succeeds would drop a miss."""
+    kept = [
+        (case, repeat)
+        for case, repeat in due
+        if case.name in renewed or not _holds_miss(_folder(out, case, repeat), by_quality)
+    ]
+    if misses := len(due) - len(kept):
+        log.warning(
+            f"{misses} of the failed launches diverged or timed out, and a miss is a result, so they are not repeated; "
+            "to try other settings or a longer --timeout, choose another --out"
+        )
+    return kept
+
+
+def _holds_miss(folder: Path, by_quality: bool) -> bool:
+    """A run with a target can be ranked by it later, so its miss counts whatever the sweep is ranked by now."""
+    for path in folder.glob(f"runs/*/{RECORD_NAME}"):
+        with suppress(InputError):  # that launch will be repeated
+            for launch in load_results(path).unfinished:
+                record = launch.record
+                is_judged = launch.case and validates(record) and (by_quality or target_of(record) is not None)
+                if is_judged and ending_of(record) in ("diverged", "timed out"):
+                    return True
+    return False
 
 
 def _run_launches(sweep: Sweep, due: list[tuple[Case, int]], out: Path, manifest: SweepManifest) -> None:
