@@ -14,6 +14,7 @@ from titan.spec.errors import InputError
 from titan.spec.failure import Failure
 from titan.spec.progress import PROGRESS_NAME, LaunchProgress
 from titan.spec.record import RECORD_NAME, RunRecord, read_record
+from titan.spec.record_damage import find_damage_in_validated_run
 from titan.spec.record_fields import GoodputFigures
 
 log = logging.getLogger(__name__)
@@ -155,6 +156,8 @@ def _read(path: Path) -> RunLaunch | None:
     try:
         record = read_record(path)
         parse_time(record.started_at)
+        if damage := find_damage_in_validated_run(record):
+            raise InputError(f"{path} is damaged: {damage}")
         progress = path.with_name(PROGRESS_NAME)
         launch = RunLaunch(path.parent, record, LaunchProgress.read(progress) if progress.exists() else None)
     except (InputError, ValueError) as error:

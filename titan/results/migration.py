@@ -5,7 +5,7 @@ module. `results/read.py` migrates each record once, so the code after it sees o
 rewritten, and `titan.read_record` returns a record as it was stored.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -61,13 +61,15 @@ def run_key(record: RunRecord) -> float | None:
     return began if isinstance(began, int | float) else None
 
 
-def validation_data(records: Sequence[RunRecord]) -> list[str]:
-    """Returns a text for each record, which is equal where they validated on the same data with the same tokenizer.
+def validation_data(records: Sequence[RunRecord]) -> Iterator[list[str]]:
+    """Yields lists whose texts are all equal if the records validated on the same data with the same tokenizer.
 
-    Earlier releases took no fingerprint of that data. If one record lacks it, all are described by their settings.
+    Earlier releases took no fingerprint of that data. If one record lacks it, the settings of all must agree too.
     """
-    fingerprints = [record.applied.get("validation_fingerprint") for record in records]
-    return list(map(str, fingerprints)) if all(fingerprints) else list(map(_validation_settings, records))
+    fingerprints = [str(found) for record in records if (found := record.applied.get("validation_fingerprint"))]
+    yield fingerprints
+    if len(fingerprints) < len(records):
+        yield list(map(_validation_settings, records))
 
 
 def _validation_settings(record: RunRecord) -> str:

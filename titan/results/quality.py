@@ -13,7 +13,7 @@ from titan.results.groups import HARDWARE, WORK, Group, facts_of, group_launches
 from titan.results.migration import validation_data
 from titan.results.read import Launch, Problem, Results, is_number
 from titan.results.seed_stats import SeedValue
-from titan.results.trained_runs import TrainedRun, trained_runs
+from titan.results.trained_runs import TrainedRun, has_started, trained_runs
 
 VALIDATION_LOSS, TOKENS_TO_TARGET, TIME_TO_TARGET = "validation_loss", "tokens_to_target", "time_to_target_s"
 JOULES_TO_TARGET = "joules_to_target"  # shown, but not judged
@@ -81,8 +81,8 @@ def find_recipes(
     runs = [run for run in trained_runs(results) if run.ending != "unusable"]
     by_path = {run.last.path: run for run in runs}
     # A launch that ran out of time while it started has not said what it applied, so only its case places it.
-    described = {run.last.case for run in runs if "layout" in run.record.applied}
-    bare = [run for run in runs if "layout" not in run.record.applied and run.last.case in described - {""}]
+    described = {run.last.case for run in runs if has_started(run.record)}
+    bare = [run for run in runs if not has_started(run.record) and run.last.case in described - {""}]
     placed = [_with_first_batch(run) for run in runs if not any(run is one for one in bare)]
     recipes = [
         Recipe(group.label, [by_path[launch.path] for launch in group.launches])
@@ -143,18 +143,18 @@ def find_obstacle(runs: Sequence[TrainedRun], metric: str, any_model: bool = Fal
     return None
 
 
-def _conditions(runs: Sequence[TrainedRun], metric: str, any_model: bool) -> Iterator[tuple[str, list[object], str]]:
+_Condition = tuple[str, Sequence[object], str]
+
+
+def _conditions(runs: Sequence[TrainedRun], metric: str, any_model: bool) -> Iterator[_Condition]:
     """Yields what must agree, each run's value of it or None if that is unknown, and the remedy."""
-    started = [run for run in runs if "layout" in run.record.applied]
+    started = [run for run in runs if has_started(run.record)]
 
     def each(find: Callable[[TrainedRun], object]) -> list[object]:
         return [find(run) for run in started]
 
-    yield (
-        "validation data or tokenizer",
-        list(validation_data([run.record for run in started])),
-        "validate both on the same data, with the same tokenizer",
-    )
+    for described in validation_data([run.record for run in started]):
+        yield "validation data or tokenizer", described, "validate both on the same data, with the same tokenizer"
     yield "sequence lengths", each(lambda run: _layout(run, "seq_len")), "give both one training.seq_len"
     yield (
         "numbers of validation tokens",
@@ -163,7 +163,9 @@ def _conditions(runs: Sequence[TrainedRun], metric: str, any_model: bool) -> Ite
     )
     if metric != VALIDATION_LOSS:
         yield "targets", [run.target or "none" for run in runs], "give both one validation.target_loss"
-    facts = [facts_of(run.record) for run in started] if metric == TIME_TO_TARGET or not any_model else []
+    # Every launch counts, because a run that began on other hardware owes a part of its time to that.
+    records = [launch.record for run in started for launch in run.launches if has_started(launch.record)]
+    facts = list(map(facts_of, records)) if metric == TIME_TO_TARGET or not any_model else []
     for key in sorted({key for one in facts for key in one}):
         values: list[object] = [one.get(key, "unset") for one in facts]
         if metric == TIME_TO_TARGET and key.startswith(HARDWARE):

@@ -1,7 +1,8 @@
 """Adds the quality metrics to a comparison of A and B, and decides which of them its verdict rests on.
 
 A quality metric is required if `--metric` asks for it, or if the two sides are different recipes, whose speeds cannot
-be compared. Otherwise it is optional: it is shown, and counts only if it is proven worse.
+be compared, or if B misses a target that A reaches. Otherwise it is optional: it is shown, and counts only if it is
+proven worse.
 """
 
 from collections.abc import Sequence
@@ -75,7 +76,11 @@ def compare_with_quality(a: Results, b: Results, rules: Rules) -> Comparison:
         metrics=speed.metrics | judged,
         differences=speed.differences | _differences({label: pairs[label] for label in pairs if label in alone}),
         missing=list(dict.fromkeys([*speed.missing, *missing])),
-        optional=[metric_name(*one) for one in chosen if one not in required],
+        optional=[
+            metric_name(label, metric)
+            for label, metric in chosen
+            if (label, metric) not in required and not _has_lost_target(judged[metric_name(label, metric)], metric)
+        ],
         quality_only=unlike,
         needs_validation=any(_needs_validation(pair, rules) for pair in timed.values()),
     )
@@ -107,6 +112,12 @@ def _selects_speed(patterns: Sequence[str], label: str) -> bool:
 
 def _ends_at_target(pair: _RecipePair, metric: str) -> bool:
     return metric == VALIDATION_LOSS and any(recipe.reached for recipe in pair if recipe)
+
+
+def _has_lost_target(judgement: QualityJudgement, metric: str) -> bool:
+    """Whether A's median reaches the target and B's misses it. That must not pass, however few seeds there are."""
+    a, b = judgement.medians
+    return metric != VALIDATION_LOSS and a is not None and b is None
 
 
 def _other_recipe(pair: _RecipePair, rules: Rules) -> str:

@@ -18,6 +18,7 @@ from titan.results.step_parts import find_damage_in_parts
 from titan.spec.errors import InputError
 from titan.spec.files import read_json
 from titan.spec.record import REMEDY, VALIDATION, RunRecord, parse_record
+from titan.spec.record_damage import find_damage_in_validated_run
 from titan.spec.record_fields import Summary
 
 THROUGHPUT = "tokens_per_s_per_device"
@@ -230,7 +231,11 @@ def _read(path: Path, expected: bool) -> RunRecord | None:
         parse_time(record.started_at)
     except ValueError:
         raise InputError(f"{path} is damaged: started_at={record.started_at!r} is not an ISO 8601 time") from None
-    if damage := find_damage(record) if record.kind in CLUSTER_KINDS else find_damage_in_parts(record):
+    if record.kind in CLUSTER_KINDS:
+        damage: str | None = find_damage(record)
+    else:
+        damage = find_damage_in_parts(record) or find_damage_in_validated_run(record)
+    if damage:
         raise InputError(f"{path} is damaged: {damage}; {REMEDY}")
     return record
 

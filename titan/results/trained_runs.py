@@ -69,9 +69,14 @@ def validates(record: RunRecord) -> bool:
     return record.kind == "train" and not record.simulated and bool(is_on)
 
 
+def has_started(record: RunRecord) -> bool:
+    """Whether the launch got as far as building its model, so that the record says what it applied."""
+    return "layout" in record.applied
+
+
 def ending_of(record: RunRecord) -> Ending:
     kind = record.failure.kind if record.failure else None
-    if is_number(record.summary.get("tokens_to_target")):
+    if is_number(record.summary.get("tokens_to_target")) and kind != "corruption":
         return "reached"
     if record.status == "ok":
         is_nan = "validation_loss" in record.summary and not is_number(record.summary["validation_loss"])
@@ -91,26 +96,52 @@ def trained_runs(results: Results) -> list[TrainedRun]:
     for launches in related.values():
         open_runs: list[list[Launch]] = []
         for launch in launches:
-            earlier = [run for run in open_runs if _continues(launch, run[-1])]
+            earlier = _without_older_branches([run for run in open_runs if _continues(launch, run[-1])])
             if launch.record.summary.get("steps") == 0 and any(run[-1].record.status == "ok" for run in earlier):
                 continue  # the command of a finished run was given again
-            open_runs = [run for run in open_runs if not any(run is one for one in earlier)]
-            open_runs.append([*(one for run in earlier for one in run), launch])
+            replaced = [run for run in earlier if not _diverged_with_other_settings(run[-1].record, launch.record)]
+            open_runs = [run for run in open_runs if not any(run is one for one in replaced)]
+            open_runs.append([*sorted((one for run in earlier for one in run), key=lambda one: one.time), launch])
         runs += map(TrainedRun, open_runs)
     return sorted(runs, key=lambda run: run.last.time)
+
+
+def _without_older_branches(runs: list[list[Launch]]) -> list[list[Launch]]:
+    """Keeps the newest of the runs that trained, since a checkpoint comes from one. The others keep their outcomes."""
+    trained = [run for run in runs if any(has_started(launch.record) for launch in run)]
+    return [run for run in runs if not any(run is older for older in trained[:-1])]
+
+
+def _diverged_with_other_settings(earlier: RunRecord, later: RunRecord) -> bool:
+    """Such a launch is the start of the later one's run, and also stays as the outcome of its own recipe."""
+    has_changed = any(earlier.config.get(name) != later.config.get(name) for name in ("optimizer", "lr_scheduler"))
+    return has_changed and ending_of(earlier) == "diverged"
 
 
 def _continues(later: Launch, earlier: Launch) -> bool:
     keys = run_key(later.record), run_key(earlier.record)
     if None in keys:  # a launch that died before it trained has no clock, and nor has an earlier release's
         has_resumed = bool(later.record.applied.get("resumed_from"))
-        is_same_run = has_resumed and later.path.parent.parent == earlier.path.parent.parent
+        is_beside = later.path.parent.parent == earlier.path.parent.parent
+        is_same_run = has_resumed and is_beside and _may_share_checkpoints(later.record, earlier.record)
     else:
         is_same_run = keys[0] == keys[1]
     if not is_same_run or earlier.record.status != "ok":
         return is_same_run
     # A finished run can be prolonged. A launch that trains the same steps again is a branch, and so a run of its own.
-    return first_step(later.record) >= first_step(earlier.record) + (earlier.record.summary.get("steps") or 0)
+    return first_step(later.record) > _last_step(earlier.record)
+
+
+def _may_share_checkpoints(later: RunRecord, earlier: RunRecord) -> bool:
+    settings, later_settings = (record.config.get("checkpoint", {}) for record in (earlier, later))
+    is_saved_there = settings.get("enable") and settings.get("folder") == later_settings.get("folder")
+    return bool(is_saved_there) or not has_started(earlier)
+
+
+def _last_step(record: RunRecord) -> float:
+    """Returns where a finished launch ended. `summary.steps` is second choice, as it counts steps that were undone."""
+    step = record.windows[-1].get("step") if record.windows else None
+    return step if is_number(step) else first_step(record) + (record.summary.get("steps") or 0) - 1
 
 
 def windows_of(launch: Launch) -> list[WindowRow]:
