@@ -114,6 +114,8 @@ def test_a_copy_from_windows_reads_the_same(tmp_path, capsys, encoding):
         (lambda log: log.write_text(log.read_text().replace("time_ms", "time")), "lacks a field"),
         (lambda log: edit_record(log.parent, lambda record: record.applied["layout"].pop("tp")), "is damaged"),
         (lambda log: edit_record(log.parent, lambda record: record.windows[0].pop("elapsed_s")), "is damaged"),
+        (lambda log: edit_record(log.parent, lambda record: record.config.update(metrics=None)), "is damaged"),
+        (lambda log: edit_record(log.parent, lambda record: record.summary.update(clock_began_at=[1])), "is damaged"),
     ],
 )
 def test_a_damaged_run_gets_one_message(tmp_path, capsys, damage, cause):
@@ -136,6 +138,17 @@ def test_mixed_runs_get_one_message(tmp_path, capsys, other, cause):
     write_run(tmp_path, 0, 1)
     write_run(tmp_path, 1, 1, **other)
     assert cause in refusal(capsys, tmp_path)
+
+
+def test_a_launch_that_is_refused_after_the_target_does_not_make_the_run_a_miss(tmp_path, capsys):
+    reached = read_record(folder := write_run(tmp_path, 0, 2))
+    refused = RunRecord(id=f"{reached.id}-later", config=reached.config)
+    refused.summary = {"clock_began_at": reached.summary["clock_began_at"]}
+    refused.fail(Failure("bad_input", "nothing would be trained with the new settings"))
+    refused.write(folder.with_name(refused.id) / "run.json")
+    found = titan_json(capsys, "mlperf", tmp_path)[1]
+    assert [run["outcome"] for run in found["runs"]] == ["reached"]
+    assert found["unstarted"] == [str(folder.with_name(refused.id))]
 
 
 def test_a_path_without_runs_gets_one_message(tmp_path, capsys):

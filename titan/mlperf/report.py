@@ -67,7 +67,7 @@ def _cells(audit: RunAudit) -> list[str]:
 def lists(result: TaskResult, unstarted: list[RecordedLaunch]) -> dict[str, list[str]]:
     """Returns the lists of messages that follow the table, by their titles."""
     every = {
-        "These launches belong to no run, because they have not opened the data:": [
+        "These launches belong to no run, because they have not opened the data, or found it finished:": [
             f"{launch.folder}: {launch.record.error or launch.record.status}" for launch in unstarted
         ],
         "Without the fastest and the slowest run:": _means(result),
