@@ -163,3 +163,17 @@ def test_what_the_reference_does_not_cover_is_refused_at_once(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     assert main(["converge", *words.split()]) == 2
     assert said in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_run_whose_first_launch_died_while_it_started_is_judged(tmp_path, capsys):
+    died = write_run(tmp_path, windows=[], **failure("rank_died"))
+    died.write_text(json.dumps(json.loads(died.read_text()) | {"applied": {}, "summary": {"clock_began_at": 5.0}}))
+    write_run(tmp_path, summary__clock_began_at=5.0)
+    code, found = judged(tmp_path, capsys)
+    assert (code, len(found["runs"])) == (0, 1)
+
+
+def test_a_record_without_its_layout_is_not_judged(tmp_path, capsys):
+    write_run(tmp_path, applied__layout={"tp": 1})
+    assert main(["converge", "--results", str(tmp_path)]) == 3
+    assert "damaged" in capsys.readouterr().out

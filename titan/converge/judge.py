@@ -6,7 +6,7 @@ The intervals are two-sided, because a model that sees its answers learns too fa
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from statistics import fmean, stdev
 from typing import Literal
@@ -16,11 +16,12 @@ from scipy.special import stdtrit
 from titan.converge.reference import Curve, ReferencePoints, RunCurves, curves_of
 from titan.converge.task import PRESET, differences
 from titan.results.trained_runs import TrainedRun
+from titan.spec.layout import Layout
 
-FALSE_ALARMS = (
-    0.01  # the chance that healthy runs fail, shared between all figures of all runs that are judged together
-)
+# The chance that healthy runs fail, shared between all figures of all runs that are judged together.
+FALSE_ALARMS = 0.01
 TOKENS = "tokens to the target"
+_LAYOUT_KEYS = {field.name for field in fields(Layout)}
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ def _why_not_judged(run: TrainedRun, reference: ReferencePoints) -> str:
     data = record.applied.get("data_fingerprint"), record.applied.get("validation_fingerprint")
     if data != (reference.data_fingerprint, reference.validation_fingerprint):
         return "its data is not the reference's; judge it with the release that trained it"
-    if run.launches[0].record.applied.get("first_step") != 1:
+    if not any(launch.record.applied.get("first_step") == 1 for launch in run.launches):
         return "it resumed a launch that is not among these results; give the run's whole dump folder"
+    if "dtype" not in record.applied or record.applied.get("layout", {}).keys() != _LAYOUT_KEYS:
+        return "its record is damaged, and lacks its layout or precision; run it again"
     return ""
