@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from tests.bench.records import titan, titan_json
 from tests.checkpoint.jobs import curve, job, one_rank, saved_steps, train, train_all
 from tests.ranks import run_ranks
 from tests.tiny import ROOT, tiny_config
@@ -58,6 +59,8 @@ def test_the_run_ends_at_the_first_validation_at_or_below_the_target(tmp_path, l
     assert elapsed == sorted(set(elapsed)) and elapsed[-1] == summary["time_to_target_s"]
     assert saved_steps(tmp_path) == [6]
     assert "after 1,536 tokens, in" in capsys.readouterr().out
+    assert titan_json(capsys, "status", tmp_path)[1]["target"] == {"loss": losses[6]} | {k: summary[k] for k in FIGURES}
+    assert "after 1,536 tokens, in" in titan(capsys, "status", tmp_path)[1]
 
 
 def test_a_miss_is_a_finished_run_with_null_figures(tmp_path, losses, capsys):
@@ -65,6 +68,7 @@ def test_a_miss_is_a_finished_run_with_null_figures(tmp_path, losses, capsys):
     assert (record["status"], record["summary"]["steps"]) == ("ok", 12)
     assert [record["summary"][key] for key in FIGURES] == [None] * 3
     assert "missed the target loss" in capsys.readouterr().out
+    assert "It missed its target loss" in titan(capsys, "status", tmp_path)[1]
 
 
 def test_a_target_that_the_initial_weights_meet_takes_no_step(tmp_path):

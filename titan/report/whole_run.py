@@ -20,6 +20,7 @@ def as_json(run: WholeRun) -> dict[str, Any]:
         "state": run.state,
         "step": run.step,
         "steps": run.steps,
+        "target": run.target,
         "launches": [_launch_json(launch, kept) for launch, kept in zip(run.launches, run.kept_steps, strict=True)],
         "failures": [_failure_json(launch) for launch in run.failed],
         "left_out": _left_out(run),
@@ -69,6 +70,7 @@ def as_blocks(run: WholeRun) -> list[Block]:
     length = f" of {run.steps:,}" if run.steps else ""
     counts = f"{_count(len(run.launches), 'launch', 'launches')} and {_count(len(run.failed), 'failure', 'failures')}"
     blocks: list[Block] = [Paragraph(f"{run.state.capitalize()} at step {run.step:,}{length}, with {counts}.")]
+    blocks += _target(run)
     if run.is_timed:
         blocks += _account(run)
     blocks.append(_launch_table(run))
@@ -84,6 +86,15 @@ def as_blocks(run: WholeRun) -> list[Block]:
         curve = Series("the whole run", list(losses), list(losses.values()))
         blocks.append(Plot("whole-run-loss", "Training loss over all launches", "Step", "Loss", [curve]))
     return blocks
+
+
+def _target(run: WholeRun) -> list[Block]:
+    if (target := run.target) is None:
+        return []
+    name, tokens, seconds = f"target loss of {target['loss']:g}", target["tokens_to_target"], target["time_to_target_s"]
+    if tokens is not None and seconds is not None:
+        return [Paragraph(f"It reached its {name} after {tokens:,.0f} tokens, in {duration_text(seconds)}.")]
+    return [Paragraph(f"It missed its {name}." if run.state == "finished" else f"It has not reached its {name} yet.")]
 
 
 def _account(run: WholeRun) -> list[Block]:

@@ -9,6 +9,8 @@ from statistics import median
 from typing import Literal
 
 from titan.results.launches import RunLaunch, launches_of_run
+from titan.results.read import is_number
+from titan.results.trained_runs import target_of, validates
 from titan.spec.errors import InputError
 from titan.spec.progress import LAUNCHERS_FOLDER, Heartbeat
 from titan.spec.save_interval import SaveAdvice
@@ -43,6 +45,15 @@ class WholeRun:
         launch = next((one for one in reversed(self.launches) if one.first_step), self.launches[-1])
         training = launch.record.config.get("training", {})
         return training.get("steps") if launch.first_step or not training.get("epochs") else None
+
+    @property
+    def target(self) -> dict[str, float | None] | None:
+        """The target loss and what it took, which is None until it is reached. None for a run without a target."""
+        record = next((one for one in reversed(self.launches) if one.first_step), self.launches[-1]).record
+        if not validates(record) or target_of(record) is None:
+            return None
+        figures = {key: record.summary.get(key) for key in ("tokens_to_target", "time_to_target_s", "joules_to_target")}
+        return {"loss": target_of(record), **{key: one if is_number(one) else None for key, one in figures.items()}}
 
     @property
     def failed(self) -> list[RunLaunch]:
