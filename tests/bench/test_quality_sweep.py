@@ -159,3 +159,19 @@ def test_a_live_comparison_of_speed_keeps_its_seed(launched, capsys):
     sides = ("debug_model", "debug_model", "--run", "configs", "--validation.enable", "true", "--debug.seed", "3")
     assert titan(capsys, "compare", *sides)[0] == 0
     assert set(launched) == {("AdamW", 3)}
+
+
+@pytest.mark.parametrize(
+    ("top", "rest", "warning"),
+    [
+        ("", 'optimizer.muon_lr = 0.01\n[[cases]]\nname = "A"\n[[cases]]\nname = "B"', "warning: optimizer.muon_lr has"),
+        ("", '[[cases]]\nname = "A"\n[[cases]]\nname = "Muon"\noptimizer.muon_lr = 0.01', "case 'Muon': optimizer.muon_lr"),
+        ("", f"optimizer.muon_lr = 0.01\n{CASES}", None),
+        (f'rank_by = "{LOSS}"', CASES, "needs several seeds"),
+    ],
+)  # fmt: skip
+def test_a_dry_run_warns_of_settings_that_cannot_do_what_they_are_meant_to(capsys, top, rest, warning):
+    Path("sweep.toml").write_text(f"{top}\n{TINY}\n{rest}")
+    code, _, err = titan(capsys, "bench", "sweep.toml", "--dry-run")
+    assert (code, err.count("warning:")) == (0, 1 if warning else 0)
+    assert warning is None or warning in err

@@ -73,8 +73,6 @@ def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = F
     with lock:
         manifest, renewed = _plan(sweep, cases, out)
         by_quality = sweep.rank_by in QUALITY_METRICS
-        if by_quality and not sweep.seeds:
-            log.warning(f"a winner by {sweep.rank_by} needs several seeds; add seeds = [0, 1, 2, 3, 4] to the sweep")
         turns = [(case, repeat) for repeat in range(sweep.repeats) for case in in_turn(cases, repeat)]
         due = [
             (case, repeat)

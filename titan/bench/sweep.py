@@ -1,6 +1,7 @@
 """Reads a sweep file, and expands it into checked cases."""
 
 import itertools
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,10 +18,13 @@ from titan.results.compare import selected
 from titan.results.quality import QUALITY_METRICS
 from titan.spec.config import Count, JobConfig, Positive
 from titan.spec.errors import ConfigError, InputError
+from titan.spec.idle import idle_overrides
 from titan.spec.load import check_keys, flatten
 from titan.spec.micro import Benchmark, MicroConfig, OptimizerConfig
-from titan.spec.overrides import setting_text
+from titan.spec.overrides import override_words, setting_text
 from titan.spec.toml import find_toml, presets_folder, read_toml
+
+log = logging.getLogger(__name__)
 
 MOST_CASES, MOST_REPEATS = 10_000, 10_000
 _LAUNCH_KEYS = ("config", "nproc", "nodes")
@@ -119,6 +123,33 @@ def select_cases(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
         if not any(selected([pattern], case.name) for case in cases):
             raise InputError(f"--case {pattern!r} matches no case; use one of {[case.name for case in cases]}")
     return [case for case in cases if selected(patterns, case.name)]
+
+
+def warn_of_useless_settings(sweep: Sweep, cases: Sequence[Case]) -> None:
+    """Warns before any launch, whose own warnings go only to its log.
+
+    A setting that all cases share may be meant for some of them, so it passes if it acts in one.
+    """
+    if sweep.rank_by in QUALITY_METRICS and not sweep.seeds:
+        log.warning(f"a winner by {sweep.rank_by} needs several seeds; add seeds = [0, 1, 2, 3, 4] to the sweep")
+    if sweep.benchmark != "train":
+        return
+    shared = {
+        key: value
+        for key, value in cases[0].job.overrides.items()
+        if all(case.job.overrides.get(key) == value for case in cases)
+    }
+    for message in _idle(cases[0], shared):
+        if all(message in _idle(case, shared) for case in cases):
+            log.warning(message)
+    for case in cases:
+        for message in _idle(case, {key: value for key, value in case.job.overrides.items() if key not in shared}):
+            log.warning(f"case {case.name!r}: {message}")
+
+
+def _idle(case: Case, settings: Mapping[str, Any]) -> list[str]:
+    assert isinstance(case.config, JobConfig)
+    return list(idle_overrides(case.config, override_words(settings)))
 
 
 def _check_launcher(sweep: Sweep) -> None:

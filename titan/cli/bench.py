@@ -34,7 +34,7 @@ def run(argv: Sequence[str]) -> int:
         parser.error("--out is required: name a folder for the results")
 
     from titan.bench.runner import command_line, run_sweep
-    from titan.bench.sweep import load_sweep, select_cases
+    from titan.bench.sweep import load_sweep, select_cases, warn_of_useless_settings
     from titan.report import export, quality_ranking, ranking
     from titan.report import runs as report
     from titan.report.document import to_text
@@ -44,6 +44,7 @@ def run(argv: Sequence[str]) -> int:
     keys = ("repeats", "nproc", "timeout_seconds", "verify", "rank_by")
     changes = {key: getattr(args, key) for key in keys if getattr(args, key) is not None}
     sweep, cases = load_sweep(args.sweep, changes, overrides, _find_device)
+    warn_of_useless_settings(sweep, cases)
     cases = select_cases(cases, args.case)
     if args.dry_run:
         commands = {case.name: command_line(sweep, case) for case in cases}

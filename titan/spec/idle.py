@@ -4,7 +4,7 @@ A job file may hold such keys for later use. But an override on the command line
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from titan.spec import legacy
 from titan.spec.config import JobConfig
@@ -47,25 +47,32 @@ def refuse_idle_overrides(config: JobConfig, words: Sequence[str]) -> None:
 def warn_of_idle_overrides(
     config: JobConfig, words: Sequence[str], layout: Layout | None = None, shape: Shape | None = None
 ) -> None:
-    """Warns about overrides with no effect. Without a `layout`, a key passes if it acts on some number of ranks."""
+    for message in idle_overrides(config, words, layout, shape):
+        log.warning(message)
+
+
+def idle_overrides(
+    config: JobConfig, words: Sequence[str], layout: Layout | None = None, shape: Shape | None = None
+) -> Iterator[str]:
+    """Describes the overrides with no effect. Without a `layout`, a key passes if it acts on some number of ranks."""
     values, given = flatten(config.model_dump()), legacy.translate(parse_overrides(words)).settings
     changed = [key for key in given if values.get(key) != DEFAULTS.get(key) or key == _KEEP_GRADIENTS]
     if "training.steps" in changed and config.training.epochs:
-        log.warning("training.steps has no effect, because training.epochs sets the length")
+        yield "training.steps has no effect, because training.epochs sets the length"
     if "validation.freq" in changed and config.validation.freq_sequences:
-        log.warning("validation.freq has no effect, because validation.freq_sequences sets the interval")
+        yield "validation.freq has no effect, because validation.freq_sequences sets the interval"
     ac = config.activation_checkpoint
     asks_for_ac = ac.mode != "none" and any(key.startswith("activation_checkpoint.") for key in given)
     layers = 0 if shape is None or isinstance(shape, CustomShape) else shape.n_layers  # 0 if not known yet
     if asks_for_ac and 0 < layers <= ac.skip_last_layers:
-        log.warning(
+        yield (
             f"activation_checkpoint.skip_last_layers={ac.skip_last_layers} covers all {layers} layers, so activation "
             "checkpointing is off"
         )
     for prefixes, need, is_met in _needs(config, layout):
         idle = [key for key in changed if key.startswith(prefixes)]
         if idle and not is_met:
-            log.warning(f"{' and '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect without {need}")
+            yield f"{' and '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect without {need}"
 
 
 def _needs(config: JobConfig, layout: Layout | None) -> list[tuple[tuple[str, ...], str, bool]]:
