@@ -78,6 +78,8 @@ def test_a_real_sweep_reports_the_tokens_and_seconds_of_its_records(capsys):
 def test_the_sweep_names_its_winner_and_the_report_remembers_the_metric(launched, capsys):
     code, out, _ = titan(capsys, *bench(f'seeds = [4, 2, 9]\nrank_by = "{TOKENS}"', *TARGET))
     assert code == 0 and 'The winner of 2 cases is "Muon"' in out
+    quality = out.partition("Quality")[2]
+    assert quality.index("Muon") < quality.index("AdamW")
     assert sorted(launched) == [(name, seed) for name in ("AdamW", "Muon") for seed in (2, 4, 9)]
     stored = json.loads(Path("out/sweep.json").read_text())
     assert (stored["rank_by"], stored["cases"]["Muon"]["seeds"]) == (TOKENS, [4, 2, 9])

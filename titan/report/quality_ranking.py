@@ -45,6 +45,15 @@ def as_blocks(recipes: Sequence[Recipe], metric: str) -> list[Block]:
     return blocks
 
 
+def best_first(recipes: Sequence[Recipe], rank_by: Sequence[str]) -> Sequence[Recipe]:
+    """Orders the cases by the first quality metric of `rank_by`. Those that it cannot rank come last."""
+    metric = next((one for one in rank_by if one in TITLES), None)
+    if metric is None:
+        return recipes
+    rankings, unranked = rank_recipes(recipes, metric)
+    return [one for ranking in rankings for one in ranking.recipes] + [one for one in recipes if one.label in unranked]
+
+
 def suggestion(recipes: Sequence[Recipe]) -> list[Block]:
     """Tells the reader of a sweep that is ranked by speed how to rank it by what its cases learnt."""
     metric = TIME_TO_TARGET if any(one.reached for one in recipes) else VALIDATION_LOSS

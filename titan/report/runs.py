@@ -13,6 +13,7 @@ from titan.report.load import Report
 from titan.report.plots import Plot
 from titan.report.quality import quality_ratios, quality_table
 from titan.report.quality_plots import learning_curves
+from titan.report.quality_ranking import best_first
 from titan.report.step_parts import step_parts
 from titan.results import stats
 from titan.results.compare import selected
@@ -266,7 +267,7 @@ SECTIONS: dict[str, tuple[str, Callable[[Report], list[Block]]]] = {
     "whole_run": ("The whole run", whole_runs),
     "problems": ("Unusable results", lambda report: [Items(report.problems)] if report.problems else []),
     "results": ("Results", results_table),
-    "quality": ("Quality", lambda report: quality_table(report.recipes)),
+    "quality": ("Quality", lambda report: quality_table(best_first(report.recipes, report.rank_by))),
     "winner": ("Winner", ranking.winners),
     "latency": ("Latency", latency_table),
     "skipped": ("Skipped", lambda report: [Items(report.skips)] if report.skips else []),
