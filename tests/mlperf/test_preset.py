@@ -4,7 +4,9 @@ import json
 from importlib.resources import files
 from statistics import fmean
 
-from tests.bench.records import titan_json
+import pytest
+
+from tests.bench.records import titan, titan_json
 from tests.tiny import ROOT
 from titan.spec.load import load_config
 
@@ -42,3 +44,10 @@ def test_the_sweep_launches_the_preset_with_ten_seeds(capsys):
     (command,) = result["commands"].values()
     assert (code, result["repeats"], len(set(result["seeds"]))) == (0, 10, 10)
     assert command.startswith("titan train --config=mlperf_llama_8b --nproc=8")
+
+
+@pytest.mark.parametrize("words", [["prepare", "--config"], ["bench", "--out", "results"]])
+def test_missing_data_is_named_once_with_its_source_before_anything_is_written(capsys, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    code, out, err = titan(capsys, *words, "mlperf_llama_8b")
+    assert (code, (out + err).count("download the preprocessed C4"), list(tmp_path.iterdir())) == (2, 1, [])

@@ -19,12 +19,15 @@ from titan.bench.job import Slurm, describe_outcome, launch_job, new_record, slu
 from titan.bench.seeds import SEED
 from titan.bench.stale import change_in_records, first_change, stale_error
 from titan.bench.sweep import Case, Sweep
+from titan.data.sources.resolve import matching_paths
 from titan.micro.torchrec_install import check_torchrec
+from titan.mlperf.requirements import check_task_data
 from titan.results.manifest import MANIFEST_NAME, PlannedCase, SweepManifest, read_manifest
 from titan.results.quality import QUALITY_METRICS
 from titan.results.read import case_of, load_results
 from titan.results.trained_runs import ending_of, target_of, validates
 from titan.runtime.slurm import SCRIPT
+from titan.spec.config import JobConfig
 from titan.spec.errors import InputError, TitanError
 from titan.spec.failure import Failure
 from titan.spec.files import write_atomically
@@ -63,6 +66,10 @@ def run_sweep(sweep: Sweep, cases: list[Case], out: Path, retry_failed: bool = F
             raise InputError('launcher = "slurm" needs sbatch, which is not on PATH; run this on a login node')
         if not Path(slurm.script).is_file():
             raise InputError(f"slurm_script: {slurm.script} is not here; correct it, or remove the key")
+    else:  # under Slurm, the data may be on the compute nodes alone
+        for case in cases:
+            if isinstance(case.config, JobConfig):
+                check_task_data(case.config, matching_paths, trains=True)
     try:
         out.mkdir(parents=True, exist_ok=True)
         lock = FileLock(out / ".lock", timeout=0).acquire()

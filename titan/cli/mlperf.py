@@ -27,7 +27,9 @@ def run(argv: Sequence[str]) -> int:
     if args.json:
         print_json(report.as_json(result, found.unstarted, verdict.word))
         return verdict.exit_code
-    blocks: list[Block] = [Heading(report.TITLE), Table(report.HEADER, report.rows(result))]
+    blocks: list[Block] = [Heading(report.TITLE)]
+    if rows := report.rows(result):
+        blocks.append(Table(report.HEADER, rows))
     for title, messages in report.lists(result, found.unstarted).items():
         blocks += [Paragraph(title), Items(messages)]
     print(to_text([*blocks, Paragraph(report.last_line(result, verdict.word))]), end="")

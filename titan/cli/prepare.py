@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, get_args
 
 from titan.cli.arguments import CONFIG_OPTIONS, at_least, new_parser, print_json, split_overrides
 from titan.data.precheck import check_validation_data
-from titan.data.sources.resolve import is_dataset_name
+from titan.data.sources.resolve import is_dataset_name, matching_paths
 from titan.data.tokenizers.files import named_tokenizer
+from titan.mlperf.requirements import check_task_data
 from titan.runtime.signals import exit_on_termination
 from titan.spec.check import check_conversation_keys
 from titan.spec.config import JobConfig, TokenDtype
@@ -114,6 +115,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, JobConfig, bool]:
     if (args.show or args.chat_template) and not config.is_chat:
         parser.error("--show and --chat-template are for conversations; add --dataset-format chat")
     check_conversation_keys(config)
+    check_task_data(config, matching_paths, trains=True)
     check_validation_data(config)
     return args, config, bool(args.config) or "training.seq_len" in settings
 
