@@ -132,6 +132,7 @@ def test_the_signal_before_the_limit_of_slurm_is_a_timeout(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("top", "options", "message"),
     [
+        ("seeds = 3", [], "name each seed"),
         ("seeds = []", [], "seeds is empty"),
         ("seeds = [1, 2, 1]", [], "seeds has 1 twice"),
         ("seeds = [-1]", [], "seeds"),
@@ -177,3 +178,9 @@ def test_a_dry_run_warns_of_settings_that_cannot_do_what_they_are_meant_to(capsy
     code, _, err = titan(capsys, "bench", "sweep.toml", "--dry-run")
     assert (code, err.count("warning:")) == (0, 1 if warning else 0)
     assert warning is None or warning in err
+
+
+def test_a_comparison_names_the_side_that_has_no_target(capsys):
+    a, b = write_losses(Path("a"), [3.0, 3.1]), write_targets(Path("b"), [60, 80])
+    code, out, _ = titan(capsys, "compare", a, b, "--metric", TOKENS)
+    assert code == 3 and "no target in A" in out

@@ -140,4 +140,4 @@ def test_a_disturbed_ceiling_gives_no_mfu(tmp_path, capsys, changes):
     write_runs(tmp_path, [100], summary__mfu=9.5, summary__peak_source="measured", **changes)
     assert {row["metric"] for row in titan_json(capsys, "report", tmp_path)[1]["rows"]} == {WPS, MEMORY}
     out = titan(capsys, "report", tmp_path)[1]
-    assert "950" not in out and "give no MFU" in " ".join(out.split())
+    assert "950" not in out and "MFU leaves out 1 of the launches" in " ".join(out.split())

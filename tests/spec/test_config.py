@@ -89,6 +89,7 @@ def test_a_printed_config_loads_as_an_equal_one(description, steps, lr, names):
         ("--training.seq_len 33 --parallelism.tensor_parallel_degree 2", "seq_len=33 .*degree=2.*multiple of 2"),
         ("--parallelism.tensor_parallel_degree 2 --world-size 3", "multiple of 2 ranks, but the job has 3"),
         ("--training.global_batch_size 12 --world-size 2", "use a multiple of 8"),
+        ("--training.global_batch_size 32 --world-size 3", "use a number of them that divides 32"),
         ("--parallelism.context_parallel_degree 3", r"cannot split the 8 attention heads"),
         ("--parallelism.pipeline_parallel_degree 8 --training.local_batch_size 8", "more than model.n_layers=6"),
         ("--parallelism.pipeline_parallel_degree 2 --training.local_batch_size 1", "cannot run 1 micro-batches"),

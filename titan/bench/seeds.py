@@ -26,6 +26,11 @@ def repeats_of_seeds(seeds: Sequence[int], in_file: int | None, on_command_line:
     return on_command_line or len(seeds)
 
 
+def check_seeds_are_listed(seeds: object) -> None:
+    if isinstance(seeds, int):
+        raise ConfigError(f"seeds = {seeds} is not a list; name each seed, as in seeds = [0, 1, 2]")
+
+
 def check_rank_by(metric: str, benchmark: str) -> None:
     usable = [speed_metric(benchmark), *(QUALITY_METRICS if benchmark == "train" else ())]
     if metric not in usable:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from titan.bench.job import BenchJob
-from titan.bench.seeds import SEED, check_rank_by, repeats_of_seeds, require_metric
+from titan.bench.seeds import SEED, check_rank_by, check_seeds_are_listed, repeats_of_seeds, require_metric
 from titan.results.compare import selected
 from titan.results.quality import QUALITY_METRICS
 from titan.spec.config import Count, JobConfig, Positive
@@ -97,6 +97,7 @@ def load_sweep(
             )
     check_keys(data, f" in the sweep {path}", Sweep.model_fields, "a launch's settings go under [overrides]")
     try:
+        check_seeds_are_listed(data.get("seeds"))
         sweep = Sweep.model_validate(data)
         _check_launcher(sweep)
         if sweep.rank_by is not None:

@@ -52,7 +52,7 @@ def results_table(report: Report) -> list[Block]:
             "MFU counts 6N + 12LdS FLOPs per token, and causal MFU 6N + 6LdS. Memory is the highest peak of any rank."
         )
         if disturbed := sum(bool(one.record.summary.get("peak_disturbed")) for g in groups for one in g.launches):
-            note += f" {disturbed} of the launches give no MFU, as other work disturbed their measured ceiling."
+            note += f" MFU leaves out {disturbed} of the launches, as other work disturbed the measured ceiling."
         if set(columns["Routing"]) != {"-"}:
             note += " For a MoE model, N counts only the active parameters."
         blocks += [filled_table(columns), Paragraph(note)]

@@ -342,7 +342,8 @@ def _judge(pair: Pair, metric: str, obstacle: str, complete: bool, rules: Rules)
     verdict = stats.verdict(change, higher_is_better(metric), rules.margin)
     if verdict == "inconclusive":
         more = stats.more_repeats(x, y, rules.alpha, rules.margin)
-        reason = f"needs {'about' if change.interval else 'at least'} {more:,} more launches per side"
+        noun = "launch" if more == 1 else "launches"
+        reason = f"needs {'about' if change.interval else 'at least'} {more:,} more {noun} per side"
         return Judgement(verdict, launches, change.value, change.interval, more, reason)
     if verdict != "worse" and not complete:
         reason = "some launches are unusable or lack it; repeat or remove them"

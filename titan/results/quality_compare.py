@@ -141,6 +141,9 @@ def _needs_validation(pair: Pair, rules: Rules) -> bool:
 
 
 def _obstacle(pair: _RecipePair, metric: str, rules: Rules) -> str:
+    aimless = [side for side, recipe in zip("AB", pair, strict=True) if recipe and not recipe.has_target]
+    if aimless and metric != VALIDATION_LOSS:
+        return f"no target in {' or '.join(aimless)}; run both sides with the same validation.target_loss"
     if empty := [side for side, recipe in zip("AB", pair, strict=True) if not (recipe and recipe.values(metric))]:
         return f"no usable value in {' or '.join(empty)}"
     return why_quality_differs([run for recipe in pair if recipe for run in recipe.runs], metric, rules.any_model)

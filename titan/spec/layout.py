@@ -81,6 +81,12 @@ def resolve_layout(config: JobConfig, world_size: int) -> Layout:
         local_batch = max(size for size in divisors(asked_batch // dp) if size <= local_batch)
     one_round = dp * local_batch
     global_batch = one_round * training.default_accumulation if asked_batch == -1 else asked_batch
+    if global_batch % dp:  # no local batch would fit
+        raise ConfigError(
+            f"training.global_batch_size={global_batch} cannot be shared among {dp} data-parallel ranks; use a number "
+            f"of them that divides {global_batch}, or a global batch that is a multiple of "
+            f"{dp if training.shrink_local_batch else one_round}"
+        )
     if global_batch % one_round:
         raise ConfigError(
             f"training.global_batch_size={global_batch} is not a multiple of training.local_batch_size="
