@@ -266,7 +266,7 @@ class Optimizer(Section):
     weight_decay: NotNegative = 0.1
     """Weight decay. It applies to every parameter that `no_decay` does not name."""
     no_decay: Names = ()
-    """Spares a parameter from weight decay if one of these matches a part of its name, as in `["norm", "bias"]`. A `*`
+    """Spares a parameter from weight decay if one of these matches a part of its name, as in `["norm", "embed"]`. A `*`
     stands for anything. A pattern that matches nothing is an error."""
     implementation: Literal["fused", "foreach", "for-loop"] = "fused"
     """Which of PyTorch's implementations of the Adam step runs."""
