@@ -175,11 +175,11 @@ experts)
     fi
     ;;
 converge)
-    not_on_cpu "float8 matmuls, which are emulated, and inductor, for which aot_eager stands in"
-    converge() { check "$1" "$python" -m titan converge --job.dump_folder "$out/converge_$1" "${bfloat16[@]}" "${@:2}"; }
+    not_on_cpu "bfloat16, a GPU's default; float8 matmuls, which are emulated; and inductor, for which aot_eager stands in"
+    converge() { check "$1" "$python" -m titan converge --job.dump_folder "$out/converge_$1" "${@:2}"; }
     emulate=(--quantize.linear.float8.emulate "$rehearse")
     converge float32 --training.mixed_precision_param float32
-    converge bfloat16 --compile.enable "${backend[@]}"
+    converge compiled --compile.enable "${backend[@]}"
     converge float8 --model.converters float8 "${emulate[@]}"
     if ((gpus > 1)); then
         converge fsdp --nproc 2
