@@ -91,7 +91,7 @@ save_and_resume() {
     done
 }
 
-not_on_cpu "CUDA's kernels, and every figure of speed or memory: the shapes are narrowed and run on the CPU"
+not_on_cpu "CUDA's kernels, and every figure of speed or memory: the shapes are small and run on the CPU"
 case $part in
 core)
     not_on_cpu "the tests' assertions about pinned memory, offloading, memory snapshots and waits for the GPU"
