@@ -239,7 +239,7 @@ def test_a_machine_record_of_several_nodes_sets_the_network(plan, tmp_path):
         (["--training.enable_cpu_offload"], "no model of training.enable_cpu_offload"),
         (["--parallelism.tensor_parallel_degree=3"], "no layout of 8 ranks is legal"),
         (["--training.attention_backend=flex"], 'error: training.attention_backend="flex" is for'),
-        (["--as-is", "--training.global_batch_size=3"], "is not a multiple"),
+        (["--as-is", "--training.global_batch_size=3"], "cannot be shared among 8 data-parallel ranks"),
         (["--as-is", "--top=2"], "no --top"),
         (["--config=word_lstm"], "knows only the arithmetic of titan's decoders"),
         (["--device=cpu"], "titan machine"),
