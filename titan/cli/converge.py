@@ -16,8 +16,6 @@ from titan.spec.errors import InputError
 from titan.spec.idle import refuse_idle_overrides
 from titan.spec.record import RUN_ID_VARIABLE, new_run_id, record_path
 
-_EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
-
 
 def _parser() -> argparse.ArgumentParser:
     parser = new_parser("converge", f"Train {PRESET}, and say whether it learns as its reference runs did.")
@@ -26,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     add_node_options(parser, "1")
     parser.add_argument("--results", type=Path, metavar="FOLDER", help="train nothing, and judge the runs in FOLDER")
     parser.add_argument("--json", action="store_true", help="print every check as JSON")
-    parser.set_defaults(config=PRESET)
+    parser.set_defaults(config=PRESET, max_restarts=0)
     return parser
 
 
@@ -71,6 +69,7 @@ def _judge(source: Path, as_json: bool) -> int:
     from titan.report.document import to_text
     from titan.results.read import load_results
     from titan.results.trained_runs import trained_runs
+    from titan.results.verdict import EXIT_CODES
 
     results, reference = load_results(source), load_reference()
     runs = trained_runs(results)
@@ -83,4 +82,4 @@ def _judge(source: Path, as_json: bool) -> int:
         print_json(report.as_json(judged, problems, reference))
     else:
         print(to_text(report.as_blocks(judged, problems, reference)), end="")
-    return _EXIT_CODES[report.overall_verdict(judged, problems)]
+    return EXIT_CODES[report.overall_verdict(judged, problems)]

@@ -87,7 +87,7 @@ def train_command(args: argparse.Namespace, placement: Placement) -> list[str]:
     words = ["titan", "train", "--config", args.config, "--nproc", str(placement.local_ranks)]
     if (nodes := placement.world_size // placement.local_ranks) > 1:
         words += ["--nnodes", str(nodes) if args.min_nodes in (None, nodes) else f"{args.min_nodes}:{nodes}"]
-    if getattr(args, "max_restarts", 0):
+    if args.max_restarts:
         words += ["--max-restarts", str(args.max_restarts)]
     return [*words, *args.overrides]
 
