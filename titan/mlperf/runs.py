@@ -1,6 +1,5 @@
 """A run as MLPerf sees it: the launches that share one clock, and the validations that they made."""
 
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.layout import Layout
 from titan.spec.load import DEFAULTS, build_config, flatten, is_arg
-from titan.spec.record import RECORD_NAME, RunRecord, read_record
+from titan.spec.record import RECORD_NAME, RunRecord, read_logged_windows, read_record
 from titan.spec.record_fields import WindowRow
 
 LOG_NAME = "mlperf.log"
@@ -47,11 +46,9 @@ class RecordedLaunch:
         if self.record.status == "ok":
             return self.record.windows
         rows = {}
-        with suppress(OSError):
-            for line in (self.folder / "metrics.jsonl").read_bytes().splitlines():
-                with suppress(ValueError, KeyError, TypeError):  # a kill may have cut the last line
-                    row = json.loads(line)
-                    rows[row["step"]] = row
+        for row in read_logged_windows(self.folder):
+            with suppress(KeyError, TypeError):  # a damaged line has no usable step
+                rows[row["step"]] = row
         rows |= {row["step"]: row for row in self.record.windows}
         return [rows[step] for step in sorted(rows)]
 

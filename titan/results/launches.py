@@ -1,6 +1,5 @@
 """Reads the launches of one run from its dump folder, including those that were killed or are still running."""
 
-import json
 import logging
 import time
 from contextlib import suppress
@@ -13,7 +12,7 @@ from titan.results.read import is_number, parse_time
 from titan.spec.errors import InputError
 from titan.spec.failure import Failure
 from titan.spec.progress import PROGRESS_NAME, LaunchProgress
-from titan.spec.record import RECORD_NAME, RunRecord, read_record
+from titan.spec.record import RECORD_NAME, RunRecord, read_logged_windows, read_record
 from titan.spec.record_damage import find_damage_in_validated_run
 from titan.spec.record_fields import GoodputFigures
 
@@ -107,11 +106,10 @@ class RunLaunch:
     def losses(self) -> dict[int, float]:
         """The loss of each log window, by its last step."""
         found = {}
-        with suppress(OSError):
-            for line in (self.folder / "metrics.jsonl").read_bytes().splitlines():
-                with suppress(ValueError, KeyError, TypeError):  # a kill may have cut the last line
-                    if is_number((row := json.loads(line))["loss"]):
-                        found[int(row["step"])] = row["loss"]
+        for row in read_logged_windows(self.folder):
+            with suppress(ValueError, KeyError, TypeError):  # a damaged line has no usable step or loss
+                if is_number(row["loss"]):
+                    found[int(row["step"])] = row["loss"]
         return found
 
 

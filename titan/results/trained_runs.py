@@ -3,17 +3,15 @@
 Speed is a figure of one launch. What a model has learnt is a figure of a whole run, which may take several launches.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from titan.results.migration import first_step, run_key
 from titan.results.read import Launch, Results, is_number
-from titan.spec.record import RunRecord
+from titan.spec.record import RunRecord, read_logged_windows
 from titan.spec.record_fields import WindowRow
 
 # "finished": it took its last step, without reaching a target. "unusable": its end says nothing about its recipe.
@@ -148,10 +146,4 @@ def windows_of(launch: Launch) -> list[WindowRow]:
     """Returns a launch's log windows. A launch that was killed has its windows only in `metrics.jsonl`."""
     if launch.record.status == "ok" or len(launch.record.windows) > 1:
         return launch.record.windows
-    rows = []
-    with suppress(OSError):
-        for line in launch.path.with_name("metrics.jsonl").read_bytes().splitlines():
-            with suppress(ValueError):  # the kill may have cut the last line
-                if isinstance(row := json.loads(line), dict):
-                    rows.append(cast(WindowRow, row))
-    return rows or launch.record.windows
+    return read_logged_windows(launch.path.parent) or launch.record.windows

@@ -2,9 +2,10 @@
 
 import json
 import secrets
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     BaseModel,
@@ -113,6 +114,17 @@ class RunRecord(BaseModel):
 def read_record(path: str | Path) -> RunRecord:
     path = Path(path, RECORD_NAME) if Path(path).is_dir() else Path(path)
     return parse_record(read_json(path, REMEDY), path)
+
+
+def read_logged_windows(folder: Path) -> list[WindowRow]:
+    """Returns the log windows in a launch's `metrics.jsonl`. A launch that was killed has them nowhere else."""
+    rows = []
+    with suppress(OSError):
+        for line in (folder / "metrics.jsonl").read_bytes().splitlines():
+            with suppress(ValueError):  # the kill may have cut the last line
+                if isinstance(row := json.loads(line), dict):
+                    rows.append(cast(WindowRow, row))
+    return rows
 
 
 def parse_record(data: Any, path: Path) -> RunRecord:
