@@ -9,6 +9,7 @@ from titan.spec.families import FLAVORS
 from titan.spec.layout import Layout, check_split, resolve_layout
 from titan.spec.limits import check_limits
 from titan.spec.load import in_phase
+from titan.spec.lora import resolve_lora
 from titan.spec.model import model_shape
 from titan.spec.phases import naming_phase
 from titan.spec.pipeline import microbatch_count, split_stages, splits_backward
@@ -25,6 +26,7 @@ def check_job(config: JobConfig, world_size: int, shape: Shape | None = None, gp
     _check_mixtures(config)
     _check_target(config)
     _check_experts(config, shape)
+    _check_lora(config, shape, gpu or config.job.device == "cuda")
     if config.model.is_custom and config.training.mixed_precision_reduce == "float64":
         # A parameter that a local batch leaves unused gets a gradient that FSDP cannot add to the float64 sums.
         raise ConfigError('training.mixed_precision_reduce="float64" does not work with your own model; use "float32"')
@@ -165,6 +167,31 @@ def _check_experts(config: JobConfig, shape: Shape) -> None:
                 f"{setting} is for titan's MoE models, not for this {shape.family} model; remove it, "
                 'or use a model such as model.name="qwen3" with model.flavor="debugmodel_moe"'
             )
+
+
+def _check_lora(config: JobConfig, shape: Shape, gpu: bool) -> None:
+    lora = resolve_lora(config.lora, shape)
+    if lora is None or not isinstance(shape, DecoderShape):
+        return
+    if "float8" in config.model.converters:
+        raise ConfigError(f"lora.rank={lora.rank} does not work with model.converters=float8; turn one of them off")
+    if config.model.moe_bias_update_rate:
+        raise ConfigError(
+            f"model.moe_bias_update_rate={config.model.moe_bias_update_rate} would change the routers' balancing bias, "
+            "which LoRA keeps frozen; leave it unset"
+        )
+    if not (of_experts := [one.matrix for one in lora.adapters(shape) if one.matrix.experts]):
+        return
+    if lora.dropout:
+        raise ConfigError(
+            f"lora.targets matches {of_experts[0].peft_name}, and as in PEFT the routed experts' adapters cannot have "
+            f"lora.dropout={lora.dropout}; set that to 0, or leave the routed experts out"
+        )
+    if gpu and lora.rank % 8:
+        raise ConfigError(
+            f"lora.rank={lora.rank} does not fit the experts' grouped matmuls on a GPU; use a multiple of 8, or leave "
+            "the routed experts out of lora.targets"
+        )
 
 
 def _check_features(config: JobConfig, layout: Layout) -> None:

@@ -447,6 +447,25 @@ class Quantize(Section):
     linear: QuantizeLinear = QuantizeLinear()
 
 
+class LoraSettings(Section):
+    """LoRA: the model stays frozen, and low-rank adapters on its blocks' linear layers are trained."""
+
+    rank: CountOrZero = 0
+    """The adapters' rank. 0 trains all weights, unless `initial_load_path` brings an adapter."""
+    alpha: Positive | None = None
+    """PEFT's `lora_alpha`: an adapter's output is multiplied by `alpha / rank`. If unset, it is twice the rank."""
+    dropout: Beta = 0.0
+    """PEFT's `lora_dropout`: the share of an adapter's inputs that training drops. Every layout drops the same."""
+    targets: Names = ()
+    """PEFT's names of the layers that get an adapter, such as `q_proj`. If empty, every linear layer of the blocks gets
+    one. Routed experts do only if a target matches them, as `experts.gate_up_proj` and `experts.down_proj` do."""
+    initial_load_path: str | None = None
+    """A PEFT adapter to start from: a folder, which may be a URL, or a hub name. It brings its rank, alpha and targets.
+    `checkpoint.initial_load_path` names its base model."""
+    base_path: str | None = None
+    """Where the base model of a LoRA checkpoint is now, if it has moved since the checkpoint was saved."""
+
+
 class Checkpointing(Section):
     """Saving, resuming, and the weights that a new run starts from."""
 
@@ -632,6 +651,7 @@ class JobConfig(Section):
     activation_checkpoint: ActivationCheckpoint = ActivationCheckpoint()
     compile: Compile = Compile()
     quantize: Quantize = Quantize()
+    lora: LoraSettings = LoraSettings()
     checkpoint: Checkpointing = Checkpointing()
     validation: Validation = Validation()
     metrics: Metrics = Metrics()

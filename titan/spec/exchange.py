@@ -31,7 +31,7 @@ def plan_projections(config: JobConfig, layout: Layout, layers: Mapping[str, tup
     if any(is_float8):
         # Rowwise recipes scale the same tensor by rows and by columns, so they need all of it before the cast.
         return ProjectionPlan(in_float8=all(is_float8) and config.quantize.linear.float8.recipe_name == "tensorwise")
-    if len(layers) == 1 or splits_backward(parallelism, layout):
+    if len(layers) == 1 or splits_backward(parallelism, layout) or config.lora.rank:  # LoRA has nothing to overlap
         return ProjectionPlan()
     sequences = parallelism.pipeline_parallel_microbatch_size if layout.pp > 1 else layout.local_batch_size
     # Fusing costs a copy of the weights, and saves passes over the gathered tokens.

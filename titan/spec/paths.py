@@ -24,10 +24,14 @@ READ_PATHS = (
     "validation.dataset",
     "validation.dataset_path",
     "checkpoint.initial_load_path",
+    "lora.initial_load_path",
+    "lora.base_path",
 )
 URL_PATHS = (
     "checkpoint.folder",
     "checkpoint.initial_load_path",
+    "lora.initial_load_path",
+    "lora.base_path",
     "model.hf_assets_path",
     "model.tokenizer_path",
     "training.dataset_path",
