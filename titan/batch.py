@@ -12,7 +12,7 @@ from torch import Tensor
 
 from titan.spec.token_counts import TokenCounts
 
-_TENSOR_FIELDS = ("tokens", "labels", "document_ids", "positions", "padding_mask")
+_TENSOR_FIELDS = ("tokens", "labels", "document_ids", "positions", "padding_mask", "dropout_seeds")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Batch:
     counts: TokenCounts | None = None
     # The data source of each of this rank's rows in the step, except rows of padding. None if the run has only one.
     sources: tuple[str, ...] | None = None
+    # If set, each token's seed for LoRA's dropout. The trainer adds them, and validation has none.
+    dropout_seeds: Tensor | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:

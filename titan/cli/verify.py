@@ -30,7 +30,7 @@ def run(argv: list[str]) -> int:
             check_output(args.out, "verify.json")
         start = first_start(config, thorough=False)
         preflight(start, "verify", placement.local_ranks, placement.world_size)
-    work = partial(_verify_rank, config, start.shape)
+    work = partial(_verify_rank, start.config, start.shape)
     result = run_on_ranks(work, placement, ["verify", *argv], config.comm.init_timeout_seconds)
     if result is None:  # only rank 0 has one
         return 0

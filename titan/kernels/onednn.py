@@ -40,13 +40,15 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+    """Each operand is needed only for the other's gradient."""
+    a, b = inputs
+    ctx.save_for_backward(a if b.requires_grad else None, b if a.requires_grad else None)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     a, b = ctx.saved_tensors
     # `b` is a transposed weight; this order gives the weight a gradient with its own strides.
-    return mm(grad, b.T), mm(grad.T, a).T
+    return None if b is None else mm(grad, b.T), None if a is None else mm(grad.T, a).T
 
 
 mm.register_fake(lambda a, b: a.new_empty(a.shape[0], b.shape[1]))

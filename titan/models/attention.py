@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from titan.kernels.attention import CausalAttention
 from titan.kernels.masks import Mask
-from titan.models.projection import ColumnParallel, Projection, RowParallel
+from titan.models.projection import ColumnParallel, Projection, RowParallel, seeded
 from titan.models.rope import rotate
 from titan.spec.layers import LayerSpec
 
@@ -39,10 +39,11 @@ class Attention(nn.Module):
         self.column_parallel: nn.Module = ColumnParallel()
         self.row_parallel: nn.Module = RowParallel()
 
-    def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, mask: Mask, dropout_seeds: Tensor | None = None) -> Tensor:
         seq, _, head_dim = rope.shape[-3:]
-        q, k, v = self.column_parallel(x, self.wq, self.wk, self.wv)
+        wq, wk, wv, wo = (seeded(one, dropout_seeds) for one in (self.wq, self.wk, self.wv, self.wo))
+        q, k, v = self.column_parallel(x, wq, wk, wv)
         # Infer the head count: under tensor parallelism this rank holds only some heads.
         q, k, v = (y.view(len(y) // seq, seq, -1, head_dim) for y in (self.bq(q), self.bk(k), self.bv(v)))
         output = self.attend(rotate(self.q_norm(q), rope), rotate(self.k_norm(k), rope), v, mask, self.sinks)
-        return self.bo(self.row_parallel(output.reshape(len(q) * seq, -1), self.wo))
+        return self.bo(self.row_parallel(output.reshape(len(q) * seq, -1), wo))

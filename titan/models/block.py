@@ -8,6 +8,7 @@ from titan.models.auxiliary_loss import MoEPass
 from titan.models.feed_forward import FeedForward
 from titan.models.latent_attention import LatentAttention
 from titan.models.moe import MoE
+from titan.models.projection import seeded
 from titan.models.router import Routing
 from titan.spec.layers import LayerSpec
 
@@ -23,8 +24,8 @@ class Block(nn.Module):
         self.after_attention: nn.Module = nn.Identity()  # a compiled dense block materializes the residual here
         self.ffn_norm = nn.RMSNorm(spec.dim, spec.norm_eps)
 
-    def attend(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
-        return self.after_attention(x + self.attention(self.attention_norm(x), rope, mask))
+    def attend(self, x: Tensor, rope: Tensor, mask: Mask, dropout_seeds: Tensor | None = None) -> Tensor:
+        return self.after_attention(x + seeded(self.attention, dropout_seeds)(self.attention_norm(x), rope, mask))
 
 
 class DenseBlock(Block):
@@ -32,9 +33,9 @@ class DenseBlock(Block):
         super().__init__(spec, attention_backend)
         self.feed_forward = FeedForward(spec.dim, spec.ffn_dim)
 
-    def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
-        x = self.attend(x, rope, mask)
-        return x + self.feed_forward(self.ffn_norm(x))
+    def forward(self, x: Tensor, rope: Tensor, mask: Mask, dropout_seeds: Tensor | None = None) -> Tensor:
+        x = self.attend(x, rope, mask, dropout_seeds)
+        return x + seeded(self.feed_forward, dropout_seeds)(self.ffn_norm(x))
 
 
 class MoEBlock(Block):
@@ -45,16 +46,19 @@ class MoEBlock(Block):
         self.index = index
         self.feed_forward = MoE(spec)
 
-    def forward(self, x: Tensor, rope: Tensor, mask: Mask, moe_pass: MoEPass) -> Tensor:
-        x, normed, scores, routing = self.attend_and_route(x, rope, mask, moe_pass.padding_mask)
+    def forward(
+        self, x: Tensor, rope: Tensor, mask: Mask, moe_pass: MoEPass, dropout_seeds: Tensor | None = None
+    ) -> Tensor:
+        x, normed, scores, routing = self.attend_and_route(x, rope, mask, moe_pass.padding_mask, dropout_seeds)
         scores = moe_pass.attach_auxiliary_loss(self.index, scores, routing)
-        return self.feed_forward.experts(x, normed, scores, routing.choices, self.feed_forward.shared_experts)
+        shared = self.feed_forward.shared_experts
+        return self.feed_forward.experts(x, normed, scores, routing.choices, shared and seeded(shared, dropout_seeds))
 
     def attend_and_route(
-        self, x: Tensor, rope: Tensor, mask: Mask, padding_mask: Tensor | None
+        self, x: Tensor, rope: Tensor, mask: Mask, padding_mask: Tensor | None, dropout_seeds: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Routing]:
         """Returns the residual stream, the experts' input, and the router's scores and routing."""
-        x = self.attend(x, rope, mask)
+        x = self.attend(x, rope, mask, dropout_seeds)
         normed = self.ffn_norm(x)
         scores, routing = self.feed_forward.router(normed, rope.shape[-3], padding_mask)
         return self.feed_forward.add_output_biases(x, scores, routing.choices), normed, scores, routing

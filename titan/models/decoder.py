@@ -10,7 +10,9 @@ from titan.batch import BatchInfo
 from titan.kernels.masks import Mask, attention_mask, flex_mask, varlen_mask
 from titan.models.auxiliary_loss import MoEPass, RoutingStatistics
 from titan.models.block import Block, DenseBlock, MoEBlock
+from titan.models.dropout import seeds_of_layer
 from titan.models.lm_head import LMHead
+from titan.models.projection import seeded
 from titan.models.rope import frequencies, rope_table, table_at
 from titan.spec.pipeline import Stage
 from titan.spec.shapes import DecoderShape
@@ -34,6 +36,9 @@ class Decoder(nn.Module):
         self.context_parallel_degree = context_parallel_degree
         self.stage = stage = stage or Stage(0, 1, range(shape.n_layers))
         self.routing_statistics = RoutingStatistics(shape)
+        # A frozen embedding needs no gradient. With one all the same, the first block is like any other to the
+        # compiler, and a pipeline's first stage has a backward pass even if it has no adapter.
+        self.embeddings_need_grad = False
         if stage.first or (stage.last and shape.tie_embeddings):
             self.tok_embeddings: nn.Module = nn.Embedding(shape.vocab_size, shape.dim)
         self.layers = nn.ModuleDict({str(index): self._build_block(index) for index in stage.layers})
@@ -61,6 +66,7 @@ class Decoder(nn.Module):
         positions: Tensor | None = None,
         padding_mask: Tensor | None = None,
         info: BatchInfo = _DEFAULT_INFO,
+        dropout_seeds: Tensor | None = None,
     ) -> Tensor:
         """Takes the fields of a `Batch`, with the tokens as `x`, and returns the summed loss.
 
@@ -69,13 +75,16 @@ class Decoder(nn.Module):
         """
         if self.stage.first:
             x = self.tok_embeddings(x.flatten())
+            if self.embeddings_need_grad and torch.is_grad_enabled():
+                x.requires_grad_()
         masks = self._attention_masks(document_ids, info, len(labels), x.device)
         rope = self.rope
         if positions is not None:
             rope = table_at(self.shape, positions, self.rope_frequencies).to(rope.dtype)
         moe_pass = self._begin_moe_pass(padding_mask, info)
-        for block, mask in zip(self.layers.values(), masks, strict=True):
-            x = block(x, rope, mask, moe_pass) if isinstance(block, MoEBlock) else block(x, rope, mask)
+        for index, (block, mask) in enumerate(zip(self.layers.values(), masks, strict=True), self.stage.layers.start):
+            run = seeded(block, None if dropout_seeds is None else seeds_of_layer(dropout_seeds, index))
+            x = run(x, rope, mask, moe_pass) if isinstance(block, MoEBlock) else run(x, rope, mask)
         if moe_pass is not None and moe_pass.routings:
             self.routing_statistics.add(moe_pass.routings)
         if not self.stage.last:

@@ -5,13 +5,13 @@ of routed tokens is never a shape in a compiled graph, and `_ExpertPass` decides
 matmuls overlap with the all-to-all.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from titan.kernels.swiglu import Rows
 from titan.parallel.dispatch import Chunk, TokenDispatcher
@@ -19,28 +19,42 @@ from titan.parallel.dispatch import Chunk, TokenDispatcher
 if TYPE_CHECKING:
     from titan.models.moe import Experts
 
-Deferred = list[Callable[[Tensor], Tensor]]  # for each weight, a function that takes it and returns its gradient
+Deferred = list[Callable[[Tensor], Tensor]]  # for each trained weight, a function from it to its gradient
+
+
+class Matrices(NamedTuple):
+    """A matrix for each expert: `base`, and with LoRA also a multiple of `left @ right`."""
+
+    base: Tensor
+    left: Tensor | None = None
+    right: Tensor | None = None
+
+    def transposed(self) -> "Matrices":
+        if self.left is None or self.right is None:
+            return Matrices(self.base.mT)
+        return Matrices(self.base.mT, self.right.mT, self.left.mT)
 
 
 def run_experts(
     experts: "Experts",
-    weights: Sequence[Tensor],
+    weights: Mapping[str, Tensor],
     residual: Tensor,
     x: Tensor,
     scores: Tensor,
     choices: Tensor,
-    shared_experts: nn.Module | None,
+    shared_experts: Callable[[Tensor], Tensor] | None,
 ) -> Tensor:
     """Returns `residual` plus the results of the routed and the shared experts.
 
     The shared experts run between the two halves of the routed ones. So they overlap with the combine, and in the
     backward pass, which takes these steps in reverse, with the dispatch of the gradients.
     """
-    state = _PassState(experts, experts.options.dispatcher(choices, experts.n_experts))
-    if experts.options.defers_weight_gradients:
-        state.deferred = []
-        weights = _DeferredGradients.apply(state.deferred, *weights)
-    started = _ExpertPass.apply(state, x, scores.to(x.dtype), *weights)
+    trained = [name for name, weight in weights.items() if weight.requires_grad]
+    state = _PassState(experts, experts.options.dispatcher(choices, experts.n_experts), list(weights), trained)
+    if experts.options.defers_weight_gradients and trained:
+        deferring = _DeferredGradients.apply(state.deferred, *(weights[name] for name in trained))
+        weights = {**weights, **dict(zip(trained, deferring, strict=True))}
+    started = _ExpertPass.apply(state, x, scores.to(x.dtype), *weights.values())
     shared = [] if shared_experts is None else [shared_experts(x)]
     return _FinishCombine.apply(state, started, x.detach(), residual, *shared)
 
@@ -51,8 +65,16 @@ class _PassState:
 
     experts: "Experts"
     dispatcher: TokenDispatcher
-    deferred: Deferred | None = None
+    names: list[str]  # of the experts' parameters
+    trained: list[str]
+    deferred: Deferred = field(default_factory=list)
+    awaits_weight_gradients: bool = False  # the first half of a split backward pass has run
     in_flight: list[Any] = field(default_factory=list)  # one half starts a transfer, and the other takes it from here
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether the backward pass reads the dispatched rows: for a gradient of `w13`, or to repeat its matmul."""
+        return any(name.startswith("w13") for name in self.trained) or not self.experts.options.saves_gates
 
     def activation_inputs(self, gates: Tensor, scores: Tensor, chunk: Chunk) -> Rows:
         if self.experts.b13 is None:
@@ -85,48 +107,49 @@ class _ExpertPass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, state: _PassState, x: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
         experts, dispatcher, options = state.experts, state.dispatcher, state.experts.options
-        up, down, activation = experts.matrices(weights, x.dtype)
+        up, down, activation = experts.matrices(dict(zip(state.names, weights, strict=True)), x.dtype)
         scores = dispatcher.dispatch_scores(scores)
         [rows], arriving = dispatcher.dispatch(x)
         kept_gates = []
 
         def results() -> Iterator[Tensor]:
             for chunk in arriving:
-                gates = experts.multiply(rows[chunk.rows], up.mT, chunk)
+                gates = experts.multiply(rows[chunk.rows], up.transposed(), chunk)
                 if options.saves_gates:
                     kept_gates.append(gates)
                 hidden = options.kernels.activate(
                     state.activation_inputs(gates, scores, chunk), activation, dispatcher.dynamic
                 )
                 del gates
-                yield experts.multiply(hidden, down.mT, chunk)
+                yield experts.multiply(hidden, down.transposed(), chunk)
 
         state.in_flight.append(dispatcher.combine(results()))
-        ctx.state, ctx.n_weights = state, len(weights)
-        ctx.save_for_backward(*weights, scores, rows if options.saves_rows else None, *kept_gates)
+        ctx.state = state
+        ctx.save_for_backward(*weights, scores, rows if options.saves_rows and state.needs_rows else None, *kept_gates)
         return x.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         state: _PassState = ctx.state
-        if state.deferred:  # the second half of a split backward pass: `_DeferredGradients` does the work
-            return (None,) * (3 + ctx.n_weights)
+        if state.awaits_weight_gradients:  # `_DeferredGradients` does the work
+            return (None,) * (3 + len(state.names))
         experts, dispatcher, options = state.experts, state.dispatcher, state.experts.options
         saved = ctx.saved_tensors
-        weights, (scores, rows, *kept_gates) = saved[: ctx.n_weights], saved[ctx.n_weights :]
+        weights, (scores, rows, *kept_gates) = dict(zip(state.names, saved, strict=False)), saved[len(state.names) :]
         arrivals, arriving = state.in_flight.pop()
         row_grads = arrivals[-1]
-        if rows is None:
+        if rows is None and state.needs_rows:
             rows = arrivals[0]
         del arrivals
-        up, down, activation = experts.matrices(weights, rows.dtype)
-        hidden, gate_grads = (rows.new_empty(len(rows), width) for width in (down.shape[2], up.shape[1]))
+        up, down, activation = experts.matrices(weights, row_grads.dtype)
+        widths = down.base.shape[2], up.base.shape[1]
+        hidden, gate_grads = (row_grads.new_empty(len(row_grads), width) for width in widths)
         score_grads = torch.empty_like(scores)
 
         def input_grads() -> Iterator[Tensor]:
             for number, chunk in enumerate(arriving):
                 at = chunk.rows
-                gates = kept_gates[number] if kept_gates else experts.multiply(rows[at], up.mT, chunk)
+                gates = kept_gates[number] if kept_gates else experts.multiply(rows[at], up.transposed(), chunk)
                 options.kernels.differentiate(
                     state.activation_inputs(gates, scores, chunk),
                     activation,
@@ -138,17 +161,21 @@ class _ExpertPass(torch.autograd.Function):
                 yield experts.multiply(gate_grads[at], up, chunk)
 
         returned, returned_scores = dispatcher.combine(input_grads()), dispatcher.combine_scores(score_grads)
-        # For w13, w2 and b13: the gradient of its outputs, and its inputs.
-        factors = [(gate_grads, rows), (row_grads, hidden), (gate_grads, None)][: len(weights)]
-        pending = [partial(experts.gradient, outputs=a, inputs=b, ends=dispatcher.ends) for a, b in factors]
-        factors, row_grads, hidden = [], torch.empty(0), torch.empty(0)  # each is freed once its gradient is computed
-        weight_grads: list[Tensor | None] = [None] * len(weights)
-        if state.deferred is None:  # the weight gradients are computed while the input gradients are being combined
-            for index in reversed(range(len(weights))):
-                weight_grads[index] = pending.pop()(weights[index])
-        else:
+        of_up, of_down = (up, gate_grads, rows), (down, row_grads, hidden)
+        pending = [
+            partial(experts.gradient, name, *(of_down if name.startswith("w2") else of_up), dispatcher.ends)
+            for name in state.trained
+        ]
+        del of_up, of_down
+        row_grads, hidden = torch.empty(0), torch.empty(0)  # each is freed once the gradients that need it are computed
+        weight_grads: dict[str, Tensor | None] = dict.fromkeys(state.names)
+        if options.defers_weight_gradients:
             state.deferred.extend(pending)
-        return None, options.kernels.sum_rows(returned(), dispatcher.places), returned_scores(), *weight_grads
+            state.awaits_weight_gradients = True
+        else:  # the weight gradients are computed while the input gradients are being combined
+            for name in reversed(state.trained):
+                weight_grads[name] = pending.pop()(weights[name])
+        return None, options.kernels.sum_rows(returned(), dispatcher.places), returned_scores(), *weight_grads.values()
 
 
 class _FinishCombine(torch.autograd.Function):
@@ -158,13 +185,13 @@ class _FinishCombine(torch.autograd.Function):
     def forward(ctx: Any, state: _PassState, _started: Tensor, x: Tensor, *others: Tensor) -> Tensor:
         options = state.experts.options
         ctx.state, ctx.n_others = state, len(others)
-        if not options.saves_rows:
+        if state.needs_rows and not options.saves_rows:
             ctx.save_for_backward(x)
         return options.kernels.sum_rows(state.in_flight.pop()(), state.dispatcher.places, *others)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.state.deferred:
+        if ctx.state.awaits_weight_gradients:
             return (None,) * (3 + ctx.n_others)
         ctx.state.in_flight.append(ctx.state.dispatcher.dispatch(*ctx.saved_tensors, grad))
         return None, grad.new_empty(0), None, *(grad,) * ctx.n_others

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from titan.models.projection import ColumnParallel, Projection, RowParallel
+from titan.models.projection import ColumnParallel, Projection, RowParallel, seeded
 
 
 class FeedForward(nn.Module):
@@ -17,6 +17,7 @@ class FeedForward(nn.Module):
         self.column_parallel: nn.Module = ColumnParallel()
         self.row_parallel: nn.Module = RowParallel()
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.column_parallel(x, self.w1, self.w3)
-        return self.row_parallel(F.silu(gate) * up, self.w2)
+    def forward(self, x: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
+        w1, w2, w3 = (seeded(one, dropout_seeds) for one in (self.w1, self.w2, self.w3))
+        gate, up = self.column_parallel(x, w1, w3)
+        return self.row_parallel(F.silu(gate) * up, w2)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from titan.kernels.attention import CausalAttention
 from titan.kernels.masks import Mask
-from titan.models.projection import ColumnParallel, Projection, RowParallel
+from titan.models.projection import ColumnParallel, Projection, RowParallel, seeded
 from titan.models.rope import pairs_as_halves, rotate
 from titan.spec.layers import LayerSpec
 from titan.spec.shapes import DecoderShape, Shape
@@ -40,23 +40,23 @@ class LatentAttention(nn.Module):
         self.gather_tokens: nn.Module = nn.Identity()  # tensor parallelism puts an all-gather here
         self.row_parallel: nn.Module = RowParallel()
 
-    def forward(self, x: Tensor, rope: Tensor, mask: Mask) -> Tensor:
-        q = self._queries(x, rope)
-        k, v = self._keys_and_values(x, rope)
+    def forward(self, x: Tensor, rope: Tensor, mask: Mask, dropout_seeds: Tensor | None = None) -> Tensor:
+        q = self._queries(x, rope, dropout_seeds)
+        k, v = self._keys_and_values(x, rope, dropout_seeds)
         output = self.attend(q, k, v, mask)
-        return self.row_parallel(output.flatten(2).flatten(0, 1), self.wo)
+        return self.row_parallel(output.flatten(2).flatten(0, 1), seeded(self.wo, dropout_seeds))
 
-    def _queries(self, x: Tensor, rope: Tensor) -> Tensor:
+    def _queries(self, x: Tensor, rope: Tensor, seeds: Tensor | None) -> Tensor:
         if self.spec.q_lora_rank:
-            [q] = self.q_column_parallel(self.q_norm(self.wq_a(x)), self.wq_b)
+            [q] = self.q_column_parallel(self.q_norm(seeded(self.wq_a, seeds)(x)), seeded(self.wq_b, seeds))
         else:
-            [q] = self.q_column_parallel(x, self.wq)
+            [q] = self.q_column_parallel(x, seeded(self.wq, seeds))
         content, position = _by_head(q, rope, self.content_dim, self.spec.rope_head_dim)
         return torch.cat([content, self._rotate(position, rope)], -1)
 
-    def _keys_and_values(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-        latent, position = self.wkv_a(x).split([self.spec.kv_lora_rank, self.spec.rope_head_dim], -1)
-        [expanded] = self.kv_column_parallel(self.kv_norm(latent), self.wkv_b)
+    def _keys_and_values(self, x: Tensor, rope: Tensor, seeds: Tensor | None) -> tuple[Tensor, Tensor]:
+        latent, position = seeded(self.wkv_a, seeds)(x).split([self.spec.kv_lora_rank, self.spec.rope_head_dim], -1)
+        [expanded] = self.kv_column_parallel(self.kv_norm(latent), seeded(self.wkv_b, seeds))
         content, v = _by_head(expanded, rope, self.content_dim, self.spec.v_head_dim)
         [position] = _by_head(self.gather_tokens(position), rope, self.spec.rope_head_dim)
         shared_key = self._rotate(position, rope).expand(*content.shape[:3], -1)

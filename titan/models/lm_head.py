@@ -123,7 +123,8 @@ class _ChunkedLoss(torch.autograd.Function):
         losses, hidden_grads, weight_grad = [], [], None
         # If all the logits take no more memory than a float32 weight gradient, save the logits' gradients instead.
         # One matmul in the backward pass then gives the weight gradient, already scaled and in the weight's dtype.
-        saves_logits = training and len(labels) * hidden.element_size() <= 4 * weight.shape[1]
+        trains_weight = training and ctx.needs_input_grad[1]
+        saves_logits = trains_weight and len(labels) * hidden.element_size() <= 4 * weight.shape[1]
         kept, ctx.mm = hidden.new_empty(len(labels) if saves_logits else 0, len(weight)), head.mm
         for number, (rows, wanted) in enumerate(zip(hidden.detach().split(size), labels.split(size), strict=True)):
             has_label, columns = wanted >= 0, wanted - head.first_row
@@ -134,6 +135,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if training:
                 head.overwrite_with_gradient(logits, log_sum, columns, has_label)
                 hidden_grads.append(head.mm(logits, weight))
+            if trains_weight:
                 weight_grad = kept if saves_logits else add_product(weight_grad, logits.T, rows, head.mm)
             del logits  # free them before the next chunk's are computed
         if training:
@@ -153,5 +155,8 @@ class _ChunkedLoss(torch.autograd.Function):
             out = x if in_place and x.dtype == dtype else torch.empty_like(x, dtype=dtype)
             return torch.mul(x, scale.reshape(1), out=out)  # unlike a scalar, a vector keeps its precision
 
-        weight_grad = scaled(weight_grad, spent) if hidden is None else ctx.mm(weight_grad.T, scaled(hidden, False))
+        if hidden is not None:
+            weight_grad = ctx.mm(weight_grad.T, scaled(hidden, False))
+        elif weight_grad is not None:  # a frozen weight has none
+            weight_grad = scaled(weight_grad, spent)
         return scaled(hidden_grad, spent), weight_grad, None, None, None, None

@@ -1,6 +1,6 @@
 """A mixture-of-experts (MoE) layer and its experts' weights. The layer is dropless: no token is ever left out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from titan.kernels.grouped import grouped_mm, grouped_outer, grouped_sum
 from titan.kernels.swiglu import Activation, RowKernels
-from titan.models.expert_pass import run_experts
+from titan.models.expert_pass import Matrices, run_experts
 from titan.models.feed_forward import FeedForward
 from titan.models.router import Router
 from titan.parallel.dispatch import Chunk, TokenDispatcher
 from titan.spec.layers import LayerSpec
+from titan.spec.lora import is_factor
 from titan.spec.shapes import Shape, has_experts
 
 
@@ -71,38 +72,69 @@ class Experts(nn.Module):
         self.n_experts, self.dim = spec.n_experts, spec.dim
         self.activation = Activation(None, spec.swiglu_limit, spec.swiglu_alpha)
         self.options = ExpertOptions()
-        self._casts: list[Tensor] = []
+        self.lora_scale = 1.0
+        self._casts: dict[str, Tensor] = {}
+
+    def add_adapter(self, matrix: str, rank: int, scale: float) -> None:
+        """Gives every expert its own LoRA factors for "w13" or "w2". They are stacked as the matrices are."""
+        outputs, inputs = self.get_parameter(matrix).shape
+        self.register_parameter(f"{matrix}_lora_a", nn.Parameter(torch.empty(self.n_experts * rank, inputs)))
+        self.register_parameter(f"{matrix}_lora_b", nn.Parameter(torch.empty(outputs, rank)))
+        self.lora_scale = scale
 
     def forward(
-        self, residual: Tensor, x: Tensor, scores: Tensor, choices: Tensor, shared_experts: nn.Module | None = None
+        self,
+        residual: Tensor,
+        x: Tensor,
+        scores: Tensor,
+        choices: Tensor,
+        shared_experts: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """`residual` and `x` are [tokens, dim]; `scores` and `choices` are [tokens, active]."""
-        weights = [weight for weight in (self.w13, self.w2, self.b13) if weight is not None]
-        if self.w13.dtype != x.dtype:  # otherwise autograd would upcast each gradient in an extra pass before adding it
-            for weight in weights:
+        weights: dict[str, Tensor] = dict(self.named_parameters())
+        for weight in weights.values():
+            if weight.dtype != x.dtype:  # otherwise autograd would upcast each gradient in an extra pass
                 weight.grad_dtype = None
         return run_experts(self, weights, residual, x, scores, choices, shared_experts)
 
     def drop_copies(self) -> None:
-        self._casts = []
+        self._casts = {}
 
-    def matrices(self, weights: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, Activation]:
+    def matrices(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Matrices, Matrices, Activation]:
         """Returns both matrices in `dtype`, as [experts, out, in], and the activation with its bias."""
-        local_experts = len(weights[1]) // self.dim
-        casts = self._casts or [weight.detach().to(dtype).unflatten(0, (local_experts, -1)) for weight in weights]
-        self._casts = casts if self.options.caches_casts and weights[0].dtype != dtype else []
-        up, down, *bias = casts
-        return up, down, self.activation._replace(bias=bias[0] if bias else None)
+        experts = len(weights["w2"]) // self.dim
+        casts = self._casts or {name: w.detach().to(dtype).unflatten(0, (experts, -1)) for name, w in weights.items()}
+        is_cast = any(weight.dtype != dtype for weight in weights.values())
+        self._casts = casts if self.options.caches_casts and is_cast else {}
+        up, down = (
+            Matrices(casts[name], casts.get(f"{name}_lora_b"), casts.get(f"{name}_lora_a")) for name in ("w13", "w2")
+        )
+        return up, down, self.activation._replace(bias=casts.get("b13"))
 
-    def multiply(self, rows: Tensor, matrices: Tensor, chunk: Chunk) -> Tensor:
+    def multiply(self, rows: Tensor, matrices: Matrices, chunk: Chunk) -> Tensor:
+        product = self._grouped_mm(rows, matrices.base, chunk)
+        if matrices.left is not None and matrices.right is not None:
+            narrow = self._grouped_mm(rows, matrices.left, chunk)
+            product.add_(self._grouped_mm(narrow, matrices.right, chunk), alpha=self.lora_scale)
+        return product
+
+    def _grouped_mm(self, rows: Tensor, matrices: Tensor, chunk: Chunk) -> Tensor:
         return grouped_mm(rows, matrices[chunk.experts], chunk.ends, self.options.use_onednn, self.options.uneven_load)
 
-    def gradient(self, weight: Tensor, outputs: Tensor, inputs: Tensor | None, ends: Tensor) -> Tensor:
-        """Returns the gradient of a matrix or, without `inputs`, of a bias.
+    def gradient(
+        self, name: str, matrices: Matrices, outputs: Tensor, inputs: Tensor, ends: Tensor, weight: Tensor
+    ) -> Tensor:
+        """Returns the gradient of one of the parameters of `matrices`, given their inputs and their outputs' gradient.
 
         The first of a step starts the accumulation, so it gets the weight's dtype.
         """
-        if inputs is None:
+        if matrices.left is not None and matrices.right is not None:
+            all_rows = Chunk(slice(None), slice(None), ends)
+            if name.endswith("lora_a"):
+                outputs = self._grouped_mm(outputs, matrices.left, all_rows) * self.lora_scale
+            else:
+                inputs = self._grouped_mm(inputs, matrices.right.mT, all_rows) * self.lora_scale
+        if name == "b13":
             grad = grouped_sum(outputs, ends).flatten()
         else:
             grad = grouped_outer(outputs, inputs, ends, self.options.use_onednn, self.options.uneven_load).flatten(0, 1)
@@ -111,5 +143,6 @@ class Experts(nn.Module):
 
 def stacked_matrices(shape: Shape, name: str) -> int:
     """Returns how many matrices or biases are stacked in a parameter of `Experts`, and 0 for any other parameter."""
-    per_expert = {"w13": 2, "b13": 2, "w2": 1}.get(name.rpartition(".experts.")[2], 0)
+    leaf = name.rpartition(".experts.")[2]
+    per_expert = {"w13": 2, "b13": 2, "w2": 1}.get(leaf, int(leaf != name and is_factor(leaf)))
     return shape.n_experts * per_expert if has_experts(shape) else 0

@@ -6,19 +6,21 @@ parallelism replaces them with the versions in `titan/parallel/column_row_parall
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class Projection(nn.Linear):
-    """A linear layer with no bias. To change what it computes, as an adapter would, override `forward`."""
+    """A linear layer with no bias. To change what it computes, as LoRA does, override `forward`."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features, bias=False)
         self.mm: Callable[[Tensor, Tensor], Tensor] | None = None  # a matmul kernel to use in place of PyTorch's
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
+        """Only an adapter has dropout, and uses the seeds."""
         return F.linear(input, self.weight) if self.mm is None else self.mm(input, self.weight.T)
 
     def plain_weight(self) -> Tensor | None:
@@ -27,6 +29,11 @@ class Projection(nn.Linear):
         Code that wants to do that matmul itself, for example to overlap it with communication, must ask here.
         """
         return self.weight if type(self).forward is Projection.forward else None
+
+
+def seeded(module: nn.Module, dropout_seeds: Tensor | None) -> Callable[..., Tensor]:
+    """Returns the module, bound to the tokens' dropout seeds if there are any."""
+    return module if dropout_seeds is None else partial(module, dropout_seeds=dropout_seeds)
 
 
 class ColumnParallel(nn.Module):

@@ -127,14 +127,14 @@ class _Float32Logits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return torch.mm(x, weight.T, out_dtype=torch.float32) if x.is_cuda else x.float() @ weight.float().T
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        grad = grad.to(x.dtype)
-        return grad @ weight, grad.T @ x
+        grad = grad.to(weight.dtype)
+        return grad @ weight, None if x is None else grad.T @ x
 
 
 def force_load_balance(model: nn.Module, enable: bool) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ _ALWAYS_SAVED = {op.default for op in (*_ATTENTION, *_COLLECTIVES, torch.ops.ate
 # Recomputed with slightly different rounding, a MoE router's top-k could choose other experts.
 _ROUTING = {"aten::topk"}
 _OTHER_ATTENTION = {"titan::document_attention", "titan::scaled_dot_product_in_blocks", "torch_attn::_varlen_attn"}
+_SAVES_ONE_IN = {"op": 2, "pointwise": 1}  # matmuls, for each kind of selective checkpointing
 
 
 class Region(NamedTuple):
@@ -40,19 +41,28 @@ class Region(NamedTuple):
         setattr(self.block, self.method, wrapper(getattr(self.block, self.method)))
 
 
-def _selective_contexts(every: int) -> Any:
-    """Saves attention, communication and one in `every` matmuls, and recomputes the rest."""
+def _selective_contexts(every: int, lora_rank: int) -> Any:
+    """Saves attention, communication and one in `every` matmuls, and recomputes the rest.
+
+    LoRA's matmuls are cheap, and always recomputed. They are those with a side of `lora_rank`.
+    """
     matmuls = {False: 0, True: 0}  # counted separately for the forward pass and the recomputation
 
-    def policy(context: Any, op: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
+    def policy(context: Any, op: Any, *args: Any, **_kwargs: Any) -> CheckpointPolicy:
         save = op in _ALWAYS_SAVED or op is torch.ops.higher_order.flex_attention
         save |= op.name() in _OTHER_ATTENTION | _ROUTING
-        if op.name() in _MATMULS:
+        if op.name() in _MATMULS and not (lora_rank and lora_rank in args[1].shape):
             save = matmuls[context.is_recompute] % every == 0
             matmuls[context.is_recompute] += 1
         return CheckpointPolicy.MUST_SAVE if save else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)
+
+
+@cache
+def _selective_context_function(every: int, lora_rank: int) -> Callable[[], Any]:
+    """All blocks get the same object, so that they share a compiled graph."""
+    return partial(_selective_contexts, every, lora_rank)
 
 
 def _routing_contexts() -> Any:
@@ -64,9 +74,6 @@ def _routing_contexts() -> Any:
     return create_selective_checkpoint_contexts(policy)
 
 
-_SELECTIVE_CONTEXTS = {"op": partial(_selective_contexts, 2), "pointwise": partial(_selective_contexts, 1)}
-
-
 def _checkpointed(forward: Callable[..., Any], block: nn.Module, is_custom: bool, **options: Any) -> Callable[..., Any]:
     def checkpointed_forward(*args: Any, **kwargs: Any) -> Any:
         function = replayed(block, forward) if is_custom else forward
@@ -76,7 +83,11 @@ def _checkpointed(forward: Callable[..., Any], block: nn.Module, is_custom: bool
 
 
 def apply_activation_checkpointing(
-    regions: Iterable[tuple[int, Region]], n_layers: int, settings: ActivationCheckpoint, is_custom: bool = False
+    regions: Iterable[tuple[int, Region]],
+    n_layers: int,
+    settings: ActivationCheckpoint,
+    is_custom: bool = False,
+    lora_rank: int = 0,
 ) -> None:
     """`regions` are those of one pipeline stage, each with its layer's index among the whole model's `n_layers`."""
     budget = settings.memory_budget if settings.mode == "memory_budget" else 1.0
@@ -85,8 +96,8 @@ def apply_activation_checkpointing(
     for index, region in regions:
         kind = settings.kind_of(index, n_layers)
         options: dict[str, Any] = {"early_stop": settings.early_stop}
-        if kind in _SELECTIVE_CONTEXTS:
-            options["context_fn"] = _SELECTIVE_CONTEXTS[kind]
+        if kind in _SAVES_ONE_IN:
+            options["context_fn"] = _selective_context_function(_SAVES_ONE_IN[kind], lora_rank)
         elif kind != "full":
             continue
         elif region.has_router:

@@ -80,7 +80,7 @@ def parallelize(workload: Parallelizable, config: JobConfig, mesh: Mesh, dtype: 
     """Returns this rank's share of the model, with its weights still on the meta device."""
     layout, parallelism, float8_settings = mesh.layout, config.parallelism, config.quantize.linear.float8
     use_float8 = "float8" in config.model.converters
-    all_stages = _build_stages(workload, config)
+    all_stages = _build_stages(workload, config, dtype)
     full_shapes = {name: p.shape for part in all_stages for name, p in part.named_parameters()}
     stages_holding = Counter(name for part in all_stages for name, _ in part.named_parameters())
     n_layers = sum(len(workload.blocks(part)) for part in all_stages)
@@ -106,7 +106,9 @@ def parallelize(workload: Parallelizable, config: JobConfig, mesh: Mesh, dtype: 
 
             transpose_once(workload.blocks(part).values(), make_compiler and make_compiler())
         regions = [(index, one) for index, block in workload.blocks(part).items() for one in workload.regions(block)]
-        apply_activation_checkpointing(regions, n_layers, config.activation_checkpoint, workload.is_custom)
+        apply_activation_checkpointing(
+            regions, n_layers, config.activation_checkpoint, workload.is_custom, config.lora.rank
+        )
         if is_moe:
             workload.configure_experts(part, accumulation.keeps_weights, make_compiler)
         if config.compile.covers("model"):
@@ -154,14 +156,20 @@ def parallelize(workload: Parallelizable, config: JobConfig, mesh: Mesh, dtype: 
     )
 
 
-def _build_stages(workload: Parallelizable, config: JobConfig) -> list[nn.Module]:
-    """Builds every pipeline stage on the meta device, in the dtype in which the weights are stored."""
+def _build_stages(workload: Parallelizable, config: JobConfig, dtype: torch.dtype) -> list[nn.Module]:
+    """Builds every pipeline stage on the meta device, in the dtype in which the weights are stored.
+
+    The weights that LoRA freezes are never updated, so they are stored in the compute type `dtype`.
+    """
     # `Module.to(dtype)` would also cast complex tensors.
     cast = nn.Module.bfloat16 if config.training.dtype == "bfloat16" else nn.Module.float
     with torch.device("meta"):
         stages = [cast(workload.build(stage)) for stage in workload.stages]
         if "float8" in config.model.converters:
             float8.check_filters(workload.build(None), config.quantize.linear.float8)
+    if config.lora.rank:
+        for weight in (weight for stage in stages for weight in stage.parameters() if not weight.requires_grad):
+            weight.data = weight.data.to(dtype)
     return stages
 
 

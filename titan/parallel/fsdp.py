@@ -51,10 +51,8 @@ def apply_fsdp(
     reduce_dtype = getattr(torch, training.mixed_precision_reduce)
     precision = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
     offload = CPUOffloadPolicy() if training.enable_cpu_offload else OffloadPolicy()
-    ignored: set[nn.Parameter] = set()
-    if experts and mesh.experts.fsdp.size() == 1 and not training.enable_cpu_offload:
-        # No other rank has these experts, so FSDP would only copy them. They cast their weights themselves.
-        ignored = {parameter for module in experts.values() for parameter in module.parameters()}
+    ignored = set() if training.enable_cpu_offload else _only_copied(part, experts, config, mesh)
+    expert_units = {block: one for block, one in experts.items() if not ignored.issuperset(one.parameters())}
 
     def shard(unit: nn.Module, on: DeviceMesh, reshard: bool) -> None:
         options = {"mp_policy": precision, "offload_policy": offload, "ignored_params": ignored or None}
@@ -74,14 +72,30 @@ def apply_fsdp(
         # The backward pass starts where the forward pass ends, and would gather those weights again at once.
         needed_next = unit is part or unit in units[-1:]
         reshard = settings.fsdp_reshard_after_forward == "always" or not (accumulation.keeps_weights or needed_next)
-        if unit in experts and not ignored:
-            shard(experts[unit], mesh.experts.fsdp, reshard)
+        if unit in expert_units:
+            shard(expert_units[unit], mesh.experts.fsdp, reshard)
         shard(unit, mesh.fsdp, reshard)
     if experts:
-        _prefetch_explicitly([[unit, experts[unit]] if unit in experts and not ignored else [unit] for unit in units])
+        _prefetch_explicitly([[unit, expert_units[unit]] if unit in expert_units else [unit] for unit in units])
     _overlap_reductions(part, settings)
     if units:  # when the last unit starts, the reductions of the previous local batch are long done
         units[-1].register_forward_pre_hook(lambda *_: free_reduction_buffers(cast(FSDPModule, part)))
+
+
+def _only_copied(
+    part: nn.Module, experts: Mapping[nn.Module, nn.Module], config: JobConfig, mesh: Mesh
+) -> set[nn.Parameter]:
+    """Returns the parameters that FSDP would neither gather nor reduce, but only copy. They are left out of it."""
+    of_experts = {parameter for module in experts.values() for parameter in module.parameters()}
+    frozen = {parameter for parameter in part.parameters() if config.lora.rank and not parameter.requires_grad}
+    found: set[nn.Parameter] = set()
+    if experts and mesh.experts.fsdp.size() == 1:  # no other rank has these experts; they cast their weights themselves
+        found |= of_experts
+    if mesh.layout.expert_shards == 1:
+        found |= frozen & of_experts
+    if mesh.layout.dp_shard * mesh.layout.cp == 1:
+        found |= frozen - of_experts
+    return found
 
 
 def _prefetch_explicitly(layers: Sequence[list[Any]]) -> None:

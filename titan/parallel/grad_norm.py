@@ -26,7 +26,10 @@ def total_grad_norm(shards: Sequence[Shard], world: World, dtype: torch.dtype = 
         rows = grad if grad.is_cuda else torch.linalg.vector_norm(grad, dim=-1, dtype=dtype)
         by_copies[shard.copies].append(rows)
     squares = [_norm(grads, dtype).square() / copies for copies, grads in by_copies.items()]
-    total = torch.stack(squares).sum().to(world.device)
+    # Under LoRA, a pipeline stage may train nothing.
+    total = (
+        torch.stack(squares).sum().to(world.device) if squares else torch.zeros((), dtype=dtype, device=world.device)
+    )
     if world.size > 1:
         dist.all_reduce(total)
     return total.sqrt().float()

@@ -193,12 +193,12 @@ class ParallelModel:
                 shard.parameter.grad = torch.zeros_like(shard.parameter)
 
     def _all_reduce_replicated_gradients(self) -> None:
-        """Sums the gradients that FSDP does not: of norms under tensor parallelism, and of a pipeline's
-        tied weights.
+        """Sums the gradients that FSDP does not: of what tensor parallelism does not split, such as norms and one of
+        LoRA's two factors, and of a pipeline's tied weights.
         """
         mesh, device = self.mesh, self.mesh.world.device
         if mesh.has_tensor_parallel:
-            all_reduce_coalesced([shard.grad for shard in self.shards if shard.tp_dim is None], mesh.tp, device)
-        if tied := [shard.grad for shard in self.shards if shard.stages > 1]:
+            all_reduce_coalesced([shard.grad for shard in self.trained if shard.tp_dim is None], mesh.tp, device)
+        if tied := [shard.grad for shard in self.trained if shard.stages > 1]:
             assert mesh.pipeline_ends is not None
             all_reduce_coalesced(tied, mesh.pipeline_ends, device)

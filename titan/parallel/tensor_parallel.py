@@ -19,8 +19,8 @@ def keep_slice(module: nn.Module, name: str, dim: int, group: dist.ProcessGroup)
     whole = owner.get_parameter(leaf)
     size = list(whole.shape)
     size[dim] = len(split_range(range(size[dim]), group.size(), group.rank()))
-    setattr(owner, leaf, nn.Parameter(whole.new_empty(size)))
-    if isinstance(owner, nn.Linear):
+    setattr(owner, leaf, nn.Parameter(whole.new_empty(size), whole.requires_grad))
+    if isinstance(owner, nn.Linear) and leaf == "weight":
         owner.out_features, owner.in_features = size
 
 

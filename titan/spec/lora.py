@@ -4,13 +4,13 @@ An adapter adds `scale * B @ A` to a frozen matrix of [outputs, inputs]. A is [r
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from titan.spec.config import LoraSettings
 from titan.spec.errors import ConfigError
 from titan.spec.layers import LayerSpec
-from titan.spec.shapes import DecoderShape, Shape, attended_keys
+from titan.spec.shapes import Counts, DecoderShape, Shape, attended_keys
 
 EXPERTS_UP, EXPERTS_DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 # transformers holds these two as one matrix. As in PEFT, naming both gives that matrix an adapter of twice the rank.
@@ -98,6 +98,11 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / self.rank
 
+    @property
+    def short_targets(self) -> list[str]:
+        """The targets as users write them."""
+        return [target.partition(".")[2] for target in self.targets]
+
     def matrices(self, layer: LayerSpec) -> list[Matrix]:
         """Returns all matrices of a layer but the router's, each with the rank of its adapter."""
         ranks = dict.fromkeys(self.targets, self.rank)
@@ -135,6 +140,20 @@ class Lora:
             attention = layer.flops_per_key * attended_keys(span, layer.sliding_window, causal)
             flops += attention if (index, _ATTENTION_DEPTH) > first else attention / 3
         return round(flops)
+
+    def counts(self, shape: DecoderShape, of_base: Counts) -> Counts:
+        """Returns the counts of the model with its adapters, given those of training all of the base model."""
+        trained, fixed = self.parameters(shape), self.flops_per_token(shape, 0)
+        return replace(
+            of_base,
+            parameters=of_base.parameters + trained,
+            idle_parameters=of_base.idle_parameters + trained - self.active_parameters(shape),
+            frozen_parameters=of_base.parameters,
+            fixed_flops=fixed,
+            flops_per_position=self.flops_per_token(shape, 1) - fixed,
+            source="formula",
+            counted_flops=None,
+        )
 
 
 def _uses(shape: DecoderShape, matrix: Matrix) -> int:

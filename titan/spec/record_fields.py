@@ -64,6 +64,7 @@ class Applied(TypedDict, total=False):
     tokenizer_fingerprint: str | None
     validation_fingerprint: str
     no_decay: list[str]
+    lora: dict[str, Any]  # the fields of `Lora`
     stands_for: str
     # Training by another trainer, measured with `benchmarks/duel.py`.
     recomputation: str
@@ -240,6 +241,7 @@ class OperatorDigest(TypedDict):
 class _TrainingSummary(SpeedFigures, RoutingFigures, ValidationFigures, total=False):
     parameters: int
     active_parameters: int
+    trained_parameters: int  # only under LoRA
     steps: int
     steady_steps: int
     tokens_seen: int | None

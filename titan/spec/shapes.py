@@ -399,6 +399,7 @@ class Counts:
     idle_parameters: int = 0  # those of the experts that a token is not routed to
     sliding_window: int = 0
     windowed_share: float = 1.0  # of the layers
+    frozen_parameters: int = 0  # those of LoRA's base model
 
     @property
     def active_parameters(self) -> int:

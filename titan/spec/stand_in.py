@@ -18,7 +18,7 @@ REMEDY = "run it on a real GPU"
 _COUNTS = frozenset(
     {
         *("step", "steps", "steady", "steady_steps", "lr", "tokens_seen", "padding", "lost_outputs"),
-        *("parameters", "active_parameters", "tensors", "state_bytes", "bytes_per_step"),
+        *("parameters", "active_parameters", "trained_parameters", "tensors", "state_bytes", "bytes_per_step"),
         *("flops_per_token", "flops_per_token_causal", "flops_per_token_counted", "flops_source"),
         *("peak_memory_bytes", "peak_memory_rank", "peak_memory_bytes_by_rank", "active_memory_bytes"),
         *("memory_capacity_bytes", "alloc_retries", "ooms"),

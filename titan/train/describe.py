@@ -5,6 +5,7 @@ from dataclasses import asdict
 from titan.data.corpus import phase_facts
 from titan.optim.no_decay import is_spared, name_kinds
 from titan.runtime.dtypes import dtype_name
+from titan.spec.lora import Lora
 from titan.spec.pipeline import schedule_name
 from titan.spec.record import RunRecord
 from titan.spec.record_fields import Applied
@@ -22,7 +23,7 @@ def applied_settings(trainer: Trainer) -> Applied:
         "trainer": "titan",
         "device": trainer.world.device.type,
         "dtype": dtype_name(trainer.dtype),
-        "weights_dtype": dtype_name(model.trained[0].weight.dtype),
+        "weights_dtype": _weights_dtype(trainer),
         "attention_backend": workload.attention_backend,
         "matmul_backend": workload.matmul_backend,
         "compiled": model.compiled,
@@ -41,6 +42,8 @@ def applied_settings(trainer: Trainer) -> Applied:
         applied["no_decay"] = name_kinds([name for name in trained_names(model) if is_spared(name, patterns)])
     if corpus.phases:
         applied["phases"] = phase_facts(corpus)
+    if workload.lora:
+        applied["lora"] = asdict(workload.lora) | {"targets": list(workload.lora.targets)}
     if workload.code:
         applied["model_code"] = workload.code
     if has_experts(workload.shape):
@@ -51,9 +54,17 @@ def applied_settings(trainer: Trainer) -> Applied:
     return applied
 
 
+def _weights_dtype(trainer: Trainer) -> str:
+    """Returns the type of the trained weights. Under LoRA, a pipeline stage may have none."""
+    trained = trainer.model.trained
+    return dtype_name(trained[0].weight.dtype) if trained else trainer.config.training.dtype
+
+
 def opening_lines(trainer: Trainer, record: RunRecord) -> list[str]:
     layout, training = trainer.layout, trainer.config.training
     lines = [_model_line(trainer, record.applied)]
+    if lora := trainer.workload.lora:
+        lines.append(_lora_line(trainer, lora))
     if record.applied.get("routing") == "forced_balance":
         lines.append("routing: load balance is forced, as for a benchmark; the router's choices are ignored")
     accumulation = f", accumulated over {layout.accumulation} batches" if layout.accumulation > 1 else ""
@@ -91,3 +102,14 @@ def _model_line(trainer: Trainer, applied: Applied) -> str:
     if applied["float8_layers"]:
         details.append(f"{applied['float8_layers']} float8 layers")
     return f"model: {name}, {trainer.counts.parameters:,} parameters{active}; {', '.join(details)}"
+
+
+def _lora_line(trainer: Trainer, lora: Lora) -> str:
+    counts, shape = trainer.counts, trainer.workload.shape
+    line = (
+        f"LoRA: {counts.parameters - counts.frozen_parameters:,} trained parameters; rank {lora.rank}, alpha "
+        f"{lora.alpha:g}, dropout {lora.dropout:g}; on {', '.join(lora.short_targets)}"
+    )
+    if has_experts(shape) and not any(one.matrix.experts for one in lora.adapters(shape)):
+        return f"{line}; the routed experts have no adapters, unless lora.targets names them"
+    return line

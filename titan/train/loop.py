@@ -57,7 +57,8 @@ class Loop:
         float8 = "float8" in self.config.model.converters and not self.config.quantize.linear.float8.emulate
         on_cpu = self.world.device.type == "cpu"
         shape = trainer.workload.shape
-        head_flops = 6 * shape.dim * shape.vocab_size if isinstance(shape, DecoderShape) else 0
+        flops_per_weight = 4 if trainer.workload.lora else 6  # a frozen weight has no gradient
+        head_flops = flops_per_weight * shape.head_weights if isinstance(shape, DecoderShape) else 0
         self.aggregator = Aggregator(
             trainer.counts, trainer.layout, peak, float8, gather_rank_info(trainer), on_cpu, head_flops
         )

@@ -105,6 +105,8 @@ class Recorder:
             "flops_source": counts.source,
             "flops_per_token_counted": counts.counted_flops,
         }
+        if counts.frozen_parameters:
+            record.summary["trained_parameters"] = counts.parameters - counts.frozen_parameters
         if record.stand_in:
             record.drop_measurements()
         if not self._writes:

@@ -14,6 +14,7 @@ from titan.batch import Batch
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader, ValidationLoader
 from titan.metrics.sources import SourceRows
+from titan.models.dropout import with_dropout_seeds
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import learning_rate, muon_learning_rate
 from titan.parallel.model import Loss, ParallelModel
@@ -125,6 +126,9 @@ class Trainer(Evaluator):
         self.tokens_seen += batch.counts.non_padding_tokens if batch.counts else self.layout.tokens_per_step
         if self.workload.is_custom:
             seed_host_generators(self.config.debug.seed, self.step + 1)
+        if self.workload.lora and self.workload.lora.dropout:
+            first_row = self.model.mesh.dp_rank * len(batch.tokens)
+            batch = with_dropout_seeds(batch, self.config.debug.seed, self.step + 1, first_row)
         self.workload.take_routing(self.model.parts)  # a pass that no step followed must not count towards this one
         return self.model.forward_backward(batch, progress)
 

@@ -32,14 +32,15 @@ _ROUNDS = 3  # local batches to accumulate: only the first, one in the middle an
 
 
 def dry_run(config: JobConfig, world: World, recorder: Recorder, _watchdog: Watchdog) -> None:
-    shape = first_start(config, thorough=False).shape
-    assert isinstance(shape, DecoderShape)
-    trainer, peak = step_on_fake_tensors(config, world, shape)
+    start = first_start(config, thorough=False)
+    assert isinstance(start.shape, DecoderShape)
+    trainer, peak = step_on_fake_tensors(start.config, world, start.shape)
+    lora = trainer.workload.lora
     recorder.describe(trainer)
     recorder.record.applied["stands_for"] = "cpu" if config.job.device == "cpu" else "cuda"
     recorder.record.summary = {
-        "parameters": shape.parameters,
-        "active_parameters": shape.active_parameters,
+        "parameters": start.shape.parameters + (lora.parameters(start.shape) if lora else 0),
+        "active_parameters": start.shape.active_parameters + (lora.active_parameters(start.shape) if lora else 0),
         "steps": 0,
         "peak_memory_bytes": peak,
         "peak_memory_rank": world.rank,
@@ -83,6 +84,6 @@ def step_on_fake_tensors(config: JobConfig, world: World, shape: DecoderShape) -
     loader = TrainLoader(corpus, seq_len=layout.seq_len, global_batch_size=rows, dp_rank=0, dp_size=layout.dp, seed=0)
     with fake_mode:
         allocate(model, workload)
-        optimizer = ShardOptimizer(model.shards, config.optimizer)
+        optimizer = ShardOptimizer(model.trained, config.optimizer)
         trainer = Trainer(config, world, layout, dtype, workload, model, optimizer, corpus, loader, None)
         return trainer, track_step(trainer, tracker)

@@ -188,7 +188,7 @@ def verify(config: JobConfig, shape: Shape, world: World) -> dict[str, Any] | No
         reference_dtype, reference, reduced = _references_of_a_users_model(plain, world.device, job_dtype)
     else:
         slack = REDUCED_SLACK if reduced_precision else FLOAT32_SLACK
-        run = partial(trace_plainly, *plain, choices=trace.choices, slack=slack)
+        run = partial(trace_plainly, *plain, choices=trace.choices, slack=slack, frozen_dtype=trainer.dtype)
         reference_dtype = torch.float64
         reference = run(torch.device("cpu"), reference_dtype)
         reduced = run(world.device, job_dtype, float8) if reduced_precision else None

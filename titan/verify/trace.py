@@ -13,22 +13,28 @@ from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader
 from titan.models.balancing_bias import reset_biases, update_biases
 from titan.models.decoder import Decoder
+from titan.models.dropout import with_dropout_seeds
 from titan.models.latent_attention import fused_rows
+from titan.models.lora import add_adapters, initial_stds
 from titan.models.moe import stacked_matrices
 from titan.models.router import force_load_balance
 from titan.optim.no_decay import is_spared
 from titan.optim.optimizer import ShardOptimizer
 from titan.optim.schedule import lr_factor, muon_learning_rate
 from titan.parallel.float8 import convert_to_float8
-from titan.parallel.shards import draw_rows
+from titan.parallel.shards import draw_rows, initialize
 from titan.runtime.progress import note_progress
 from titan.spec.config import JobConfig
+from titan.spec.lora import resolve_lora
 from titan.spec.shapes import CustomShape, Shape
 from titan.train.trainer import Trainer
 from titan.verify.routing import FLOAT32_SLACK, follow_choices, take_choices, watch_choices
 from titan.workloads.choose import plain_model
 from titan.workloads.custom.workload import CustomWorkload
 from titan.workloads.workload import Workload, seed_host_generators
+
+# LoRA's B starts at zero. So would the gradient of A, however wrongly it was computed; a trace starts elsewhere.
+_LORA_B_STD = 0.02
 
 
 @dataclass
@@ -46,7 +52,7 @@ class Trace:
 
 def trace_trainer(trainer: Trainer) -> Trace:
     """Runs all the trainer's steps. Every rank must call it, and gets the same result."""
-    trace, world = Trace(), trainer.world
+    trace, world, seed = Trace(), trainer.world, trainer.config.debug.seed
 
     def whole(kind: str) -> dict[str, Tensor]:
         shards = trainer.model.shards if kind == "weight" else trainer.model.trained
@@ -56,6 +62,9 @@ def trace_trainer(trainer: Trainer) -> Trace:
 
     if isinstance(trainer.workload, CustomWorkload) and trainer.workload.has_dropout:  # masks differ between layouts
         trainer.workload.module.eval()
+    if trainer.workload.lora:  # a B that was loaded stays as it is
+        zeros = [shard for shard in trainer.model.trained if _is_lora_b(shard.name) and not shard.weight.any()]
+        initialize(zeros, lambda _: _LORA_B_STD, seed)
     trace.weights = whole("weight")
     watch_choices(trainer)
     for step in range(trainer.config.training.steps):
@@ -95,8 +104,12 @@ def trace_plainly(
     float8: bool = False,
     choices: Sequence[Tensor] = (),
     slack: float = FLOAT32_SLACK,
+    frozen_dtype: torch.dtype = torch.float32,
 ) -> Trace:
-    """Trains the textbook way, as a reference: one process, eager mode, whole batches and whole logits, in `dtype`."""
+    """Trains the textbook way, as a reference: one process, eager mode, whole batches and whole logits, in `dtype`.
+
+    `frozen_dtype` is the type in which the job stores the weights that LoRA freezes.
+    """
     training, seed = config.training, config.debug.seed
     model, values, block_names = _plain_start(config, shape, device, dtype)
     if float8:
@@ -104,10 +117,10 @@ def trace_plainly(
         convert_to_float8(model, config.quantize.linear.float8.model_copy(update=unsharded))
     stored = getattr(torch, training.dtype)
     kept = torch.float32 if dtype == torch.float64 else stored  # the float64 reference rounds only its initial weights
-    everything = {
-        name: nn.Parameter(_cast(_cast(values(name, p.shape), stored), kept).to(device), p.requires_grad)
-        for name, p in model.named_parameters()
-    }
+    lora, everything = resolve_lora(config.lora, shape), {}
+    for name, p in model.named_parameters():
+        rounded = _cast(values(name, p.shape), frozen_dtype if lora and not p.requires_grad else stored)
+        everything[name] = nn.Parameter(_cast(rounded, kept).to(device), p.requires_grad)
     weights = {name: weight for name, weight in everything.items() if weight.requires_grad}
     wholes = [
         Whole(name, weight, stacked_matrices(shape, name), fused_rows(shape, name)) for name, weight in weights.items()
@@ -120,6 +133,8 @@ def trace_plainly(
     for step in range(1, training.steps + 1):
         note_progress()
         batch = next(loader)
+        if lora and lora.dropout:
+            batch = with_dropout_seeds(batch, seed, step, first_row=0)
         loss_tokens = int((batch.labels >= 0).sum())
         inputs: dict[str, Any] = batch.to(device).tensors
         tokens, labels = inputs.pop("tokens"), inputs.pop("labels")
@@ -140,7 +155,7 @@ def trace_plainly(
         trace.grad_norms.append(float(nn.utils.clip_grad_norm_(weights.values(), training.max_norm or float("inf"))))
         trace.clipped = trace.clipped or _copies(gradients)
         update(step, config.optimizer.lr * lr_factor(step, training.steps, config.lr_scheduler))
-        if isinstance(model, Decoder) and (totals := model.routing_statistics.take()) is not None:
+        if isinstance(model, Decoder) and (totals := model.routing_statistics.take()) is not None and not lora:
             update_biases(model, totals[:, 1:])
     loader.close()
     if not config.model.is_custom:
@@ -165,11 +180,31 @@ def _plain_start(
         force_load_balance(model, config.debug.moe_force_load_balance)
         if isinstance(model, Decoder):
             reset_biases(model, device)
+            given = _add_random_adapters(model, config)
 
     def values(name: str, size: torch.Size) -> Tensor:
         return given[name] if name in given else draw_rows(name, size, range(size[0]), std_of(name), config.debug.seed)
 
     return model, values, names
+
+
+def _add_random_adapters(model: Decoder, config: JobConfig) -> dict[str, Tensor]:
+    """Adds the job's adapters, if it has any, and returns their initial values."""
+    if (lora := resolve_lora(config.lora, model.shape)) is None:
+        return {}
+    with torch.device("meta"):
+        add_adapters(model, model.shape, lora)
+    values = {}
+    for name, std in initial_stds(lora.adapters(model.shape)).items():
+        size = model.get_parameter(name).shape
+        values[name] = draw_rows(
+            name, size, range(size[0]), _LORA_B_STD if _is_lora_b(name) else std, config.debug.seed
+        )
+    return values
+
+
+def _is_lora_b(name: str) -> bool:
+    return name.endswith("lora_b")
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -65,7 +65,7 @@ def count_model(workload: Workload) -> Counts:
     # that is not the model's. So the formula is checked without those two.
     plain, seq_len = replace(shape, sliding_window=0, moe_bias=False), workload.config.training.seq_len
     counts = checked_counts(plain, plain_model(plain)[0], seq_len)
-    return replace(
+    counts = replace(
         counts,
         parameters=counts.parameters + shape.parameters - plain.parameters,
         idle_parameters=shape.parameters - shape.active_parameters,
@@ -73,6 +73,7 @@ def count_model(workload: Workload) -> Counts:
         windowed_share=shape.windowed_share,
         counted_flops=None if shape.window_within(seq_len) else counts.counted_flops,
     )
+    return workload.lora.counts(shape, counts) if workload.lora else counts
 
 
 def plain_model(

@@ -14,6 +14,7 @@ from titan.models.balancing_bias import bias_names, reset_biases, update_biases
 from titan.models.block import DenseBlock, MoEBlock
 from titan.models.decoder import Decoder, initial_std
 from titan.models.lm_head import LMHead
+from titan.models.lora import add_adapters, initial_stds
 from titan.models.moe import Experts
 from titan.models.projection import Projection
 from titan.models.router import force_load_balance
@@ -21,6 +22,7 @@ from titan.parallel.activation_checkpoint import Region
 from titan.parallel.mesh import Mesh
 from titan.spec.exchange import expert_activations_saved
 from titan.spec.layout import Layout
+from titan.spec.lora import resolve_lora
 from titan.spec.pipeline import Stage, split_stages, splits_backward
 from titan.spec.shapes import DecoderShape
 from titan.workloads.sharding import apply_context_parallel, apply_expert_parallel, apply_tensor_parallel
@@ -37,6 +39,8 @@ class DecoderWorkload(Workload):
 
     def __post_init__(self) -> None:
         self.saved_buffers = bias_names(self.shape)
+        self.lora = resolve_lora(self.config.lora, self.shape)
+        self._factor_stds = initial_stds(self.lora.adapters(self.shape)) if self.lora else {}
 
     @property
     def name(self) -> str:
@@ -52,6 +56,9 @@ class DecoderWorkload(Workload):
 
     def build(self, stage: Stage | None) -> Decoder:
         model = Decoder(self.shape, stage, self.config.training.loss_chunks, self.attention_backend, self.layout.cp)
+        if self.lora:
+            add_adapters(model, self.shape, self.lora)
+            model.embeddings_need_grad = self.config.compile.covers("model") or self.layout.pp > 1
         force_load_balance(model, self.config.debug.moe_force_load_balance)
         use_onednn = self.matmul_backend == "onednn"
         for module in list(model.modules()):
@@ -105,7 +112,7 @@ class DecoderWorkload(Workload):
         reset_biases(part, mesh.world.device)
 
     def balance_routers(self, parts: Sequence[Decoder], mesh: Mesh) -> None:
-        if not self.shape.moe_bias_update_rate:
+        if self.lora or not self.shape.moe_bias_update_rate:  # the bias is a part of the frozen base model
             return
         # A pipeline stage with only dense layers has counted nothing, but takes part in the sum.
         size = len(self.shape.moe_layers), self.shape.n_experts
@@ -124,7 +131,7 @@ class DecoderWorkload(Workload):
         return torch.stack(totals).sum(0) if totals else None
 
     def initial_std(self, name: str) -> float | None:
-        return initial_std(self.shape, name)
+        return self._factor_stds.get(name, initial_std(self.shape, name))
 
 
 def _moe_blocks(part: Decoder) -> list[MoEBlock]:

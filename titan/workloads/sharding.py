@@ -11,6 +11,7 @@ from titan.models.attention import Attention
 from titan.models.decoder import Decoder
 from titan.models.feed_forward import FeedForward
 from titan.models.latent_attention import LatentAttention
+from titan.models.lora import LoraProjection
 from titan.models.moe import MoE
 from titan.models.projection import Projection
 from titan.models.router import TokenSplit
@@ -40,6 +41,9 @@ _LAYER_DIMS = {
     **dict.fromkeys(("wq", "wk", "wv", "bq", "bk", "bv", "wq_b", "wkv_b", "w1", "w3"), _COLUMN_PARALLEL),
     **dict.fromkeys(("wo", "w2"), _ROW_PARALLEL),
 }
+# One of LoRA's factors is split like its weight, and the other stays whole. Each rank computes a part of the whole
+# one's gradient, and `ParallelModel` sums those.
+_WHOLE_FACTOR = {_COLUMN_PARALLEL: "lora_a", _ROW_PARALLEL: "lora_b"}
 _VOCABULARY_DIMS = {"tok_embeddings": 0, "output": 0}
 # The projections that go through each of a module's column-parallel slots.
 _COLUMN_SLOTS = {
@@ -56,11 +60,12 @@ def apply_tensor_parallel(model: Decoder, config: JobConfig, mesh: Mesh, mm: Mat
     """
     group, loss_parallel = mesh.tp, not config.parallelism.disable_loss_parallel
     dims_by_module = _LAYER_DIMS | (_VOCABULARY_DIMS if loss_parallel else {})
+    _place_dropout(model, group)
     dims = {}
     for name, _ in list(model.named_parameters()):
         module_name, leaf = name.split(".")[-2:]
         dim = _COLUMN_PARALLEL if leaf == "sinks" else dims_by_module.get(module_name)
-        if dim is not None and not _is_shared_expert(name):
+        if dim is not None and not _is_shared_expert(name) and leaf != _WHOLE_FACTOR[dim]:
             dims[name] = dim
             keep_slice(model, name, dim, group)
     for path, module in list(model.named_modules()):
@@ -86,6 +91,15 @@ def apply_tensor_parallel(model: Decoder, config: JobConfig, mesh: Mesh, mm: Mat
     elif model.stage.last:
         take_own_tokens(model.output, 1, group)
     return dims
+
+
+def _place_dropout(model: Decoder, group: dist.ProcessGroup) -> None:
+    """Tells each adapter's dropout which part of its input this rank will have. The weights must still be whole."""
+    for path, module in model.named_modules():
+        if isinstance(module, LoraProjection):
+            module.dropout.token_slice = group.rank()
+            if _LAYER_DIMS.get(path.rpartition(".")[2]) == _ROW_PARALLEL and not _is_shared_expert(path):
+                module.dropout.first_channel = split_range(range(module.in_features), group.size(), group.rank()).start
 
 
 def _is_shared_expert(name: str) -> bool:

@@ -16,6 +16,7 @@ from titan.parallel.activation_checkpoint import Region
 from titan.parallel.apply import Parallelizable
 from titan.parallel.mesh import Mesh
 from titan.spec.config import JobConfig
+from titan.spec.lora import Lora
 from titan.spec.pipeline import Stage
 from titan.spec.shapes import Shape
 
@@ -35,6 +36,7 @@ class Workload(Parallelizable):
     block_names: tuple[str, ...] = ("layers.",)  # the prefixes of the blocks' parameter names
     saved_buffers: tuple[str, ...] = ()  # the buffers that a checkpoint holds
     code: str | None = None  # a hash of the source code of a user's model
+    lora: Lora | None = field(default=None, init=False)
 
     @property
     def name(self) -> str:
