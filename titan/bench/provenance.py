@@ -20,7 +20,13 @@ from titan.spec.secrets import redact
 
 COMMIT, TORCH = "commit of titan", "version of torch"
 _PACKAGES = ("torch", "triton", "torchao", "torchrec")
-_PATH_KEYS = ("model.tokenizer_path", "model.hf_assets_path", "training.chat_template", "checkpoint.initial_load_path")
+_PATH_KEYS = (
+    "model.tokenizer_path",
+    "model.hf_assets_path",
+    "training.chat_template",
+    "checkpoint.initial_load_path",
+    "lora.initial_load_path",
+)
 # A folder's own files, and the manifests of the checkpoints in a checkpoint folder or a dump folder.
 _FOLDER_PATTERNS = ("*", "*/checkpoint.json", "*/*/checkpoint.json", "*/*/*/checkpoint.json")
 

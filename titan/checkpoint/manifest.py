@@ -16,10 +16,11 @@ from titan.runtime.remote_cache import fetch_folder
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
 from titan.spec.history import History
+from titan.spec.lora import Lora
 from titan.spec.secrets import redact_values
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -40,6 +41,19 @@ class Identity(NamedTuple):
     fingerprint: str
 
 
+@dataclass(frozen=True)
+class Base:
+    """The frozen model under a checkpoint's LoRA adapters. Its fingerprints identify it, wherever it lies."""
+
+    source: str | None  # where it was last read from; None for random weights
+    fingerprints: dict[str, str]  # by the type that the weights were held in; see `fingerprint.py`
+    seed: int = 0  # of random weights
+
+    @property
+    def description(self) -> str:
+        return self.source or f"the random weights of debug.seed={self.seed}"
+
+
 class Manifest(History):
     format_version: int = FORMAT_VERSION
     step: int
@@ -57,6 +71,8 @@ class Manifest(History):
     generation: dict[str, dict[str, Any]] = Field(default={})  # of the initial model, kept for an export
     stop_ids: list[int] = Field(default=[])  # the tokens that ended the answers in its SFT data
     model_code: str | None = None  # a hash of the source code of a user's model
+    lora: Lora | None = None  # if set, the checkpoint holds only these adapters
+    base: Base | None = None
     saved_by: str = ""  # the id of the launch that saved it
     from_earlier_release: bool = Field(default=False, exclude=True)  # set by `migrate`, and never stored
     files: dict[str, Checksum] = Field(default={})
@@ -79,8 +95,10 @@ class Manifest(History):
         return files
 
     def write(self, folder: Path) -> None:
-        """Writes format 1 where that suffices. An earlier release would resume wrongly past a skip or a phase."""
+        """Writes the oldest format that suffices, so that only a release that would misread it refuses it."""
         version = 2 if self.left_out or "phases" in self.data_position else 1
+        if self.lora:
+            version = 3
         fields = redact_values(self.model_dump(mode="json")) | {"format_version": version}
         write_atomically(folder / MANIFEST_NAME, json.dumps(fields | {"checksum": _seal(fields)}, indent=1) + "\n")
 

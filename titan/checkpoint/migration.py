@@ -1,7 +1,8 @@
 """Completes the `checkpoint.json` of an earlier release, so that no other code has to allow for missing fields.
 
 Later releases have only added fields. Format 2 marks a checkpoint that needs two of them: `left_out`, or `phases` in
-its data position. The file on disk is never changed. `tests/checkpoint/fixtures` holds checkpoints of both formats.
+its data position. Format 3 marks one that holds only LoRA adapters. The file on disk is never changed.
+`tests/checkpoint/fixtures` holds checkpoints of each format.
 """
 
 from contextlib import suppress

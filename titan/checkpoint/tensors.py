@@ -60,6 +60,11 @@ class Piece(NamedTuple):
             return cls(tensor.to_local(), local_corner(tensor), tuple(tensor.shape))
         return cls(tensor, (0,) * tensor.ndim, tuple(tensor.shape))
 
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """Where the piece lies in the whole."""
+        return tuple(slice(start, start + size) for start, size in zip(self.corner, self.values.shape, strict=True))
+
 
 def write_pieces(
     pieces: Mapping[str, Piece],

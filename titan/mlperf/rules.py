@@ -31,6 +31,8 @@ def _of_launch(launch: RecordedLaunch) -> Iterator[tuple[str, str]]:
     if config.checkpoint.initial_load_path and config.checkpoint.initial_load_weights:
         key = "checkpoint.initial_load_path"
         yield key, f"{key} is {config.checkpoint.initial_load_path}, and the task starts from random weights"
+    if config.lora.rank:
+        yield "lora.rank", f"lora.rank is {config.lora.rank}, and the task trains all weights"
     if set(spared := applied.get("no_decay", [])) != task.NO_DECAY:
         names = ", ".join(spared) or "nothing"
         yield "optimizer.no_decay", f"optimizer.no_decay spares {names}, and the task spares exactly the norms"

@@ -7,6 +7,7 @@ from titan.spec.config import JobConfig
 from titan.spec.families import FLAVORS
 from titan.spec.idle import refuse_idle_overrides, warn_of_idle_overrides
 from titan.spec.layout import Layout, least_world_size
+from titan.spec.load import changed
 from titan.spec.shapes import DecoderShape, Shape
 from titan.train.resume.start import first_start
 
@@ -19,8 +20,14 @@ def check_offline(config: JobConfig, overrides: list[str], world_size: int | Non
     refuse_idle_overrides(config, overrides)
     ranks, source = world_size or least_world_size(config.parallelism), config.checkpoint.initial_load_path
     on_hub = source is not None and is_hub_name(source) and config.model.name in FLAVORS
-    shape = _shape_for_any_layout(config, ranks) if on_hub else first_start(config, thorough=False).shape
-    layout = check_job(config, ranks, shape)
+    shape: Shape
+    if on_hub:
+        shape, checked = _shape_for_any_layout(config, ranks), changed(config, {"lora.targets": ()})
+    else:
+        is_remote = is_hub_name(config.lora.initial_load_path or "")
+        start = first_start(changed(config, {"lora.initial_load_path": None}) if is_remote else config, thorough=False)
+        shape, checked = start.shape, start.config
+    layout = check_job(checked, ranks, shape)
     check_log_settings(config)
     known_shape = None if on_hub else shape
     warn_of_idle_overrides(config, overrides, layout if world_size else None, known_shape)

@@ -1,10 +1,12 @@
 """Renders the output of `titan config`: a summary in comments, followed by the config as TOML."""
 
 from dataclasses import asdict
+from functools import partial
 
 from titan.spec.config import JobConfig
 from titan.spec.families import WORD_SHAPES
 from titan.spec.layout import Layout
+from titan.spec.lora import resolve_lora
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, has_experts
 from titan.spec.toml import as_toml
 
@@ -25,9 +27,13 @@ def _describe_model(config: JobConfig, shape: Shape | None, seq_len: int) -> lis
     if isinstance(shape, CustomShape):
         return ["the model is your own; `titan train` imports it, and counts its parameters and FLOPs"]
     sizes = ", ".join(f"{key} {value}" for key, value in asdict(shape).items() if _is_shown(key, value, shape))
-    full, causal = (shape.flops_per_token(seq_len, causal) for causal in (False, True))
+    lora = resolve_lora(config.lora, shape)
+    flops = partial(lora.flops_per_token, shape) if lora and isinstance(shape, DecoderShape) else shape.flops_per_token
+    full, causal = (flops(seq_len, causal) for causal in (False, True))
     active = f", {shape.active_parameters:,} active" if has_experts(shape) else ""
     lines = [f"{shape.parameters:,} parameters{active}: {sizes}", f"{full:,} FLOPs per token ({causal:,} causal)"]
+    if lora and isinstance(shape, DecoderShape):
+        lines.insert(1, f"LoRA adds and trains {lora.parameters(shape):,}, on {', '.join(lora.short_targets)}")
     if config.model.name in WORD_SHAPES and not source:
         lines.append("the vocabulary follows the training text, and these figures with it")
     return lines

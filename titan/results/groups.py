@@ -17,12 +17,13 @@ from titan.spec.record import RunRecord
 
 # Two runs are comparable only if they agree in all facts that start with one of the prefixes in HARDWARE and WORK.
 HARDWARE = ("environment.device_name", "environment.cpu", "environment.world_size", "applied.device")
-_SHAPE = "applied.shape."
+_SHAPE, _LORA = "applied.shape.", "applied.lora."
 WORK = (
     "kind",
     _SHAPE,
     "applied.work.",  # of a qualification's training
     "debug.moe_force_load_balance",
+    _LORA,
     "applied.dtype",
     "applied.weights_dtype",
     "applied.layout.seq_len",
@@ -32,7 +33,7 @@ WORK = (
     "optimizer.name",
 )
 # The part of WORK that leaves two runs comparable in quality.
-RECIPE = ("applied.dtype", "applied.weights_dtype", "applied.layout.global_batch_size", "optimizer.name")
+RECIPE = ("applied.dtype", "applied.weights_dtype", "applied.layout.global_batch_size", "optimizer.name", _LORA)
 _INCIDENTAL = ("job.dump_folder", "job.description", "job.print_config")
 
 

@@ -674,6 +674,7 @@ class JobConfig(Section):
         """
         settings = self.checkpoint
         starts_from_weights = bool(settings.initial_load_path) and settings.initial_load_weights
+        starts_from_weights |= bool(self.lora.initial_load_path)
         is_real = self.comm.mode == "default"
         return settings.enable is None and is_real and (self.trains_on_own_data or starts_from_weights)
 

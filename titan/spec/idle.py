@@ -86,6 +86,12 @@ def _needs(config: JobConfig, layout: Layout | None) -> list[tuple[tuple[str, ..
     kept = keeps_weights(degrees, config.training, layout) if layout else degrees.fsdp_reshard_after_forward != "always"
     return [
         (("quantize.",), "model.converters=float8", "float8" in config.model.converters),
+        (
+            ("lora.alpha", "lora.dropout", "lora.targets"),
+            "lora.rank",
+            bool(config.lora.rank or config.lora.initial_load_path),
+        ),
+        (("lora.base_path",), "checkpoint.initial_load_path", bool(config.checkpoint.initial_load_path)),
         (("compile.",), "compile.enable", config.compile.enable),
         (validating, "validation.enable", config.validation.enable),
         (("optimizer.muon_lr",), "optimizer.name=Muon", config.optimizer.name == "Muon"),

@@ -34,6 +34,8 @@ def job_facts(config: JobConfig) -> Facts:
     return {
         **shared_settings(config),
         "checkpoint.initial_load_path": "set" if config.checkpoint.initial_load_path else "unset",
+        "lora.initial_load_path": "set" if config.lora.initial_load_path else "unset",
+        "lora.base_path": "set" if config.lora.base_path else "unset",
         "checkpoint.folder": str(Url.parse(folder)) if is_url(folder := config.checkpoint.folder) else "a local folder",
         # Only rank 0 asks the hub, so a different name on another rank would be ignored.
         "the tokenizer from the hub": tokenizer if is_hub_name(tokenizer) else None,
@@ -54,6 +56,8 @@ def agree_on_start(start: Start, world: World, store: BaseStore | None = None) -
     facts = {
         "the checkpoint to resume": _identity(start.resumed),
         "the content of checkpoint.initial_load_path": _identity(start.initial),
+        "the content of lora.initial_load_path": start.adapter and content_hash(start.adapter.weights),
+        "the adapter's alpha": start.config.lora.alpha,
         **shape_facts(start.shape),
     }
     require_same(world.gather(facts), _REMEDY)

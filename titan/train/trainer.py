@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from titan.batch import Batch
+from titan.checkpoint.manifest import Base
 from titan.data.corpus import Corpus
 from titan.data.loader import TrainLoader, ValidationLoader
 from titan.metrics.sources import SourceRows
@@ -56,6 +57,7 @@ class Evaluator:
     dtype: torch.dtype
     workload: Workload
     model: ParallelModel
+    base: Base | None = field(default=None, kw_only=True)  # under LoRA, set when the weights are loaded
 
     def losses(self, batches: Iterable[Batch]) -> Iterator[Loss]:
         with self.model.evaluating():

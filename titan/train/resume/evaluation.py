@@ -4,12 +4,15 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from titan.checkpoint.manifest import Checkpoint
+from titan.checkpoint.object_store import find_checkpoint_at
 from titan.checkpoint.store import find_last_weights, latest_of
 from titan.data.precheck import check_validation_data
 from titan.data.sft.templates import AUTO, named_templates, templates_in
 from titan.runtime.agreement import SINGLE_RANK
+from titan.runtime.remote import location
 from titan.spec.config import BUILTIN_DATASETS, JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
@@ -25,6 +28,7 @@ from titan.train.resume.matching import (
     trained_on,
 )
 from titan.train.resume.start import Start, first_start, own_checkpoint, store_of
+from titan.workloads.hf.files import is_hf_model
 
 _SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "n_experts")
 
@@ -36,7 +40,10 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
     """
     settings, notices = config.checkpoint, []
     source = settings.initial_load_path if settings.initial_load_weights else None
-    if "checkpoint.initial_load_path" in overridden and source and settings.load_step < 0:
+    names_adapter = "lora.initial_load_path" in overridden and bool(config.lora.initial_load_path)
+    if names_adapter and source:
+        notices.append(f"evaluating the adapter {config.lora.initial_load_path} on {source}")
+    elif "checkpoint.initial_load_path" in overridden and source and settings.load_step < 0:
         own = _newest_weights(config, may_be_damaged=True)
         if own and not _is_the_jobs_own(source, config):
             notices.append(f"evaluating {source}; for this job's own checkpoint, name {own.folder.parent} in its place")
@@ -53,7 +60,8 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
         )
     check_validation_data(changed(config, {"validation.enable": True}))
     weights = {"checkpoint.initial_load_path": source, "checkpoint.initial_load_weights": True}
-    start = first_start(changed(_without_training(config, world_size), weights), thorough=False)
+    lora = {} if names_adapter else _lora_settings(config, source)
+    start = first_start(changed(_without_training(config, world_size), weights | lora), thorough=False)
     reads_builtin = not (config.validation.names_data or config.validation.holdout or config.is_chat)
     if isinstance(initial := start.initial, Checkpoint):
         if reads_builtin and (own_data := trained_on(initial) - BUILTIN_DATASETS):
@@ -69,6 +77,20 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
     if reads_builtin:
         notices.append("evaluating on the builtin text; validation.dataset_path or validation.holdout gives other data")
     return replace(start, notices=tuple(notices))
+
+
+def _lora_settings(config: JobConfig, source: str) -> dict[str, Any]:
+    """Returns the `lora` keys that fit the weights. A LoRA checkpoint is evaluated as it was trained, unmerged."""
+    found = None if is_hf_model(source) else find_checkpoint_at(location(source), thorough=False)
+    saved = found.manifest.lora if found else None
+    if saved is None and config.lora.initial_load_path:
+        return {}
+    return {
+        "lora.rank": saved.rank if saved else 0,
+        "lora.alpha": None,
+        "lora.targets": (),
+        "lora.initial_load_path": None,
+    }
 
 
 def _is_the_jobs_own(source: str, config: JobConfig) -> bool:

@@ -19,10 +19,13 @@ from titan.spec.load import changed, flatten
 from titan.spec.model import model_shape, shape_overrides, word_shape
 from titan.spec.paths import is_url
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape, divisors
+from titan.train.resume import adapters
 from titan.train.resume.earlier_releases import generation_settings, ignored_tokenizer_settings
+from titan.workloads.hf.base_model import BaseWeights, find_base
 from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import check_weights, is_hf_model, required_file
 from titan.workloads.hf.generation import Generation, read_generation
+from titan.workloads.hf.peft_config import PeftAdapter, refuse_adapter_as_model
 
 # The keys that change what a run learns, and may change on resume. Listing a key here gets its change reported.
 CHANGEABLE_ON_RESUME = {
@@ -31,6 +34,7 @@ CHANGEABLE_ON_RESUME = {
     "lr_scheduler": tuple(LrScheduler.model_fields),
     "model": ("document_masking", "moe_aux_loss_weight", "moe_bias_update_rate", "converters"),
     "debug": ("moe_force_load_balance",),
+    "lora": ("dropout",),
 }
 _LENGTHS = ("training.steps", "lr_scheduler.total_steps")
 _INDEPENDENT_OF_WEIGHTS = (
@@ -55,6 +59,8 @@ class Start:
     initial: Checkpoint | str | None = None  # a string names a Hugging Face model
     notices: tuple[str, ...] = ()
     generation: Generation = field(default_factory=dict)
+    adapter: PeftAdapter | None = None  # that a new run starts from
+    base: BaseWeights | None = None  # the base model, if `trained` holds only LoRA adapters
 
     @property
     def trained(self) -> Checkpoint | None:
@@ -87,6 +93,9 @@ def find_start(
     later = _saved_since_load_step(config, ranks, thorough) if settings.enable else None
     if settings.enable and (checkpoint := later or own_checkpoint(config, ranks, thorough)):
         start = _resume(config, checkpoint, world_size, first_node)
+        if checkpoint.manifest.lora:
+            base = find_base(checkpoint, adapters.base_on_resume(config, checkpoint), ranks, thorough)
+            start = replace(start, base=base)
         if thorough:
             start = _with_saved_tokenizer(start, checkpoint, ranks)
         if later:
@@ -108,6 +117,18 @@ def find_start(
 
 def first_start(config: JobConfig, ranks: Ranks = SINGLE_RANK, thorough: bool = True) -> Start:
     """Returns the start of a run that has no checkpoint of its own yet."""
+    source, adapter_source = config.checkpoint.initial_load_path, config.lora.initial_load_path
+    if source and config.checkpoint.initial_load_weights:
+        refuse_adapter_as_model(source, adapter_source)
+    start = _initial_model(config, ranks, thorough)
+    if start.trained and start.trained.manifest.lora:
+        config = adapters.continuing(start.config, start.trained, start.shape)
+        return replace(start, config=config, base=find_base(start.trained, config.lora.base_path, ranks, thorough))
+    config, adapter = adapters.initial_adapter(start.config, start.shape)
+    return replace(start, config=config, adapter=adapter)
+
+
+def _initial_model(config: JobConfig, ranks: Ranks, thorough: bool) -> Start:
     source, loads = config.checkpoint.initial_load_path, config.checkpoint.initial_load_weights
     # Each kind of source takes different collectives, so ranks that disagree would hang.
     require_same(ranks.gather({"checkpoint.initial_load_path": _kind_of(source)}), "Give every node the same kind")
@@ -151,8 +172,9 @@ def check_initial_weights(start: Start) -> None:
     """Finds a missing weight file before the model is built. Only one process per node asks, to spare the hub's rate
     limit.
     """
-    if isinstance(start.initial, str) and torchrun.place().local_rank == 0:
-        check_weights(start.initial)
+    for source in (start.initial, start.base):
+        if isinstance(source, str) and torchrun.place().local_rank == 0:
+            check_weights(source)
 
 
 def check_saving(settings: Checkpointing, device: str) -> None:
@@ -211,16 +233,19 @@ def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_no
         require_resumable(checkpoint, config)
     _require_target_ahead(checkpoint, config.validation.active_target)
     source, saved_source = config.checkpoint.initial_load_path, saved.config["checkpoint"]["initial_load_path"]
-    # The checkpoint holds the first node's path, and the others may have their copy elsewhere.
-    if source and (not saved_source or (first_node and Path(source) != Path(saved_source))):
+    # The checkpoint holds the first node's path, and the others may have their copy elsewhere. LoRA's base model may
+    # move too, because it is recognized by its contents.
+    compares_paths = first_node and not saved.lora
+    if source and (not saved_source or (compares_paths and Path(source) != Path(saved_source))):
         raise ConfigError(
             f"{folder} belongs to a run that began with {saved_source or 'random weights'}, not with "
             f"checkpoint.initial_load_path={source!r}; set it back to resume, or choose another job.dump_folder"
         )
-    # The initial weights may have been deleted since. The checkpoint has all that is needed of them.
+    # The initial weights may have been deleted since. Without LoRA, the checkpoint has all that is needed of them.
     shape = _overridden(saved.shape, config) if source else model_shape(config.model)
     if source:
         config = _with_template(_with_tokenizer(config, checkpoint), checkpoint)
+    config = adapters.resuming(config, checkpoint, saved.shape, first_node)
     start = Start(config, shape, saved.context_length, checkpoint, generation=generation_settings(saved, config))
     return _with_batch(start, saved.global_batch_size, world_size) if config.training.global_batch_size < 0 else start
 

@@ -15,10 +15,12 @@ from titan.data.tokenizers.tokenizer import Tokenizer
 from titan.spec.config import Model
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.load import changed
+from titan.spec.lora import is_factor
 from titan.spec.secrets import redact_values
 from titan.spec.shapes import DecoderShape
 from titan.spec.spike import LeftOut, batch_gaps
 from titan.train.loaders import host_peers
+from titan.train.resume.lora_state import base_pieces, identify_base, load_base, load_peft_adapter, merge_checkpoint
 from titan.train.resume.lr_jump import describe_lr_jump
 from titan.train.resume.matching import (
     check_tokenizer,
@@ -38,11 +40,14 @@ _NOT_OF_A_MODEL = ("hf_assets_path", "tokenizer_path", "vocab_size")
 
 
 def weight_pieces(trainer: Evaluator) -> dict[str, Piece]:
-    return {f"model.{name}": Piece.of(weight) for name, weight in trainer.weights().items()}
+    """Returns the weights that a checkpoint holds: under LoRA, only the adapters."""
+    weights = trainer.weights().items()
+    return {f"model.{name}": Piece.of(one) for name, one in weights if is_factor(name) or not trainer.workload.lora}
 
 
 def buffer_pieces(trainer: Evaluator) -> dict[str, Piece]:
-    return {f"model.{name}": Piece.of(buffer) for name, buffer in trainer.buffers().items()}
+    buffers = {} if trainer.workload.lora else trainer.buffers()
+    return {f"model.{name}": Piece.of(buffer) for name, buffer in buffers.items()}
 
 
 def moment_pieces(trainer: Trainer) -> dict[str, Piece]:
@@ -76,6 +81,8 @@ def describe(trainer: Trainer, series: str, start: Start, resumable: bool) -> Ma
         generation=start.generation,
         stop_ids=list(trainer.corpus.stop_ids) or (start.trained.manifest.stop_ids if start.trained else []),
         model_code=trainer.workload.code,
+        lora=trainer.workload.lora,
+        base=trainer.base,
     )
 
 
@@ -84,12 +91,16 @@ def restore(trainer: Trainer, start: Start) -> None:
     for notice in start.notices:
         log.warning(notice)
     if start.resumed:
-        _resume(trainer, start.resumed)
-    elif start.initial:
+        _resume(trainer, start, start.resumed)
+        return
+    if start.initial or start.adapter:
         load_initial(trainer, start, trainer.corpus.tokenizer)
-        if isinstance(start.initial, Checkpoint):
-            log.info(f"checkpoint: starting a new run from the weights of {start.initial.folder}")
+    if isinstance(start.initial, Checkpoint):
+        log.info(f"checkpoint: starting a new run from the weights of {start.initial.folder}")
+    if start.initial:
         _warn_of_new_marker(trainer.corpus, start)
+    if trainer.workload.lora and trainer.base is None and trainer.config.saves:
+        trainer.base = identify_base(trainer, start.initial or trainer.config.debug.seed)
 
 
 def _warn_of_new_marker(corpus: Corpus, start: Start) -> None:
@@ -106,16 +117,28 @@ def _warn_of_new_marker(corpus: Corpus, start: Start) -> None:
 
 
 def load_initial(target: Evaluator, start: Start, tokenizer: Tokenizer | None) -> None:
-    if tokenizer:
+    if tokenizer and start.initial:
         host_peers(target.world).on_rank_zero(lambda: check_tokenizer(start, tokenizer))
     if isinstance(start.initial, Checkpoint):
         _check_holdout(target, start.initial)
-        _fill(start.initial, target, "model.", weight_pieces(target) | buffer_pieces(target))
-    else:
-        assert start.initial and isinstance(target.workload.shape, DecoderShape)
-        pieces = {name: Piece.of(weight) for name, weight in (target.weights() | target.buffers()).items()}
-        load_hf_weights(start.initial, target.workload.shape, pieces)
+        _load_weights_of(start.initial, target, start)
+    elif start.initial:
+        assert isinstance(target.workload.shape, DecoderShape)
+        load_hf_weights(start.initial, target.workload.shape, base_pieces(target))
+    if start.adapter:
+        load_peft_adapter(target, start.adapter)
     _finish_loading(target)
+
+
+def _load_weights_of(checkpoint: Checkpoint, target: Evaluator, start: Start) -> None:
+    if start.base is None:
+        _fill(checkpoint, target, "model.", {f"model.{name}": piece for name, piece in base_pieces(target).items()})
+        return
+    load_base(target, checkpoint, start.base)
+    if target.workload.lora:
+        _fill(checkpoint, target, "model.", weight_pieces(target))
+    else:
+        merge_checkpoint(target, checkpoint)
 
 
 def _check_holdout(target: Evaluator, checkpoint: Checkpoint) -> None:
@@ -157,7 +180,7 @@ def load_state(trainer: Trainer, checkpoint: Checkpoint, left_out: Sequence[Left
     _finish_loading(trainer)
 
 
-def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
+def _resume(trainer: Trainer, start: Start, checkpoint: Checkpoint) -> None:
     saved = checkpoint.manifest
     if differences := _differences(trainer, saved):
         raise InputError(
@@ -170,6 +193,8 @@ def _resume(trainer: Trainer, checkpoint: Checkpoint) -> None:
             f"that back and add a phase with from_step={saved.step + 1} or later, or pick an earlier "
             "checkpoint.load_step"
         )
+    if start.base is not None:
+        load_base(trainer, checkpoint, start.base)
     load_state(trainer, checkpoint, saved.left_out)
     finished = is_finished(saved, trainer.config)
     # The number of steps matters only through the learning-rate schedule.

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from titan.data.sources.hub_files import HubError, cached_file, hub_extras, hub_file, hub_has
 from titan.data.sources.resolve import is_hub_name
 from titan.runtime.remote import Url, location
@@ -12,6 +14,8 @@ from titan.spec.errors import InputError
 from titan.spec.files import read_json_object
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_MODEL_KEY = "checkpoint.initial_load_path"
 
 
 def is_hf_folder(source: str) -> bool:
@@ -22,14 +26,15 @@ def is_hf_model(source: str) -> bool:
     return is_hub_name(source) or is_hf_folder(source)
 
 
-def optional_file(source: str, name: str) -> Path | None:
+def optional_file(source: str, name: str, key: str = _MODEL_KEY) -> Path | None:
+    """`key` is the config key that names `source`."""
     if not is_hub_name(source):
         path = location(source) / name
         if isinstance(path, Url):
             info = path.info()
             return fetch_file(path, info) if info else None
         return path if path.is_file() else None
-    with _asking_the_hub(source):
+    with _asking_the_hub(source, key):
         return hub_file(source, name)
 
 
@@ -100,8 +105,18 @@ def _missing(source: str, name: str) -> InputError:
 
 
 @contextmanager
-def _asking_the_hub(source: str) -> Iterator[None]:
+def _asking_the_hub(source: str, key: str = _MODEL_KEY) -> Iterator[None]:
     try:
         yield
     except HubError as problem:
-        raise InputError(f"checkpoint.initial_load_path={source!r} is not a local folder, and {problem}") from None
+        raise InputError(f"{key}={source!r} is not a local folder, and {problem}") from None
+
+
+@contextmanager
+def explaining_read_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"cannot read {path} ({error}); it may be truncated or a Git LFS pointer, so download it again"
+        ) from None

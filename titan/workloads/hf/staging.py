@@ -16,11 +16,13 @@ from titan.runtime.remote import Url
 from titan.runtime.signals import exit_on_termination
 from titan.spec.errors import InputError
 from titan.spec.files import read_json_object, write_atomically
+from titan.workloads.hf.files import ADAPTER_CONFIG
 from titan.workloads.hf.generation import CONFIG
 
 # The journal marks a temporary folder as titan's, and lists the files that are being moved out of it.
 _JOURNAL = "titan_export.json"
 _LOCK, _MODEL = "lock", "model"
+_CONFIGS = (CONFIG, ADAPTER_CONFIG)  # an export has one of them
 
 
 def check_empty(out: Path | Url, name: str | Path) -> None:
@@ -53,7 +55,7 @@ def _uploaded(out: Url) -> Iterator[Path]:
     with exit_on_termination(), tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as scratch:
         yield (model := Path(scratch))
         check_empty(out, str(out))
-        for file in sorted(filter(Path.is_file, model.rglob("*")), key=lambda file: file == model / CONFIG):
+        for file in sorted(filter(Path.is_file, model.rglob("*")), key=lambda file: file.name in _CONFIGS):
             (out / file.relative_to(model).as_posix()).upload(file)
 
 
@@ -78,7 +80,7 @@ def _renamed(out: Path) -> Iterator[Path]:
 
 def _move_files(scratch: Path, out: Path) -> None:
     """Moves the config last, because without it no tool treats the folder as a model."""
-    files = sorted((scratch / _MODEL).iterdir(), key=lambda file: file.name == CONFIG)
+    files = sorted((scratch / _MODEL).iterdir(), key=lambda file: file.name in _CONFIGS)
     write_atomically(scratch / _JOURNAL, json.dumps({file.name: _stamp(file) for file in files}))
     for file in files:
         if (out / file.name).exists():
@@ -107,7 +109,7 @@ def _remove(scratch: Path, out: Path) -> None:
 
     It also removes the files of an interrupted move, unless they have changed since.
     """
-    if (scratch / _JOURNAL).is_file() and (scratch / _MODEL / CONFIG).exists():
+    if (scratch / _JOURNAL).is_file() and any((scratch / _MODEL / name).exists() for name in _CONFIGS):
         moved = read_json_object(scratch / _JOURNAL, f"delete {scratch}")
         for file in list(out.iterdir()) if moved and out.is_dir() else []:
             if moved.get(file.name) == _stamp(file):

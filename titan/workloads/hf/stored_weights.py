@@ -1,17 +1,17 @@
 """Reads parts of the weights in a Hugging Face model's safetensors files, whether they are quantized or not."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from titan.spec.errors import InputError
 from titan.workloads.hf.arrangement import Part
 from titan.workloads.hf.dequantize import MXFP4_BLOCK, blocks_of, from_block_float8, from_mxfp4
-from titan.workloads.hf.files import SINGLE_FILE, read_index, required_file
+from titan.workloads.hf.files import SINGLE_FILE, explaining_read_errors, read_index, required_file
 from titan.workloads.hf.quantization import Quantization
 
 # What was read from a file counts as the process's memory until the file is closed.
@@ -98,7 +98,7 @@ class StoredWeights:
         path, whole, box = self._path(file), list(part.whole), list(part.box)
         if part.transposed:
             whole[-2:], box[-2:] = whole[:-3:-1], box[:-3:-1]
-        with _explained(path):
+        with explaining_read_errors(path):
             if file not in self._open:
                 self._open[file] = self._closing.enter_context(safe_open(path, "pt"))
             stored = self._open[file].get_slice(part.name)
@@ -127,15 +127,5 @@ def _files_by_tensor(source: str) -> dict[str, str]:
     if (files := read_index(source)) is not None:
         return files
     path = required_file(source, SINGLE_FILE)
-    with _explained(path), safe_open(path, "pt") as file:
+    with explaining_read_errors(path), safe_open(path, "pt") as file:
         return dict.fromkeys(file.keys(), SINGLE_FILE)
-
-
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (SafetensorError, OSError) as error:
-        raise InputError(
-            f"cannot read {path} ({error}); it may be truncated or a Git LFS pointer, so download it again"
-        ) from None

@@ -7,6 +7,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,9 +33,17 @@ log = logging.getLogger(__name__)
 
 FILE_BYTES = 5 * 10**9
 
+Fill = Callable[[Mapping[str, Piece]], None]  # fills pieces of weights, which it is given by our names
+
 
 def load_hf_weights(source: str, shape: DecoderShape, weights: Mapping[str, Piece]) -> None:
     """Loads this rank's shards, and reads only those parts of the files. Quantized weights are dequantized."""
+    with reading_hf_weights(source, shape) as fill:
+        fill(weights)
+
+
+@contextmanager
+def reading_hf_weights(source: str, shape: DecoderShape) -> Iterator[Fill]:
     settings = read_json_object(required_file(source, CONFIG))
     quantization = read_quantization(settings, source)
     if quantization.name:
@@ -51,17 +60,23 @@ def load_hf_weights(source: str, shape: DecoderShape, weights: Mapping[str, Piec
             names[EMBEDDING] = [head]
         wanted = {name for parts in names.values() for name in parts}
         _check_names(stored, shape, wanted, head)
-        reads = [read for ours, piece in weights.items() for read in parts_of(shape, ours, names[ours], piece, stacked)]
-        stored.fetch(part.name for part, _ in reads)
-        for part, target in sorted(reads, key=lambda read: stored.file_of(read[0].name)):
-            values = stored.read(part)
-            if has_tied_head and part.name == embedding and not values.equal(stored.read(part._replace(name=head))):
-                raise InputError(
-                    f"{source} ties its embeddings, yet its {head} differs from them; "
-                    "set tie_word_embeddings to false in its config.json"
-                )
-            target.copy_(values)
-            note_progress()
+
+        def fill(weights: Mapping[str, Piece]) -> None:
+            reads = [
+                read for ours, piece in weights.items() for read in parts_of(shape, ours, names[ours], piece, stacked)
+            ]
+            stored.fetch(part.name for part, _ in reads)
+            for part, target in sorted(reads, key=lambda read: stored.file_of(read[0].name)):
+                values = stored.read(part)
+                if has_tied_head and part.name == embedding and not values.equal(stored.read(part._replace(name=head))):
+                    raise InputError(
+                        f"{source} ties its embeddings, yet its {head} differs from them; "
+                        "set tie_word_embeddings to false in its config.json"
+                    )
+                target.copy_(values)
+                note_progress()
+
+        yield fill
 
 
 def _check_names(stored: StoredWeights, shape: DecoderShape, wanted: set[str], head: str) -> None:
