@@ -12,11 +12,13 @@
 #              ranks; with more GPUs also expert parallelism, TP and CP, and on 8 NVIDIA's published GPT-OSS case
 #     converge one GPU: `titan converge` in three precisions; with more GPUs also under FSDP2 and TP
 #     chat     one GPU: the 1B preset on synthetic conversations
+#     lora     one GPU: LoRA against one process, and the preset lora_8b; with more GPUs also FSDP2, TP and expert
+#              parallelism, and on 8 the preset lora_70b
 #   --rehearse runs the same lines on the CPU with narrowed shapes, and lists what that leaves unchecked.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
-usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi|experts|families|converge|chat] [--rehearse]"
+usage="scripts/gpu_check.sh FOLDER [core|versus|float8|qualify|multi|experts|families|converge|chat|lora] [--rehearse]"
 rehearse=false words=()
 for word in "$@"; do
     case $word in
@@ -27,8 +29,8 @@ for word in "$@"; do
 done
 [[ ${#words[@]} == [12] ]] || refuse "give a folder for the records, and at most one part: $usage"
 folder=${words[0]} part=${words[1]:-core}
-[[ $part =~ ^(core|versus|float8|qualify|multi|experts|families|converge|chat)$ ]] ||
-    refuse "unknown part $part; use core, versus, float8, qualify, multi, experts, families, converge or chat"
+[[ $part =~ ^(core|versus|float8|qualify|multi|experts|families|converge|chat|lora)$ ]] ||
+    refuse "unknown part $part; use core, versus, float8, qualify, multi, experts, families, converge, chat or lora"
 use_environment dev
 
 # The settings that differ in a rehearsal. `on_device` comes last among a job's overrides, so that it wins.
@@ -226,6 +228,31 @@ converge)
 chat)
     not_on_cpu "FlexAttention, and inductor, for which aot_eager stands in"
     verify_and_train conversations --config llama_1b --training.dataset synthetic --training.dataset_format chat
+    ;;
+lora)
+    not_on_cpu "CUDA's grouped matmuls, and inductor, for which aot_eager stands in"
+    # The presets run on random weights and synthetic conversations, since their own would have to be downloaded.
+    offline=(--training.dataset synthetic --training.epochs "" --checkpoint.enable false
+        --checkpoint.initial_load_path "" --validation.enable false)
+    dense=(--config llama_1b --lora.rank 16 --lora.dropout 0.05)
+    moe=(--config qwen3_30b_a3b --model.n_layers 4 "${experts[@]}" --debug.moe_force_load_balance --lora.rank 16
+        --lora.targets all-linear,experts.gate_up_proj,experts.down_proj)
+    verify_and_train lora "${dense[@]}"
+    verify_and_train lora_experts "${moe[@]}" --parallelism.expert_parallel_degree 1
+    check lora_8b train lora_8b --config lora_8b "${offline[@]}" --training.steps "$steps" "${backend[@]}"
+    if ((gpus > 1)); then
+        not_on_cpu "NCCL, for which gloo stands in"
+        verify_and_train lora_fsdp "${dense[@]}" --nproc "$ranks"
+        verify_and_train lora_tp "${dense[@]}" --nproc "$ranks" --parallelism.tensor_parallel_degree 2
+        verify_and_train lora_ep "${moe[@]}" --nproc "$ranks" --parallelism.expert_parallel_degree "$ranks"
+    else
+        not_checked "FSDP2, TP and expert parallelism, which need several GPUs"
+    fi
+    if ((gpus >= 8)); then
+        check lora_70b train lora_70b --config lora_70b "${offline[@]}" --training.steps 4 --nproc 8 "${backend[@]}"
+    else
+        not_checked "the preset lora_70b, which needs 8 GPUs; this node has $gpus"
+    fi
     ;;
 esac
 [[ ${#unchecked[@]} == 0 ]] || printf 'NOT CHECKED: %s\n' "${unchecked[@]}"

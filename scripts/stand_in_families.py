@@ -1,4 +1,4 @@
-"""Runs GPT-OSS and DeepSeek-V3 on the stand-in H100, and writes their peaks to benchmarks/planner/stand_in.json.
+"""Runs GPT-OSS, DeepSeek-V3 and LoRA on the stand-in H100, and writes the peaks to benchmarks/planner/stand_in.json.
 
     python scripts/stand_in_families.py [PATTERN...]     all jobs, or those whose names match; each takes minutes
 
@@ -16,12 +16,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from scripts.planner_tables import DATA, Row, job_of, measured
 from scripts.stand_in_presets import ROOT, LaunchError, gpu_presets, run_preset
-from tests.plan.cases import settings
+from tests.plan.cases import WITH_EXPERTS, settings
 from titan.bench.runner import slug
 from titan.spec.files import write_atomically
 
 _PUBLISHED = {"weights": "bfloat16", "reduce": "bfloat16"}
 _SHORT = {"layers": 6, "batch": -1, "accumulation": 1, "skip": 0}
+_SHORT_LORA = _SHORT | {"rank": 16, "layers": 4, "accumulation": 2}
 # For each preset, the changes of each job. Two rounds of gradient accumulation reach the peak of any number.
 JOBS: dict[str, dict[str, dict[str, Any]]] = {
     "gpt_oss_20b": {
@@ -46,6 +47,20 @@ JOBS: dict[str, dict[str, dict[str, Any]]] = {
         "NVIDIA's layout": _PUBLISHED | {"local": 8, "pp": 4, "ep": 64, "schedule": "Interleaved1F1B"},
         "6 layers, TP 4, per-op": _SHORT | {"tp": 4, "local": 8, "option": "op", "backend": "flash"},
     },
+    "lora_8b": {
+        "preset": {},
+        "full checkpointing": {"batch": 2, "mode": "full"},
+        "per-op": {"batch": 2, "option": "op"},
+        "dropout": {"batch": 2, "dropout": 0.05},
+    },
+    "lora_70b": {
+        "preset": {},
+        "TP 2, per-op": {"cp": 1, "option": "op"},
+    },
+    "qwen3_30b_a3b": {
+        "4 layers, LoRA": _SHORT_LORA,
+        "4 layers, LoRA also on the experts": _SHORT_LORA | {"targets": ",".join(WITH_EXPERTS)},
+    },
 }
 
 
@@ -55,7 +70,7 @@ def launches() -> list[Row]:
     for preset, jobs in JOBS.items():
         for name, changes in jobs.items():
             row: Row = {"name": f"{preset}, {name}", "config": preset, "ranks": gpu_presets()[preset]}
-            row["settings"] = settings(balanced=True, **changes)
+            row["settings"] = settings(**changes if preset.startswith("lora") else {"balanced": True} | changes)
             job = job_of(row)
             for stage in job.pipeline_ranks:
                 label = row["name"] + (f", pipeline rank {stage}" if job.layout.pp > 1 else "")

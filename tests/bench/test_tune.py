@@ -15,6 +15,7 @@ from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.spec.check import check_job
 from titan.spec.load import flatten, load_config, with_overrides
 from titan.spec.model import model_shape
+from titan.train.resume.start import find_start, first_start
 from titan.tune.candidates import TunedJob, find_candidates
 from titan.tune.job_file import with_absolute_paths
 
@@ -110,6 +111,27 @@ def test_a_job_that_would_resume_keeps_its_batch_and_its_checkpoint(stand_in, ca
     assert titan(capsys, *TUNE, "--top=1", "--checkpoint.enable", "--job.dump_folder=run")[0] == 0
     assert load_config("out/best.toml").training.global_batch_size == saved != 4
     assert {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")} == before
+
+
+@pytest.mark.slow
+def test_a_lora_job_is_tried_from_its_checkpoint_after_its_adapter_has_gone_and_its_base_has_moved(stand_in, capsys):
+    assert titan(capsys, "train", *flags(TINY | {"checkpoint.enable": True, "job.dump_folder": "base"}))[0] == 0
+    job = TINY | {"checkpoint.enable": True, "checkpoint.initial_load_path": "base", "job.dump_folder": "first"}
+    assert titan(capsys, "train", *flags(job), "--lora.rank=4")[0] == 0
+    assert titan(capsys, "export", "first", "adapter", "--adapter")[0] == 0
+    job |= {"lora.initial_load_path": "adapter", "job.dump_folder": "run"}
+    assert with_absolute_paths(load_config(None, job), resumes=False).lora.initial_load_path == str(
+        Path.cwd() / "adapter"
+    )
+    assert titan(capsys, "train", *flags(job))[0] == 0
+    shutil.rmtree("adapter")
+    Path("base").rename("moved")
+    job |= {"checkpoint.initial_load_path": "moved", "training.steps": 8}
+    assert titan(capsys, *TUNE, "--top=1", f"--calibrate={MACHINE}", *flags(job))[0] == 0
+    trial = first_start(load_config(next(Path("out").rglob("trial.toml"))))
+    assert (trial.config.lora.rank, trial.initial.folder.resolve()) == (4, Path("run/checkpoint/step-5").resolve())
+    assert trial.base.folder.resolve() == Path("moved/checkpoint/step-5").resolve()
+    assert find_start(load_config("out/best.toml"), 1).resumed.manifest.lora.rank == 4
 
 
 @pytest.mark.slow

@@ -52,6 +52,9 @@ KEYS = {
     "implementation": "optimizer.implementation",
     "moments": "optimizer.state_dtype",
     "compile": "compile.enable",
+    "rank": "lora.rank",
+    "targets": "lora.targets",
+    "dropout": "lora.dropout",
 }
 
 
@@ -81,6 +84,7 @@ def deepseek(**short):
     return settings(**usual | short) | {"model.dense_ffn_dim": 192}
 
 
+WITH_EXPERTS = ("all-linear", "experts.gate_up_proj", "experts.down_proj")
 SMALL = {
     1: {
         "plain loss": settings(chunks=0, vocabulary=2000),
@@ -102,6 +106,10 @@ SMALL = {
         "experts, Muon": moe(optimizer="Muon", seq=8),
         "GPT-OSS": gpt_oss(),
         "DeepSeek-V3, bfloat16, per-op": deepseek(dtype="bfloat16", option="op", batch=4),
+        "LoRA, bfloat16, accumulating": settings(rank=8, dtype="bfloat16", batch=4, seq=32),
+        "LoRA on queries and values, plain loss": settings(rank=8, targets=("q_proj", "v_proj"), chunks=0, seq=256),
+        "LoRA, dropout": settings(rank=8, dropout=0.1, seq=128),
+        "LoRA, DeepSeek-V3": deepseek(rank=8),
     },
     2: {
         "FSDP2": settings(),
@@ -130,6 +138,11 @@ SMALL = {
         "GPT-OSS, EP x TP, per-op": gpt_oss(ep=2, tp=2, option="op", seq=128),
         "DeepSeek-V3, EP x TP, direct queries": deepseek(ep=2, tp=2, q_rank=0, seq=128),
         "DeepSeek-V3, PP, full recomputation": deepseek(pp=2, layers=4, local=4, mode="full"),
+        "LoRA, FSDP2, tied, accumulating": settings(rank=8, batch=8, seq=16, tied=True),
+        "LoRA, TP, full recomputation": settings(rank=8, tp=2, seq=128, mode="full"),
+        "LoRA, PP": settings(rank=8, pp=2, local=4, layers=4),
+        "LoRA, frozen experts, FSDP2": moe(rank=8, seq=8, ffn=192),
+        "LoRA on the experts, EP, bfloat16": moe(rank=8, targets=WITH_EXPERTS, ep=2, dtype="bfloat16", active=4),
     },
     4: {
         "HSDP, accumulating": settings(replicas=2, batch=16, layers=2),

@@ -19,12 +19,12 @@ from tests.parallel.watch import Traffic, Watch
 from tests.plan.cases import deepseek, gpt_oss, job_of, settings, small_settings
 from titan.models.decoder import Decoder
 from titan.parallel.activation_checkpoint import apply_activation_checkpointing
-from titan.plan.fsdp_units import stored_weights
 from titan.plan.hardware import ManualSpecs, describe_cluster
 from titan.plan.memory import rank_memory
 from titan.plan.predict import predict
 from titan.plan.ranges import memory_range
 from titan.plan.tp_collectives import block_collectives
+from titan.plan.weights import stored_weights
 from titan.runtime.world import join_world
 from titan.spec.load import load_config
 from titan.spec.model import flavor_shape
@@ -67,7 +67,7 @@ def test_matmul_time_is_that_of_the_flops_that_pytorch_counts(model, checkpointi
 def test_the_ranks_hold_the_published_parameters(preset, case, parameters):
     pp = case.get("parallelism.pipeline_parallel_degree", 1)
     job = job_of(preset, 8 * pp, case)
-    assert 8 * stored_weights(job, job.stages) == parameters
+    assert 8 * stored_weights(job, job.stages).trained == parameters
 
 
 @pytest.mark.parametrize("checkpointing", [{}, {"mode": "full"}, {"option": "op"}], ids=str)

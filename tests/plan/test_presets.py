@@ -18,6 +18,7 @@ from titan.spec.toml import presets_folder
 H100 = describe_cluster("h100", ManualSpecs())
 DENSE = [
     *presets_folder().glob("llama*.toml"),
+    *presets_folder().glob("lora*.toml"),
     presets_folder() / "qwen3_8b.toml",
     presets_folder() / "mlperf_llama_8b.toml",
 ]
@@ -25,6 +26,7 @@ DENSE = [
 GLOBAL_BATCHES = {
     "llama_1b": 64, "llama_3b": 64, "llama_8b": 8, "llama_8b_c4": 8, "llama_8b_32k": 2, "llama_8b_128k": 1,
     "llama2_13b": 16, "llama_70b": 64, "llama_405b": 128, "qwen3_8b": 8, "mlperf_llama_8b": 32,
+    "lora_8b": 8, "lora_70b": 8,
 }  # fmt: skip
 
 

@@ -66,6 +66,13 @@ JOBS = {
     "gpt_oss": {"model.name": "gpt_oss", "model.sliding_window": 32, "training.attention_backend": "varlen"},
     "deepseek_v3": {"model.name": "deepseek_v3", "model.n_kv_heads": 4},
     "conversations": COMPILED | {"training.dataset_format": "chat"},  # it times FlexAttention too
+    "lora": {"lora.rank": 8, "lora.dropout": 0.1, "model.vocab_size": 2**16},
+    "lora_experts": {
+        "model.name": "qwen3",
+        "model.flavor": "debugmodel_moe",
+        "lora.rank": 8,
+        "lora.targets": "all-linear,experts.gate_up_proj,experts.down_proj",
+    },
     # The stand-in has no cuDNN, which PyTorch's own attention would choose.
     "own_model": own("by_hand") | {"activation_checkpoint.mode": "full"},
     # No loss is computed, so this target must not end the run.
@@ -209,6 +216,19 @@ def test_a_rank_holds_half_of_the_weights_and_moments(ran):
     whole = 3 * 4 * summary["parameters"]  # float32 weights and two moments
     assert whole / 2 <= ran.seen["dense"]["steps"][0]["allocated"] < 0.75 * whole
     assert summary["peak_memory_bytes"] > 4 / 3 * whole / 2  # and their gradients
+
+
+def test_under_lora_a_rank_holds_its_half_of_the_base_in_bfloat16_and_nothing_else_of_that_size(ran):
+    half_of_base = 2 * ran.records["dense"].summary["parameters"] / 2
+    assert half_of_base <= ran.seen["lora"]["steps"][0]["allocated"] < 1.5 * half_of_base
+
+
+@pytest.mark.thorough
+def test_lora_compiles_with_dropout_on_one_gpu(on_stand_in, tmp_path):
+    job = SMALL | JOBS["lora"] | COMPILED | {"job.dump_folder": tmp_path}
+    code, output = on_stand_in("-m", "titan", "train", *flags(job))
+    assert code == 0, output
+    assert read_record(next(tmp_path.glob("runs/*"))).applied["compiled"] == ["model", "loss"]
 
 
 def test_async_checkpoints_pin_a_ranks_state_once(ran):

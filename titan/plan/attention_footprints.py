@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from titan.plan import adapters
 from titan.plan.live_bytes import LiveBytes, norm_backward, norm_saved, projection_input_saved
 from titan.plan.sizes import BlockSizes
 
@@ -19,7 +20,9 @@ def attention(sizes: BlockSizes) -> AttentionFootprint:
 
 def _grouped_query(sizes: BlockSizes) -> AttentionFootprint:
     residual, gathered, queries, keys = sizes.residual_bytes, sizes.gathered_bytes, sizes.query_bytes, sizes.key_bytes
-    up_to_qkv = norm_saved(sizes, sizes.compiled, residual) + projection_input_saved(sizes, "wq")
+    qkv = ("wq", "wk", "wv")
+    up_to_qkv = norm_saved(sizes, sizes.compiled, residual) + projection_input_saved(sizes, *qkv)
+    up_to_qkv += adapters.saved(sizes, qkv)
     qk_norms = qk_norm_backward = 0
     if sizes.layer.qk_norm:
         qk_norms = norm_saved(sizes, sizes.compiled, queries + sizes.projected_key_bytes)
@@ -27,39 +30,41 @@ def _grouped_query(sizes: BlockSizes) -> AttentionFootprint:
     window = _window_saved(sizes)
     saved = up_to_qkv + qk_norms + _kernel_inputs(sizes) + _kernel_outputs(sizes) + _output_copy(sizes) + window
     rope = 0 if sizes.compiled else 12 * queries // sizes.dtype_bytes  # three float32 temporaries
-    wo = sizes.weight_bytes("wo")
+    wo = sizes.gradient_bytes("wo")
     # The backward pass of: the kernel, RoPE, the QK norms and the QKV projections.
     backward = (
         LiveBytes(saved + residual + 2 * queries + 2 * keys + window, gradients=wo),
         LiveBytes(up_to_qkv + qk_norms + residual + queries + rope, gradients=wo),
         LiveBytes(up_to_qkv + residual + qk_norm_backward, gradients=wo),
-        LiveBytes(up_to_qkv + 2 * residual + 2 * gathered, gradients=wo + sizes.weight_bytes("wq", "wk", "wv")),
+        LiveBytes(up_to_qkv + 2 * residual + 2 * gathered, gradients=wo + sizes.gradient_bytes(*qkv)),
     )
-    return AttentionFootprint(saved, qk_norms, backward)
+    return AttentionFootprint(saved + adapters.saved(sizes, ["wo"]), qk_norms, backward)
 
 
 def _latent(sizes: BlockSizes) -> AttentionFootprint:
     residual, layer = sizes.residual_bytes, sizes.layer
     latents = sizes.own_tokens * (layer.q_lora_rank + layer.kv_lora_rank) * sizes.dtype_bytes
     before_kernel = norm_saved(sizes, sizes.compiled, residual) + norm_saved(sizes, sizes.compiled, latents)
-    before_kernel += projection_input_saved(sizes, "wkv_a") + projection_input_saved(sizes, "wkv_b")
     if layer.q_lora_rank:
-        before_kernel += projection_input_saved(sizes, "wq_b")
-    elif sizes.tp > 1:  # otherwise wq has the same input as wkv_a
-        before_kernel += projection_input_saved(sizes, "wq")
+        groups = [("wkv_a", "wq_a"), ("wq_b",), ("wkv_b",)]
+    elif sizes.tp > 1:
+        groups = [("wkv_a",), ("wq",), ("wkv_b",)]
+    else:
+        groups = [("wkv_a", "wq"), ("wkv_b",)]
+    before_kernel += sum(projection_input_saved(sizes, *group) + adapters.saved(sizes, group) for group in groups)
     inputs, outputs = _kernel_inputs(sizes), _kernel_outputs(sizes)
     saved = before_kernel + inputs + outputs + _output_copy(sizes) + _window_saved(sizes)
-    wo, first = sizes.weight_bytes("wo"), next(iter(sizes.projections))
+    wo, first = sizes.gradient_bytes("wo"), next(iter(sizes.projections))
     # The backward pass of: the kernel, the split of the heads, and the first projection.
     backward = (
         LiveBytes(saved - _output_copy(sizes) + residual + inputs + outputs + _window_saved(sizes), gradients=wo),
         LiveBytes(before_kernel + residual + inputs + sizes.output_bytes("wkv_b"), gradients=wo),
         LiveBytes(
             before_kernel + 2 * residual + sizes.query_bytes + sizes.input_bytes(first),
-            gradients=sizes.weight_bytes(*layer.attention_matrices),
+            gradients=sizes.gradient_bytes(*layer.attention_matrices),
         ),
     )
-    return AttentionFootprint(saved, 0, backward)
+    return AttentionFootprint(saved + adapters.saved(sizes, ["wo"]), 0, backward)
 
 
 def _kernel_inputs(sizes: BlockSizes) -> int:
@@ -74,6 +79,8 @@ def _kernel_outputs(sizes: BlockSizes) -> int:
 
 def _output_copy(sizes: BlockSizes) -> int:
     """Returns the bytes of the output projection's input, if that is not the result that the kernel saves."""
+    if not sizes.saves_input("wo"):
+        return 0
     flex_with_sinks = sizes.layer.attention_sinks and sizes.gpu and sizes.attention_backend == "flex"
     return sizes.attention_output_bytes if sizes.cp > 1 or sizes.may_pad_values or flex_with_sinks else 0
 

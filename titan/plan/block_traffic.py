@@ -3,6 +3,7 @@
 The whole numbers in the formulas count passes over a tensor, or calls, in the code of `titan/models`.
 """
 
+from titan.plan import adapters
 from titan.plan.sizes import BlockSizes
 
 
@@ -15,8 +16,10 @@ def block_traffic(sizes: BlockSizes) -> tuple[float, float]:
     if sizes.cp > 1:  # each tensor is rearranged before and after its all-to-all
         each_pass += 4 * (sizes.query_bytes + sizes.key_bytes + sizes.value_bytes + sizes.attention_output_bytes)
     forward, backward = (
-        each_pass + attention + routing
-        for attention, routing in zip(_attention_option_traffic(sizes), _routing_traffic(sizes), strict=True)
+        each_pass + sum(parts)
+        for parts in zip(
+            _attention_option_traffic(sizes), _routing_traffic(sizes), adapters.traffic(sizes), strict=True
+        )
     )
     for group, plan in zip(sizes.projection_groups, sizes.projection_plans, strict=True):
         concatenation = 2 * sizes.weight_bytes(*group)
@@ -100,7 +103,7 @@ def _routing_traffic(sizes: BlockSizes) -> tuple[float, float]:
 
 def block_operators(sizes: BlockSizes) -> tuple[float, float]:
     """Returns the operator calls that the host makes for a block, forward and backward. A collective counts as ten."""
-    extra = len(sizes.float8) * (4 if sizes.compiled else 40)
+    extra = len(sizes.float8) * (4 if sizes.compiled else 40) + adapters.operators(sizes)
     if sizes.tp > 1:
         extra += 40
     if sizes.cp > 1:

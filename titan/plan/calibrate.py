@@ -72,6 +72,7 @@ def observe(records: Sequence[RunRecord]) -> list[Observation]:
     for record in records:
         one = _observation(record)
         work = one.job.config.model_dump(mode="json", include=_DECIDES_THE_WORK, exclude={"training": {"steps"}})
+        work["adapters"] = [(block.adapters, block.adapter_dropout) for block in one.job.blocks]
         work["balanced"] = one.job.config.debug.moe_force_load_balance
         cases[json.dumps([work, one.job.layout.world_size, one.ranks_per_node, one.cores])].append(one)
     return [

@@ -105,7 +105,9 @@ class Choices:
         tp, cp, pp, ep = settings[TP], settings[CP], settings[PP], settings.get(EP, 1)
         layout = Layout(pp, settings[REPLICATE], settings[SHARD], cp, tp, 1, 1, 1, ep)
         policies = ["default"]
-        if pp == 1:  # also try the opposite of what the default does
+        # With a single shard, FSDP holds only LoRA's factors, and freeing those gains nothing.
+        only_factors = self.config.lora.rank > 0 and settings[SHARD] * cp == 1 and not self.shape.n_experts
+        if pp == 1 and not only_factors:  # also try the opposite of what the default does
             policies.append("always" if self._fsdp_keeps("default", layout)[0] else "never")
         if tp > 1 and not self.config.parallelism.disable_loss_parallel:
             chunks = sorted({max(count, 1) for count in chunks})  # a vocabulary-parallel loss treats 0 as 1

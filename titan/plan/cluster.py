@@ -67,7 +67,7 @@ class Cluster:
     constants: Constants = field(default_factory=Constants)
     notes: tuple[str, ...] = ()  # where the figures come from
     fit: tuple[float, ...] = ()  # predicted time / measured time, for each case of the calibration
-    fit_has_experts: tuple[bool, ...] = ()  # whether each of those cases is a MoE model
+    fit_kinds: tuple[str, ...] = ()  # the `PlannedJob.kind` of each of those cases
 
     @property
     def ranks_per_domain(self) -> int:

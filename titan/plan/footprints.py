@@ -9,9 +9,9 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from titan.plan import attention_footprints
+from titan.plan import adapters, attention_footprints
 from titan.plan.live_bytes import Footprint, LiveBytes, norm_backward, norm_saved, projection_input_saved
-from titan.plan.sizes import DENSE, SHARED_EXPERTS, BlockSizes, LossSizes, MicroBatchSizes, ceil_div
+from titan.plan.sizes import DENSE, ROUTED_EXPERTS, SHARED_EXPERTS, BlockSizes, LossSizes, MicroBatchSizes, ceil_div
 from titan.spec.exchange import expert_activations_saved
 
 
@@ -32,22 +32,29 @@ def _router_scores(sizes: BlockSizes) -> int:
 
 def _swiglu(sizes: BlockSizes, projections: tuple[str, ...], inputs: int) -> _FeedForwardFootprint:
     """Describes a dense layer's network or the shared experts, which save `inputs` bytes of their input."""
-    w1, _, w2 = projections
+    w1, w3, w2 = projections
     residual, gathered, gate = sizes.residual_bytes, sizes.input_bytes(w1), sizes.output_bytes(w1)
     # Eager mode saves the gate and up projections, the activation and the product. The compiler recomputes the
     # activation, and also the product if it can fuse that into a cast to float8.
     gate_tensors = 4
     if sizes.compiled:
         gate_tensors = 2 if sizes.float8 else 3
-    saved = inputs + gate_tensors * gate
-    matrix = sizes.weight_bytes(w2)
+    if not sizes.saves_input(w2):
+        gate_tensors -= 1
+    inputs += adapters.saved(sizes, (w1, w3))
+    saved = inputs + gate_tensors * gate + adapters.saved(sizes, (w2,))
+    matrix, matrices = sizes.gradient_bytes(w2), sizes.gradient_bytes(*projections)
     gathered_gradient = gathered if gathered > residual else 0
+    product = 0 if sizes.saves_input(w2) else gate  # if it is not saved
+    of_adapter = adapters.forward_temporaries(sizes, w2)
     backward = (
-        LiveBytes(saved + gathered_gradient + gate, gradients=matrix),
-        LiveBytes(saved + 2 * gate, gradients=matrix),
-        LiveBytes(inputs + gate + 2 * gathered, gradients=3 * matrix),
+        LiveBytes(saved + product + of_adapter),  # activation checkpointing repeats the adapter's forward pass
+        LiveBytes(saved + gathered_gradient + gate + adapters.input_gradient(sizes, w2), gradients=matrix),
+        LiveBytes(inputs + (gate_tensors + (2 if sizes.saves_input(w2) else 3)) * gate, gradients=matrix),
+        LiveBytes(inputs + gate + 2 * gathered, gradients=matrices),
     )
-    return _FeedForwardFootprint(saved, 3 * matrix, backward, gathered + 2 * residual, gathered + 3 * gate)
+    temporaries = gathered + 2 * residual + product + of_adapter, gathered + 3 * gate + of_adapter
+    return _FeedForwardFootprint(saved, matrices, backward, *temporaries)
 
 
 def _transposed_weights(sizes: BlockSizes, projections: tuple[str, ...]) -> int:
@@ -61,6 +68,8 @@ def _router(sizes: BlockSizes) -> _FeedForwardFootprint:
     """The router saves its input, two numbers for each token and expert, and its choices with their scores."""
     residual, scores = sizes.residual_bytes, _router_scores(sizes)
     saved = residual + 2 * scores + 12 * sizes.routed_tokens
+    if sizes.frozen:  # only weight gradients would need the input, or the scores that weight the biases
+        return _FeedForwardFootprint(saved - residual, 0, (LiveBytes(saved + 2 * residual + scores),))
     matrix = sizes.layer.n_experts * sizes.dim * sizes.dtype_bytes
     if sizes.layer.moe_bias:  # the experts' output biases are as large as the router, and are weighted here
         saved, matrix = saved + scores * sizes.dtype_bytes // 4, 2 * matrix
@@ -89,35 +98,41 @@ def _add_experts(sizes: BlockSizes, ac_kind: str, up_to_router: Footprint, share
     residual, routed, gate, chunks = sizes.residual_bytes, sizes.routed_bytes, sizes.gate_bytes, sizes.expert_chunks
     expert_parallel, has_shared = sizes.ep > 1, sizes.layer.n_shared_experts > 0
     saves_tokens, saves_gates = expert_activations_saved(ac_kind, expert_parallel)
-    matrix = sizes.local_experts * sizes.dim * sizes.layer.ffn_dim * sizes.dtype_bytes
-    normed_input = 0 if ac_kind == "none" else residual  # without checkpointing, the router has saved it already
+    needs_tokens = sizes.is_trained(ROUTED_EXPERTS[0]) or not saves_gates
+    dispatches_again, saves_tokens = needs_tokens and not saves_tokens, needs_tokens and saves_tokens
+    down, matrices = sizes.expert_gradient_bytes(ROUTED_EXPERTS[1]), sizes.expert_gradient_bytes(*ROUTED_EXPERTS)
+    normed_input = 0 if ac_kind == "none" and not sizes.frozen else residual  # else the router has saved it already
+    shared_needs_input = has_shared and (ac_kind != "none" or sizes.saves_input(*SHARED_EXPERTS[:2]))
     permutation = ((32 if expert_parallel else 24) + sizes.dtype_bytes) * sizes.routed_tokens  # indices and scores
     saved_gates, temporary_gates = (2 * gate, 0.0) if saves_gates else (0, 2 * gate / chunks)
     held = up_to_router.saved.activations + permutation + saved_gates
-    saved = held + (routed if saves_tokens else 0) + (normed_input if has_shared or not saves_tokens else 0)
+    saved = held + (routed if saves_tokens else 0) + (normed_input if shared_needs_input or dispatches_again else 0)
     # The combine all-to-all sends the experts' outputs from one buffer and receives them in another.
     outputs = 2 * routed if expert_parallel else routed
     earlier_outputs = outputs - routed / chunks  # while the last chunk is computed
     unpermuted = 0 if sizes.compiled else routed  # eager mode unpermutes the outputs before it sums them
     forward_gates, backward_gates = (count * gate / chunks for count in _activation_temporaries(sizes))
+    # An adapter's product for one chunk is as large as the frozen matrix's, to which it is then added.
+    low_rank_gradients, low_rank_outputs = (routed / chunks if sizes.adapter_rank(one) else 0 for one in ROUTED_EXPERTS)
     shared_output = residual if has_shared else 0  # in the backward pass, the gradient of their input
 
     base = held + normed_input + residual + routed
     forward = (
         base + earlier_outputs + temporary_gates + forward_gates,
-        base + outputs + gate / chunks,
+        base + outputs + gate / chunks + low_rank_outputs,
         base + routed + unpermuted + (1 if sizes.compiled else 2) * residual + shared.saved + shared_output,
     )
     # The routed tokens and their gradients are dispatched while the shared experts run.
-    dispatched = saved + residual + (1 if saves_tokens else 2) * routed
+    dispatched = saved + residual + (2 if dispatches_again else 1) * routed
     base = dispatched + 3 * gate + shared_output  # with the gradients of the gate, the up projection and the activation
     routed_backward = (
         LiveBytes(base + earlier_outputs + temporary_gates + backward_gates),
+        LiveBytes(base + outputs + low_rank_gradients),
         # Autograd gets the weight gradients only at the end. Until then none is accumulated, so they count here.
-        LiveBytes(base + outputs + matrix),
-        LiveBytes(base + outputs - routed - gate + 3 * matrix),
-        LiveBytes(base + unpermuted + residual - gate + 3 * matrix),
-        *(point.plus(gradients=3 * matrix) for point in up_to_router.backward),
+        LiveBytes(base + outputs + down),
+        LiveBytes(base + outputs - routed - gate + matrices),
+        LiveBytes(base + unpermuted + residual - gate + matrices),
+        *(point.plus(gradients=matrices) for point in up_to_router.backward),
     )
     backward = (
         *(point.plus(dispatched + outputs - routed) for point in shared.backward),
@@ -142,7 +157,7 @@ def block(sizes: BlockSizes, ac_kind: str, memory_budget: float) -> Footprint:
     # What the block saves without activation checkpointing, in forward order.
     attention = attention_footprints.attention(sizes)
     norm = norm_saved(sizes, sizes.compiled, residual)
-    ffn = _router(sizes) if is_moe else _swiglu(sizes, DENSE, projection_input_saved(sizes, "w1"))
+    ffn = _router(sizes) if is_moe else _swiglu(sizes, DENSE, projection_input_saved(sizes, "w1", "w3"))
     everything = attention.saved + norm + ffn.saved + _transposed_weights(sizes, DENSE)
 
     saved, never_read = _saved_with_checkpointing(sizes, ac_kind, memory_budget, everything)
@@ -201,6 +216,8 @@ def embedding(sizes: MicroBatchSizes, loss: LossSizes) -> Footprint:
     weight = loss.vocabulary * sizes.dim * sizes.dtype_bytes
     all_tokens = sizes.gathered_bytes if loss.vocab_parallel else 0
     lookup = LiveBytes(sizes.residual_bytes + 2 * all_tokens)
+    if sizes.frozen:
+        return Footprint(LiveBytes(0), (lookup,), ())
     weight_gradient = LiveBytes(max(sizes.residual_bytes, all_tokens), gradients=weight)
     return Footprint(LiveBytes(0), (lookup,), (lookup, weight_gradient))
 
@@ -214,7 +231,7 @@ def head(sizes: MicroBatchSizes, loss: LossSizes) -> Footprint:
     dtype_bytes = sizes.dtype_bytes
     norm = norm_saved(sizes, False, sizes.residual_bytes)
     hidden = loss.tokens * sizes.dim * dtype_bytes
-    weights = loss.vocabulary * sizes.dim
+    weights = 0 if sizes.frozen else loss.vocabulary * sizes.dim  # those that get a gradient
     gradient = weights * dtype_bytes
     final_norm = LiveBytes(norm_backward(sizes, False, sizes.residual_bytes), gradients=gradient)
     if loss.chunks == 0:
@@ -225,12 +242,13 @@ def head(sizes: MicroBatchSizes, loss: LossSizes) -> Footprint:
         else:
             before_upcast = dtype_bytes if dtype_bytes < 4 else 0
             saved, forward, backward = 4, 8 + before_upcast, 12
+        saved_hidden = 0 if sizes.frozen else hidden
         return Footprint(
-            LiveBytes(norm + hidden, saved * logits),
+            LiveBytes(norm + saved_hidden, saved * logits),
             (LiveBytes(norm + hidden, forward * logits),),
             (
-                LiveBytes(norm + hidden, backward * logits),
-                LiveBytes(norm + 2 * hidden, dtype_bytes * logits, gradient),
+                LiveBytes(norm + saved_hidden, backward * logits),
+                LiveBytes(norm + saved_hidden + hidden, dtype_bytes * logits, gradient),
                 final_norm,
             ),
         )

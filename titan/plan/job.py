@@ -26,10 +26,13 @@ from titan.spec.families import FLAVORS
 from titan.spec.float8 import in_float8, transposes_once
 from titan.spec.layers import LayerSpec
 from titan.spec.layout import Layout, keeps_gradients, keeps_weights, needs_fsdp
+from titan.spec.lora import Lora, resolve_lora
 from titan.spec.pipeline import Stage, microbatch_count, schedule_name, split_stages
 from titan.spec.shapes import DecoderShape
 
 BYTES = {"bfloat16": 2, "float32": 4, "float64": 8}
+
+_resolve_lora = cache(resolve_lora)  # a search describes thousands of jobs with the same adapters
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class PlannedJob:
 
     config: JobConfig
     shape: DecoderShape
+    lora: Lora | None
     layout: Layout
     sizes: MicroBatchSizes
     blocks: tuple[BlockSizes, ...]  # one for each kind of layer
@@ -56,6 +60,20 @@ class PlannedJob:
         return any(block.float8 for block in self.blocks)
 
     @property
+    def kind(self) -> str:
+        """Runs of one kind say little about the speed of another."""
+        return ("MoE" if self.shape.n_experts else "dense") + (" with LoRA" if self.lora else "")
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.lora.parameters(self.shape) if self.lora else self.shape.parameters
+
+    def flops_per_token(self, causal: bool) -> int:
+        if self.lora:
+            return self.lora.flops_per_token(self.shape, self.layout.seq_len, causal)
+        return self.shape.flops_per_token(self.layout.seq_len, causal)
+
+    @property
     def shards(self) -> int:
         """The number of ranks over which FSDP shards the dense weights."""
         return self.layout.dp_shard * self.layout.cp
@@ -67,7 +85,7 @@ class PlannedJob:
 
     @property
     def weight_bytes(self) -> int:
-        """The bytes of one stored weight element, and of its reduced gradient."""
+        """The bytes of one trained weight element, and of its reduced gradient. Frozen ones have the compute dtype."""
         return BYTES[self.config.training.dtype]
 
     @property
@@ -131,10 +149,14 @@ def _count_kinds(layer_kinds: tuple[int, ...], ranges: tuple[range, ...]) -> Cou
     return Counter(layer_kinds[layer] for layers in ranges for layer in layers)
 
 
-def model_state_bytes(config: JobConfig, shape: DecoderShape) -> int:
+def model_state_bytes(config: JobConfig, shape: DecoderShape, gpu: bool) -> int:
     """Returns the bytes of the weights, the gradients and the smallest optimizer state, which every layout holds."""
     moments = 1 if config.optimizer.name == "Muon" else 2
-    return shape.parameters * (2 * BYTES[config.training.dtype] + moments * BYTES[config.optimizer.state_dtype])
+    per_trained_weight = 2 * BYTES[config.training.dtype] + moments * BYTES[config.optimizer.state_dtype]
+    if lora := _resolve_lora(config.lora, shape):
+        frozen = shape.parameters * BYTES[config.training.compute_dtype(gpu)]
+        return frozen + lora.parameters(shape) * per_trained_weight
+    return shape.parameters * per_trained_weight
 
 
 def check_plannable(config: JobConfig, pipelined: bool) -> None:
@@ -171,7 +193,7 @@ def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) 
     parallelism, training = config.parallelism, config.training
     dtype_bytes = BYTES[training.compute_dtype(gpu)]
     microbatches = microbatch_count(parallelism, layout) if layout.pp > 1 else 1
-    is_moe = shape.n_experts > 0
+    is_moe, lora = shape.n_experts > 0, _resolve_lora(config.lora, shape)
     weights_stay = keeps_weights(parallelism, training, layout, is_moe)
     sizes = MicroBatchSizes(
         dim=shape.dim,
@@ -182,15 +204,17 @@ def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) 
         ep=layout.ep,
         gpu=gpu,
         dtype_bytes=dtype_bytes,
+        frozen=lora is not None,
     )
     mixed_precision = dtype_bytes != BYTES[training.dtype]
     fsdp = needs_fsdp(config, layout, mixed_precision, is_moe)
     return PlannedJob(
         config=config,
         shape=shape,
+        lora=lora,
         layout=layout,
         sizes=sizes,
-        blocks=tuple(_block_sizes(config, layer, layout, sizes, weights_stay) for layer in shape.layer_counts),
+        blocks=tuple(_block_sizes(config, layer, lora, layout, sizes, weights_stay) for layer in shape.layer_counts),
         layer_kinds=_layer_kinds(shape),
         loss=_loss_sizes(config, sizes, shape.vocab_size),
         stages=split_stages(shape, parallelism, layout),
@@ -204,9 +228,10 @@ def describe_job(config: JobConfig, shape: DecoderShape, ranks: int, gpu: bool) 
 
 
 def _block_sizes(
-    config: JobConfig, layer: LayerSpec, layout: Layout, sizes: MicroBatchSizes, weights_stay: bool
+    config: JobConfig, layer: LayerSpec, lora: Lora | None, layout: Layout, sizes: MicroBatchSizes, weights_stay: bool
 ) -> BlockSizes:
     float8 = config.quantize.linear.float8
+    matrices = lora.matrices(layer) if lora else []
     return BlockSizes(
         **vars(sizes),
         layer=layer,
@@ -219,6 +244,8 @@ def _block_sizes(
         caches_transposes=transposes_once(config, layout, weights_stay),
         projection_plans=_projection_plans(config, layer, layout),
         async_tp=config.parallelism.enable_async_tensor_parallel,
+        adapters=tuple((matrix.path.partition(".")[2], matrix.rank) for matrix in matrices if matrix.rank),
+        adapter_dropout=lora is not None and lora.dropout > 0,
     )
 
 
@@ -235,7 +262,7 @@ def _loss_sizes(config: JobConfig, sizes: MicroBatchSizes, vocabulary: int) -> L
         tokens=tokens,
         vocabulary=vocabulary,
         vocab_parallel=vocab_parallel,
-        saves_logit_gradients=chunks > 0 and tokens * sizes.dtype_bytes <= 4 * sizes.dim,
+        saves_logit_gradients=chunks > 0 and not sizes.frozen and tokens * sizes.dtype_bytes <= 4 * sizes.dim,
     )
 
 

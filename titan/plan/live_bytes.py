@@ -23,8 +23,12 @@ class Footprint(NamedTuple):
 
 
 def norm_saved(sizes: MicroBatchSizes, compiled: bool, input_bytes: int) -> int:
-    """Returns the bytes that a norm saves: its input, or in eager mode on a CPU two float32 copies of it."""
-    return input_bytes if compiled or sizes.gpu else 8 * input_bytes // sizes.dtype_bytes
+    """Returns the bytes that a norm saves: its input, or in eager mode on a CPU two float32 copies of it.
+
+    The second copy is for the weight gradient, so a frozen norm does not save it.
+    """
+    copies = 1 if sizes.frozen else 2
+    return input_bytes if compiled or sizes.gpu else 4 * copies * input_bytes // sizes.dtype_bytes
 
 
 def norm_backward(sizes: MicroBatchSizes, compiled: bool, input_bytes: int) -> int:
@@ -32,9 +36,11 @@ def norm_backward(sizes: MicroBatchSizes, compiled: bool, input_bytes: int) -> i
     return 3 * input_bytes if compiled or sizes.gpu else 20 * input_bytes // sizes.dtype_bytes
 
 
-def projection_input_saved(sizes: BlockSizes, projection: str) -> int:
-    """Returns the bytes that are saved of a projection's input, once for all projections that share it."""
-    size = sizes.input_bytes(projection)
+def projection_input_saved(sizes: BlockSizes, *projections: str) -> int:
+    """Returns the bytes that are saved of the input that `projections` share."""
+    if not sizes.saves_input(*projections):
+        return 0
+    size = sizes.input_bytes(projections[0])
     if sizes.compiled and sizes.float8:  # the compiler saves it in float8
         return size // 2 if sizes.tp > 1 else size // 4
     return size

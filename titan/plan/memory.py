@@ -8,18 +8,18 @@ import math
 from dataclasses import dataclass
 from operator import mul
 
-from titan.plan.fsdp_units import (
-    expert_weights,
-    stage_block_weights,
-    stage_units,
-    stored_expert_weights,
-    stored_weights,
-)
+from titan.plan.fsdp_units import stage_units
 from titan.plan.job import BYTES, PlannedJob
 from titan.plan.schedule import peak_states
-from titan.plan.sizes import projection_shapes
+from titan.plan.sizes import BlockSizes
 from titan.plan.timeline import MemoryPeak, MemoryTimeline, MemoryUse
-from titan.spec.layers import LayerSpec
+from titan.plan.weights import (
+    expert_weights,
+    stage_block_weights,
+    stored_expert_weights,
+    stored_weights,
+    trained_matrices,
+)
 from titan.spec.pipeline import Stage
 
 
@@ -105,26 +105,28 @@ def _peaks_with_pipeline(job: PlannedJob, rank: int) -> list[MemoryPeak]:
     return peaks
 
 
-def _largest_matrix(layer: LayerSpec) -> int:
-    """Returns the elements of the layer's largest matrix, which may be one of an expert's."""
-    return max(layer.dim * layer.ffn_dim, *map(math.prod, projection_shapes(layer, 1).values()))
+def _largest_matrix(block: BlockSizes) -> int:
+    """Returns the elements of the block's largest trained matrix, which may be one of an expert's."""
+    projections, experts = trained_matrices(block)
+    return max(map(math.prod, [*projections, *experts]), default=0)
 
 
 def _optimizer_bytes(job: PlannedJob, stages: list[Stage], weights: float) -> tuple[float, float]:
-    """Returns the bytes of the optimizer's state and of its step's temporaries, for `weights` stored elements."""
+    """Returns the bytes of the optimizer's state and of its step's temporaries, for `weights` trained elements."""
     settings = job.config.optimizer
     blocks = [block for block, _ in job.count_blocks(*(stage.layers for stage in stages))]
-    matrix = max(_largest_matrix(block.layer) for block in blocks)
-    gate_and_up = max(expert_weights(job, block) for block in blocks) * 2 / 3 / job.layout.expert_shards
-    has_vocabulary = stages[0].first or stages[-1].last
-    vocabulary = job.loss.vocabulary * job.shape.dim if has_vocabulary else 0
+    matrix = max(_largest_matrix(block) for block in blocks)
+    gate_and_up = max(expert_weights(job, block).trained for block in blocks) * 2 / 3 / job.layout.expert_shards
+    trains_vocabulary = (stages[0].first or stages[-1].last) and not job.lora
+    vocabulary = job.loss.vocabulary * job.shape.dim if trains_vocabulary else 0
     largest_weight = max(max(matrix / job.layout.tp, vocabulary) / job.shards, gate_and_up)
 
     muon_weights = muon_temporaries = 0.0
     if settings.name == "Muon":  # it updates the blocks with one moment, and orthogonalizes unsharded matrices
-        dense = sum(stage_block_weights(job, stage) for stage in stages) / job.shards
-        muon_weights = dense + stored_expert_weights(job, stages)
-        muon_temporaries = 4 * max(4 * matrix + 2 * job.shape.dim**2, 3.5 * gate_and_up)
+        dense = sum(stage_block_weights(job, stage).trained for stage in stages) / job.shards
+        muon_weights = dense + stored_expert_weights(job, stages).trained
+        short_side = job.lora.rank if job.lora else job.shape.dim
+        muon_temporaries = 4 * max(4 * matrix + 2 * short_side**2, 3.5 * gate_and_up)
 
     copies = {"fused": 0, "foreach": 1, "for-loop": 2}[settings.implementation]
     if job.optimizer_upcasts:
@@ -138,18 +140,19 @@ def _optimizer_bytes(job: PlannedJob, stages: list[Stage], weights: float) -> tu
 def rank_memory(job: PlannedJob, pipeline_rank: int) -> PlannedMemory:
     """Returns the peak memory of the first rank at position `pipeline_rank` of the pipeline."""
     layout, stages = job.layout, job.stages[pipeline_rank :: job.layout.pp]
-    elements = stored_weights(job, stages)
-    weights = job.weight_bytes * elements
-    optimizer_state, optimizer_temporaries = _optimizer_bytes(job, stages, elements)
+    stored = stored_weights(job, stages)
+    gradients = job.weight_bytes * stored.trained
+    weights = gradients + job.sizes.dtype_bytes * stored.frozen
+    optimizer_state, optimizer_temporaries = _optimizer_bytes(job, stages, stored.trained)
     rope_tables = 8 * layout.seq_len // layout.cp * job.shape.rotary_dim * len(stages)
     inputs = rope_tables + 16 * layout.local_batch_size * layout.seq_len  # tokens and labels are int64
-    reduced_gradients = weights if job.fsdp else 0.0  # on FSDP's own stream
+    reduced_gradients = gradients if job.fsdp else 0.0  # on FSDP's own stream
     if job.experts_outside_fsdp:
-        reduced_gradients -= job.weight_bytes * stored_expert_weights(job, stages)
+        reduced_gradients -= job.weight_bytes * stored_expert_weights(job, stages).trained
 
     peaks = _peaks_without_pipeline(job) if layout.pp == 1 else _peaks_with_pipeline(job, pipeline_rank)
-    optimizer_step = MemoryUse(gradients=weights - reduced_gradients, buffers=optimizer_temporaries)
-    peaks.append(MemoryPeak(weights + optimizer_temporaries, optimizer_step))
+    optimizer_step = MemoryUse(gradients=gradients - reduced_gradients, buffers=optimizer_temporaries)
+    peaks.append(MemoryPeak(gradients + optimizer_temporaries, optimizer_step))
     highest = max((peak.use for peak in peaks), key=sum)
     parts = {
         "weights": weights,

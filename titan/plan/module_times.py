@@ -13,8 +13,9 @@ from titan.plan.block_traffic import block_operators, block_traffic
 from titan.plan.cluster import Cluster
 from titan.plan.job import PlannedJob
 from titan.plan.rates import Rates
-from titan.plan.sizes import SHARED_EXPERTS, BlockSizes, LossSizes, MicroBatchSizes, projection_shapes
+from titan.plan.sizes import SHARED_EXPERTS, BlockSizes, LossSizes, MicroBatchSizes
 from titan.plan.tp_collectives import TpCollective, block_collectives
+from titan.plan.weights import factor_shapes, trained_matrices
 from titan.spec.exchange import expert_activations_saved
 from titan.spec.shapes import attended_keys
 
@@ -55,6 +56,8 @@ def block(sizes: BlockSizes, ac_kind: str, memory_budget: float, rates: Rates) -
     """Returns the time of a block's forward pass, and of its backward pass including what is recomputed."""
     cluster = rates.cluster
     matmuls = _matmul_seconds(sizes, rates)
+    low_rank = _adapter_seconds(sizes, rates)
+    experts_low_rank = low_rank.experts_up + low_rank.experts_down
     attention = _attention_seconds(sizes, rates)
     forward_tp, backward_tp, recomputed_tp = (
         sum(_exposed_tp_seconds(collective, sizes, matmuls, cluster) for collective in collectives)
@@ -66,7 +69,7 @@ def block(sizes: BlockSizes, ac_kind: str, memory_budget: float, rates: Rates) -
     forward_bytes, backward_bytes = block_traffic(sizes)
     forward_calls, backward_calls = block_operators(sizes)
     forward = Seconds(
-        matmul=sum(matmuls.values()),
+        matmul=sum(matmuls.values()) + low_rank.projections + experts_low_rank,
         attention=attention,
         memory_traffic=forward_bytes / rates.pointwise,
         host=forward_calls * rates.operator_s,
@@ -74,8 +77,11 @@ def block(sizes: BlockSizes, ac_kind: str, memory_budget: float, rates: Rates) -
         context_parallel=ulysses,
         expert_parallel=forward_ep,
     )
+    backward_matmuls = 2 * forward.matmul
+    if sizes.frozen:  # a frozen matrix has no weight gradient, but the experts repeat a low-rank product for theirs
+        backward_matmuls += experts_low_rank - sum(matmuls.values())
     backward = Seconds(
-        matmul=2 * forward.matmul,
+        matmul=backward_matmuls,
         attention=2.5 * attention,
         memory_traffic=backward_bytes / rates.pointwise,
         host=backward_calls * rates.operator_s,
@@ -87,13 +93,18 @@ def block(sizes: BlockSizes, ac_kind: str, memory_budget: float, rates: Rates) -
         return forward, backward
     if ac_kind in ("full", "memory_budget"):
         # The repeated forward pass stops before the last matmul of each region, whose output nothing needs.
-        unneeded = sum(matmuls.get(name, 0) for name in _LAST_MATMULS)
+        # An adapter's matmuls come after that of its frozen matrix, so in eager mode they make it run again.
+        last = [name for name in _LAST_MATMULS if sizes.compiled or not sizes.adapter_rank(name)]
+        unneeded = sum(matmuls.get(name, 0) for name in last) + low_rank.last + low_rank.experts_down
         recomputed = forward._replace(
             matmul=forward.matmul - unneeded, tensor_parallel=recomputed_tp, expert_parallel=0
         )
         return forward, backward.plus(recomputed, 1 if ac_kind == "full" else 1 - memory_budget)
+    repeated = low_rank.projections - low_rank.last  # the adapters' products are never saved
+    if ac_kind == "op":
+        repeated += sum(matmuls[name] for name in _recomputed_matmuls(sizes)) + low_rank.experts_up
     recomputed = Seconds(
-        matmul=sum(matmuls[name] for name in _recomputed_matmuls(sizes)) if ac_kind == "op" else 0,
+        matmul=repeated,
         memory_traffic=forward.memory_traffic,
         host=forward.host,
         tensor_parallel=recomputed_tp,
@@ -124,16 +135,45 @@ def _matmul_seconds(sizes: BlockSizes, rates: Rates) -> dict[str, float]:
         in_float8 = sizes.native_float8 and name in sizes.float8
         seconds[name] = rates.matmul_s(sizes.tokens_of(name), *size, 1 if in_float8 else dtype_bytes)
     if sizes.local_experts:
-        tokens, count = sizes.routed_tokens / sizes.local_experts, float(sizes.local_experts)
-        if sizes.gpu:
-            tokens += _TILE / 2  # on average, an expert's last tile is half empty
-            count /= _GROUPED_MATMUL_EFFICIENCY
         seconds["router"] = rates.matmul_s(sizes.own_tokens, layer.n_experts, layer.dim, dtype_bytes)
         if layer.moe_bias:  # the scores times the experts' output biases
             seconds["b2"] = seconds["router"]
-        seconds["w13"] = count * rates.matmul_s(tokens, 2 * layer.ffn_dim, layer.dim, dtype_bytes)
-        seconds["w2"] = count * rates.matmul_s(tokens, layer.dim, layer.ffn_dim, dtype_bytes)
+        seconds["w13"] = _grouped_matmul_seconds(sizes, 2 * layer.ffn_dim, layer.dim, rates)
+        seconds["w2"] = _grouped_matmul_seconds(sizes, layer.dim, layer.ffn_dim, rates)
     return seconds
+
+
+def _grouped_matmul_seconds(sizes: BlockSizes, outputs: int, inputs: int, rates: Rates) -> float:
+    """Returns the seconds in which each of this rank's experts multiplies its tokens by a matrix of its own."""
+    tokens, count = sizes.routed_tokens / sizes.local_experts, float(sizes.local_experts)
+    if sizes.gpu:
+        tokens += _TILE / 2  # on average, an expert's last tile is half empty
+        count /= _GROUPED_MATMUL_EFFICIENCY
+    return count * rates.matmul_s(tokens, outputs, inputs, sizes.dtype_bytes)
+
+
+class _AdapterSeconds(NamedTuple):
+    """The forward seconds of a block's low-rank matmuls."""
+
+    projections: float
+    last: float  # the part of that which ends a checkpointed region, and so is never repeated
+    experts_up: float
+    experts_down: float
+
+
+def _adapter_seconds(sizes: BlockSizes, rates: Rates) -> _AdapterSeconds:
+    projections = last = 0.0
+    for name in sizes.adapted_projections:
+        factors = factor_shapes({name: sizes.projections[name]}, sizes)
+        a, b = (rates.matmul_s(sizes.tokens_of(name), *factor, sizes.dtype_bytes) for factor in factors)
+        projections += a + b
+        if name in _LAST_MATMULS:
+            last += b
+    up, down = (
+        sum(_grouped_matmul_seconds(sizes, *factor, rates) for factor in factor_shapes({name: size}, sizes))
+        for name, size in sizes.expert_matrices.items()
+    )
+    return _AdapterSeconds(projections, last, up, down)
 
 
 def _attention_seconds(sizes: BlockSizes, rates: Rates) -> float:
@@ -177,15 +217,16 @@ def _exposed_ep_seconds(
     backward_dispatch = all_to_all if saves_tokens else 2 * all_to_all  # the gradients, and the tokens again
     forward, backward = 2 * all_to_all, backward_dispatch + all_to_all
     if sizes.gpu:
+        weight_gradients = 0 if sizes.frozen else 1
         compute, other_chunks = matmuls["w13"] + matmuls["w2"], 1 - 1 / sizes.expert_chunks
         recomputed = 0 if saves_gates else matmuls["w13"] * other_chunks
         forward -= _EXPERT_OVERLAP * min(2 * all_to_all * other_chunks, compute * other_chunks)
         backward -= _EXPERT_OVERLAP * min(
-            backward_dispatch * other_chunks + all_to_all, compute * (1 + other_chunks) + recomputed
+            backward_dispatch * other_chunks + all_to_all, compute * (weight_gradients + other_chunks) + recomputed
         )
         shared = sum(matmuls.get(name, 0) for name in SHARED_EXPERTS)
         forward -= _EXPERT_OVERLAP * min(all_to_all / sizes.expert_chunks, shared)
-        backward -= _EXPERT_OVERLAP * min(backward_dispatch / sizes.expert_chunks, 2 * shared)
+        backward -= _EXPERT_OVERLAP * min(backward_dispatch / sizes.expert_chunks, (1 + weight_gradients) * shared)
         token_counts += _STALL_OPERATORS * rates.operator_s
     return forward + token_counts, backward
 
@@ -217,6 +258,8 @@ def embedding(sizes: MicroBatchSizes, loss: LossSizes, rates: Rates) -> tuple[Se
     zeroing = loss.vocabulary * sizes.dim * sizes.dtype_bytes / rates.streaming  # its gradient is dense
     reduce_scatter, all_gather = _vocab_parallel_seconds(sizes, loss, rates.cluster)
     forward = Seconds(memory_traffic=lookup, tensor_parallel=reduce_scatter)
+    if sizes.frozen:
+        return forward, Seconds()
     return forward, Seconds(memory_traffic=lookup + zeroing, tensor_parallel=all_gather)
 
 
@@ -227,7 +270,9 @@ def head(sizes: MicroBatchSizes, loss: LossSizes, rates: Rates) -> tuple[Seconds
     chunks, weights = max(loss.chunks, 1), loss.vocabulary * dim
     traffic, accumulation_bytes = 10 * sizes.residual_bytes, 0
     # The chunked loss runs two or all three of the matmuls in its forward pass.
-    if loss.chunks == 0:
+    if sizes.frozen:  # there is no third matmul, for the weight gradient
+        forward_share = 1.0 if loss.chunks else 1 / 2
+    elif loss.chunks == 0:
         forward_share = 1 / 3
     elif loss.saves_logit_gradients:
         forward_share = 2 / 3
@@ -235,7 +280,8 @@ def head(sizes: MicroBatchSizes, loss: LossSizes, rates: Rates) -> tuple[Seconds
         forward_share, accumulation_bytes = 1.0, 8 * weights
         traffic += weights * (4 + dtype_bytes)
     matmul = (loss.tokens / chunks, loss.vocabulary, dim, dtype_bytes)
-    matmuls = chunks * (2 * rates.matmul_s(*matmul) + rates.matmul_s(*matmul, accumulation_bytes))
+    weight_gradient = 0 if sizes.frozen else rates.matmul_s(*matmul, accumulation_bytes)
+    matmuls = chunks * (2 * rates.matmul_s(*matmul) + weight_gradient)
 
     bytes_per_logit = 3 * dtype_bytes
     if not loss.compiled:
@@ -260,7 +306,7 @@ def head(sizes: MicroBatchSizes, loss: LossSizes, rates: Rates) -> tuple[Seconds
 
 
 def optimizer(job: PlannedJob, weights: float, blocks: list[tuple[BlockSizes, int]], rates: Rates) -> Seconds:
-    """Returns the time of gradient clipping and the optimizer step, on a rank that stores `weights` elements.
+    """Returns the time of gradient clipping and the optimizer step, on a rank that trains `weights` elements.
 
     `blocks` are the rank's kinds of block, each with its number.
     """
@@ -275,14 +321,14 @@ def optimizer(job: PlannedJob, weights: float, blocks: list[tuple[BlockSizes, in
     if settings.name != "Muon":
         return step
     for sizes, count in blocks:  # each rank orthogonalizes the expert matrices that it holds a part of
-        matrices = count * math.ceil(3 * sizes.local_experts / job.layout.expert_shards)
-        arithmetic = _newton_schulz_seconds((sizes.dim, sizes.layer.ffn_dim), rates)
+        if not (of_expert := trained_matrices(sizes)[1]):
+            continue
+        matrices = count * math.ceil(len(of_expert) * sizes.local_experts / job.layout.expert_shards)
+        arithmetic = sum(_newton_schulz_seconds(matrix, rates) for matrix in of_expert) / len(of_expert)
         step = step.plus(Seconds(matmul=arithmetic, host=20 * rates.operator_s), matrices)
     # In one round, each rank of the stage gathers one matrix, orthogonalizes it, and sends it to every replica. The
     # largest matrices come first, and a round takes as long as its largest.
-    shapes = [
-        size for sizes, count in blocks for size in projection_shapes(sizes.layer, 1).values() for _ in range(count)
-    ]
+    shapes = [size for sizes, count in blocks for size in trained_matrices(sizes)[0] for _ in range(count)]
     ranks = job.layout.world_size // job.layout.pp
     for largest in sorted(shapes, key=math.prod, reverse=True)[::ranks]:
         size = math.prod(largest) * (job.sizes.dtype_bytes if job.sizes.gpu else 4)

@@ -52,7 +52,7 @@ class Prediction:
     def mfu(self, causal: bool = False) -> float:
         layout = self.job.layout
         peak = self.cluster.peak_flops_per_s * self.cluster.share(layout.world_size)
-        return utilization(self.job.shape.flops_per_token(layout.seq_len, causal), self.tokens_per_s_per_device, peak)
+        return utilization(self.job.flops_per_token(causal), self.tokens_per_s_per_device, peak)
 
     @property
     def peak_memory_bytes(self) -> int:

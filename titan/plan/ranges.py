@@ -23,6 +23,9 @@ _OTHER_JOBS = Evidence(
     "also spans three published runs of other trainers, as no run of titan with experts, a sliding window, TP, CP, PP "
     "or over 64 GPUs has checked the planner",
 )
+_LORA = _OTHER_JOBS._replace(
+    basis="is that of full training in any layout, as no run of titan with LoRA has checked the planner"
+)
 _LATENT_OR_SINKS = Evidence(
     0.59,
     1.32,
@@ -49,13 +52,12 @@ def misfit(cluster: Cluster) -> float:
 def speed_evidence(prediction: Prediction) -> Evidence:
     """Returns the expected error of a predicted speed.
 
-    A calibration narrows it only for similar jobs: dense runs say little about a MoE model.
+    A calibration narrows it only for similar jobs: dense runs say little about a MoE model, or about LoRA.
     """
     cluster, published = prediction.cluster, _published_evidence(prediction)
     if not cluster.fit:
         return published
-    is_alike = (prediction.job.shape.n_experts > 0) in cluster.fit_has_experts
-    if is_alike and len(cluster.fit) >= _ENOUGH_CASES:
+    if prediction.job.kind in cluster.fit_kinds and len(cluster.fit) >= _ENOUGH_CASES:
         most, basis = _CALIBRATED, "spans the planner's errors after a calibration"
     else:
         most, basis = max(published.most, 1 / published.least), published.basis
@@ -68,11 +70,13 @@ def _published_evidence(prediction: Prediction) -> Evidence:
     """Returns the expected error without a calibration."""
     shape, layout = prediction.job.shape, prediction.job.layout
     if not prediction.cluster.gpu:
-        return _UNCHECKED if shape.n_experts else _CPU
+        return _UNCHECKED if shape.n_experts or prediction.job.lora else _CPU
     if prediction.cluster.name not in _CHECKED_GPUS:
         return _UNCHECKED
     if shape.is_latent or shape.attention_sinks:
         return _LATENT_OR_SINKS
+    if prediction.job.lora:
+        return _LORA
     is_plain = not (shape.n_experts or shape.sliding_window)
     return _DATA_PARALLEL if is_plain and layout.dp == layout.world_size <= _MOST_CHECKED_RANKS else _OTHER_JOBS
 

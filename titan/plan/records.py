@@ -92,5 +92,5 @@ def calibrated_cluster(name: str | None, manual: ManualSpecs, sources: Sequence[
     worst = max(abs(ratio - 1) for ratio in fit)
     cases = "case" if len(observations) == 1 else "cases"
     note = f"{len(observations)} measured {cases}, fitted to within {worst:.1%}"
-    has_experts = tuple(one.job.shape.n_experts > 0 for one in observations)
-    return replace(cluster, notes=(*cluster.notes, note), fit=fit, fit_has_experts=has_experts)
+    kinds = tuple(one.job.kind for one in observations)
+    return replace(cluster, notes=(*cluster.notes, note), fit=fit, fit_kinds=kinds)

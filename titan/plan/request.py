@@ -42,7 +42,8 @@ def answer(request: PlanRequest) -> PlanAnswer:
     config, ranks = request.config, request.ranks
     uses_schedule = SCHEDULE in request.fixed if request.search else config.parallelism.pipeline_parallel_degree > 1
     check_plannable(config, uses_schedule)
-    shape = first_start(config, thorough=False).shape
+    start = first_start(config, thorough=False)
+    config, shape = start.config, start.shape  # an adapter in lora.initial_load_path completes the LoRA settings
     assert isinstance(shape, DecoderShape)
     cluster = cluster_for_job(calibrated_cluster(request.device, request.specs, request.calibration), config, ranks)
     given = {key: "" if setting_of(config, key) is None else setting_of(config, key) for key in request.fixed}

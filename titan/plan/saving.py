@@ -24,7 +24,7 @@ class Reliability:
         job, ranks = prediction.job, prediction.job.layout.world_size
         if self.mtbf_hours is None and not prediction.cluster.gpu:
             return None
-        state_bytes = job.shape.parameters * (
+        state_bytes = job.trained_parameters * (
             _BYTES[job.config.training.dtype] + 2 * _BYTES[job.config.optimizer.state_dtype]
         )
         nodes = -(-ranks // prediction.cluster.ranks_per_node)

@@ -105,7 +105,7 @@ class Search:
 
     def _possible_shardings(self, split: Settings) -> list[Settings]:
         """Returns the shardings under which at least the weights, gradients and optimizer state fit."""
-        state_bytes = model_state_bytes(self.config, self.shape)
+        state_bytes = model_state_bytes(self.config, self.shape, self.cluster.gpu)
         most_replicas = self.cluster.usable_bytes(self.ranks) * self.ranks / state_bytes
         return [sharding for sharding in self.choices.shardings(split) if sharding[REPLICATE] < most_replicas]
 

@@ -11,6 +11,7 @@ Group = tuple[str, ...]  # projections that share an input
 
 DENSE = ("w1", "w3", "w2")
 SHARED_EXPERTS = ("shared_experts.w1", "shared_experts.w3", "shared_experts.w2")
+ROUTED_EXPERTS = ("experts.w13", "experts.w2")
 ROW_PARALLEL = ("wo", "w2")
 # Tensor parallelism does not split these. Each rank runs them on its own tokens.
 _REPLICATED = ("wq_a", "wkv_a", *SHARED_EXPERTS)
@@ -32,6 +33,7 @@ class MicroBatchSizes:
     ep: int
     gpu: bool
     dtype_bytes: int  # of one element in the compute dtype
+    frozen: bool  # LoRA trains only the adapters, so no other weight has a gradient
 
     @property
     def tokens(self) -> int:
@@ -67,6 +69,8 @@ class BlockSizes(MicroBatchSizes):
     caches_transposes: bool  # transposed float8 weights stay from a step's first micro-batch to its last
     projection_plans: tuple[ProjectionPlan, ...]  # one for each of `projection_groups`
     async_tp: bool
+    adapters: tuple[tuple[str, int], ...]  # the projections and `ROUTED_EXPERTS` that have an adapter, and its rank
+    adapter_dropout: bool
 
     @property
     def query_bytes(self) -> int:
@@ -160,8 +164,42 @@ class BlockSizes(MicroBatchSizes):
         return self.tokens_of(projection) * self.projections[projection][0] * self.dtype_bytes
 
     def weight_bytes(self, *projections: str) -> int:
-        """Returns the size of these weights in the compute dtype, which is also that of their gradients."""
+        """Returns the size of these weights in the compute dtype."""
         return sum(math.prod(self.projections[name]) for name in projections) * self.dtype_bytes
+
+    def gradient_bytes(self, *projections: str) -> int:
+        """Returns the size of these projections' weight gradients. Under LoRA, only their adapters have any."""
+        return sum(self._gradient_bytes(name, *self.projections[name]) for name in projections)
+
+    def expert_gradient_bytes(self, *matrices: str) -> int:
+        """Returns the same for these matrices of all of this rank's routed experts."""
+        return self.local_experts * sum(self._gradient_bytes(name, *self.expert_matrices[name]) for name in matrices)
+
+    def _gradient_bytes(self, matrix: str, outputs: int, inputs: int) -> int:
+        elements = self.adapter_rank(matrix) * (outputs + inputs) if self.frozen else outputs * inputs
+        return elements * self.dtype_bytes
+
+    def adapter_rank(self, matrix: str) -> int:
+        """Returns the rank of the matrix's adapter, or 0 if it has none."""
+        return dict(self.adapters).get(matrix, 0)
+
+    def is_trained(self, *matrices: str) -> bool:
+        """Whether one of these matrices, or its adapter, has a weight gradient, which needs the matrix's input."""
+        return not self.frozen or any(map(self.adapter_rank, matrices))
+
+    def saves_input(self, *projections: str) -> bool:
+        """Whether the input that these projections share is saved. An adapter with dropout saves its own copy."""
+        return self.is_trained(*projections) and not self.adapter_dropout
+
+    @property
+    def adapted_projections(self) -> list[str]:
+        return [name for name, _ in self.adapters if name not in ROUTED_EXPERTS]
+
+    @property
+    def expert_matrices(self) -> dict[str, tuple[int, int]]:
+        """[out, in] of each matrix of one routed expert."""
+        up, down = ROUTED_EXPERTS
+        return {up: (2 * self.layer.ffn_dim, self.dim), down: (self.dim, self.layer.ffn_dim)}
 
     @property
     def dropped_by_op(self) -> list[str]:

@@ -11,19 +11,20 @@ from functools import partial
 
 from titan.plan import module_times
 from titan.plan.cluster import Cluster, placed
-from titan.plan.fsdp_units import (
+from titan.plan.job import PlannedJob
+from titan.plan.module_times import Seconds
+from titan.plan.rates import Rates, rates_of
+from titan.plan.weights import (
+    Weights,
     block_weights,
-    expert_weights,
     root_weights,
     stage_block_weights,
+    stage_expert_weights,
     stage_weights,
     stored_weights,
     vocabulary_units,
     vocabulary_weights,
 )
-from titan.plan.job import PlannedJob
-from titan.plan.module_times import Seconds
-from titan.plan.rates import Rates, rates_of
 from titan.spec.pipeline import Stage
 
 # The share of overlapped communication that costs no time. Its kernels take up some of the GPU.
@@ -58,6 +59,13 @@ def _passes(job: PlannedJob, stage: Stage, rates: Rates) -> list[Seconds]:
     return passes
 
 
+def _gather_copy_bytes(job: PlannedJob, weights: Weights, shards: int) -> float:
+    """Returns the bytes that FSDP moves to copy `weights` into an all-gather's buffer and out of it."""
+    dtype_bytes, (trained, frozen) = job.sizes.dtype_bytes, weights.in_fsdp(shards)
+    copied_in = trained * (job.weight_bytes + dtype_bytes) + frozen * 2 * dtype_bytes
+    return copied_in / shards + (trained + frozen) * 2 * dtype_bytes
+
+
 class _FsdpTimes:
     """The seconds that each of FSDP's operations takes, when it runs once over a whole stage."""
 
@@ -68,44 +76,35 @@ class _FsdpTimes:
         kinds = [
             (vocabulary_units(job, stage), vocabulary_weights(job), dtype_bytes),
             (1, root_weights(job, stage), dtype_bytes),
-            *(
-                (count, block_weights(block.layer, layout.tp, job.shards), job.all_gather_bytes)
-                for block, count in blocks
-            ),
+            *((count, block_weights(job, block), job.all_gather_bytes) for block, count in blocks),
         ]
-        kinds = [(count, size, element_bytes) for count, size, element_bytes in kinds if count and size]
+        kinds = [(count, size, element_bytes) for count, size, element_bytes in kinds if count and any(size)]
         seconds, weights = partial(rates.cluster.collective_s, fsdp=True), stage_weights(job, stage)
         shard_group, replica_group = (job.shards, layout.tp), (layout.dp_replicate, job.shards * layout.tp)
-        self.all_gather = sum(n * seconds("all_gather", size * each, *shard_group) for n, size, each in kinds)
-        self.reduce_scatter = sum(
-            n * seconds("reduce_scatter", size * reduce_bytes, *shard_group) for n, size, _ in kinds
-        )
-        self.all_reduce = sum(
-            n * seconds("all_reduce", size * reduce_bytes / job.shards, *replica_group) for n, size, _ in kinds
-        )
+        self.all_gather = sum(n * seconds("all_gather", sum(size) * each, *shard_group) for n, size, each in kinds)
+        gradients = [(count, size.trained * reduce_bytes) for count, size, _ in kinds if size.trained]
+        self.reduce_scatter = sum(n * seconds("reduce_scatter", size, *shard_group) for n, size in gradients)
+        self.all_reduce = sum(n * seconds("all_reduce", size / job.shards, *replica_group) for n, size in gradients)
         # As shares of the stage: nothing overlaps the first unit's collectives, and only blocks are gathered twice.
         _, first_size, _ = kinds[0]
-        self.first_unit_share = first_size / weights
-        self.regathered_share = stage_block_weights(job, stage) / weights if job.reshards else 0.0
+        self.first_unit_share = sum(first_size) / sum(weights)
+        self.regathered_share = sum(stage_block_weights(job, stage)) / sum(weights) if job.reshards else 0.0
 
         self.gather_copies = self.reduce_copies = 0.0  # into and out of the collectives' buffers
         if job.fsdp:
-            gather_bytes = (job.weight_bytes + dtype_bytes) / job.shards + 2 * dtype_bytes
-            self.gather_copies = weights * gather_bytes / rates.streaming
-            self.reduce_copies = weights * (dtype_bytes + reduce_bytes + 8 / job.shards) / rates.streaming
+            self.gather_copies = _gather_copy_bytes(job, weights, job.shards) / rates.streaming
+            self.reduce_copies = weights.trained * (dtype_bytes + reduce_bytes + 8 / job.shards) / rates.streaming
         self.regather_copies = self.regathered_share * self.gather_copies
-        self.accumulate = weights * (dtype_bytes + 2 * reduce_bytes) / rates.streaming  # unsharded gradients
+        self.accumulate = weights.trained * (dtype_bytes + 2 * reduce_bytes) / rates.streaming  # unsharded gradients
         self.accumulate_shards = self.accumulate / job.shards
-        experts = [(count, expert_weights(job, block)) for block, count in blocks if block.layer.is_moe]
-        if experts:
-            layers = sum(count for count, _ in experts)
-            self._add_experts(job, layers, sum(count * size for count, size in experts) / layers, rates)
+        if layers := sum(count for block, count in blocks if block.layer.is_moe):
+            self._add_experts(job, layers, stage_expert_weights(job, stage).shard(layers), rates)
 
-    def _add_experts(self, job: PlannedJob, layers: int, size: float, rates: Rates) -> None:
+    def _add_experts(self, job: PlannedJob, layers: int, size: Weights, rates: Rates) -> None:
         """Adds the routed experts of `layers` layers, which have `size` weights each."""
         layout, dtype_bytes, reduce_bytes = job.layout, job.sizes.dtype_bytes, job.reduce_bytes
         shards = layout.expert_shards
-        per_byte = layers * size / rates.streaming  # the seconds to move one byte of every expert weight
+        per_byte = layers * size.trained / rates.streaming  # the seconds to move one byte of every trained weight
         accumulate = per_byte * (dtype_bytes + 2 * (job.weight_bytes if job.experts_outside_fsdp else reduce_bytes))
         self.accumulate += accumulate
         self.accumulate_shards += accumulate / shards
@@ -114,15 +113,16 @@ class _FsdpTimes:
         else:
             seconds, dense_all_gather = partial(rates.cluster.collective_s, fsdp=True), self.all_gather
             replica_group = (layout.dp_replicate, shards * layout.ep)
-            self.all_gather += layers * seconds("all_gather", size * dtype_bytes, shards, layout.ep)
-            self.reduce_scatter += layers * seconds("reduce_scatter", size * reduce_bytes, shards, layout.ep)
-            self.all_reduce += layers * seconds("all_reduce", size * reduce_bytes / shards, *replica_group)
+            self.all_gather += layers * seconds("all_gather", sum(size) * dtype_bytes, shards, layout.ep)
+            if gradient := size.trained * reduce_bytes:
+                self.reduce_scatter += layers * seconds("reduce_scatter", gradient, shards, layout.ep)
+                self.all_reduce += layers * seconds("all_reduce", gradient / shards, *replica_group)
             dense_share = dense_all_gather / self.all_gather if self.all_gather else 1.0
             self.first_unit_share *= dense_share
             if job.reshards:
                 self.regathered_share = 1 - (1 - self.regathered_share) * dense_share
             self.reduce_copies += per_byte * (dtype_bytes + reduce_bytes + 8 / shards)
-            copies = per_byte * ((job.weight_bytes + dtype_bytes) / shards + 2 * dtype_bytes)
+            copies = layers * _gather_copy_bytes(job, size, shards) / rates.streaming
         self.gather_copies += copies
         if job.reshards:
             self.regather_copies += copies
@@ -203,15 +203,16 @@ def step_seconds(job: PlannedJob, cluster: Cluster) -> Seconds:
 
     stages = job.stages[:: layout.pp]
     blocks = job.count_blocks(*(stage.layers for stage in stages))
-    optimizer = module_times.optimizer(job, stored_weights(job, stages), blocks, rates)
+    optimizer = module_times.optimizer(job, stored_weights(job, stages).trained, blocks, rates)
     # The token count, the gradient norm and the check for signals take one small all-reduce each.
     group = min(layout.world_size, 2 * cluster.ranks_per_node)
     syncs = 3 * cluster.collective_s("all_reduce", 0, group, 1)
-    if job.shape.moe_bias_update_rate:  # all ranks add up each expert's tokens, in float64
+    if job.shape.moe_bias_update_rate and not job.lora:  # all ranks add up each expert's tokens, in float64
         syncs += cluster.collective_s("all_reduce", 8 * len(job.shape.moe_layers) * job.shape.n_experts, group, 1)
     tied_s = 0.0
-    if job.shape.tie_embeddings and layout.pp > 1:  # the first and last stage add up their gradients of that weight
-        tied_s = _between_stages_s("all_reduce", job.weight_bytes * vocabulary_weights(job) / job.shards, job, cluster)
+    if job.shape.tie_embeddings and layout.pp > 1 and not job.lora:  # the first and last stage add up its gradients
+        gradient = job.weight_bytes * vocabulary_weights(job).trained / job.shards
+        tied_s = _between_stages_s("all_reduce", gradient, job, cluster)
     once = optimizer.plus(Seconds(host=_STEP_OPERATORS * rates.operator_s, data_parallel=syncs, pipeline=tied_s))
     if cluster.gpu and not rounds.host:  # the host is ahead, and queues the update while the GPU runs the passes
         once = once._replace(host=max(0.0, once.host - sum(rounds)))

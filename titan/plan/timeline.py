@@ -7,9 +7,10 @@ apart from the compute stream. All figures are bytes.
 
 from typing import NamedTuple, Self
 
-from titan.plan.fsdp_units import FsdpUnit, root_unit, stage_expert_weights, stage_weights
+from titan.plan.fsdp_units import FsdpUnit, root_unit
 from titan.plan.job import PlannedJob
 from titan.plan.live_bytes import LiveBytes
+from titan.plan.weights import stage_expert_weights, stage_weights
 from titan.spec.pipeline import Stage
 
 _NOTHING = LiveBytes(0)
@@ -41,7 +42,7 @@ class MemoryTimeline:
     def __init__(self, job: PlannedJob, stage: Stage, units: list[FsdpUnit], has_gradients: bool) -> None:
         """`has_gradients` says that an earlier micro-batch of this step has finished its backward pass."""
         self._job, self._stage, self._units, self._root = job, stage, units, root_unit(job, stage)
-        weights, experts = stage_weights(job, stage), stage_expert_weights(job, stage)
+        weights, experts = stage_weights(job, stage).trained, stage_expert_weights(job, stage).trained
         fsdp_experts = 0 if job.experts_outside_fsdp else experts
         accumulates = job.layout.accumulation > 1
 
@@ -54,7 +55,7 @@ class MemoryTimeline:
         self._stays_gathered_after_reduce = job.keeps_weights and not job.keeps_gradients and accumulates
         self._reshards_after_forward = job.reshards and not defers_reduction
         # By default the last unit stays gathered, because its backward pass comes next.
-        self._last_unit = max(index for index, unit in enumerate(units) if unit.weights)
+        self._last_unit = max(index for index, unit in enumerate(units) if any(unit.weights))
         reshards_all = job.config.parallelism.fsdp_reshard_after_forward == "always"
         self._unit_kept_gathered = None if reshards_all else self._last_unit
 
@@ -76,7 +77,10 @@ class MemoryTimeline:
         earlier_round_reduced = job.fsdp and job.layout.pp > 1 and accumulates and not job.keeps_gradients
         self._sharded_gradients = self._all_sharded_gradients if has_reduced or earlier_round_reduced else 0.0
         # The micro-batch before ended by reducing the first unit. That buffer lives until the last unit runs.
-        self._reduce_buffer = (units[0].weights or self._root.weights) * job.reduce_bytes if has_reduced else 0
+        reduced_last = units[0].weights.trained or self._root.weights.trained
+        if job.lora:  # the embedding is frozen
+            reduced_last = next((unit.weights.trained for unit in units if unit.weights.trained), 0)
+        self._reduce_buffer = reduced_last * job.reduce_bytes if has_reduced else 0
         self._peak = MemoryPeak()
 
     @property
@@ -101,7 +105,7 @@ class MemoryTimeline:
                 self._all_gather_buffers = experts if unit.gathered_expert_bytes else dense
                 if index + 1 < len(self._units):
                     self._all_gather_buffers += sum(self._all_gather_sizes(self._units[index + 1]))
-            elif communicates and unit.weights:  # a unit's buffer lives until the next unit has arrived
+            elif communicates and any(unit.weights):  # a unit's buffer lives until the next unit has arrived
                 self._all_gather_buffers += unit.gathered_bytes
                 self._update_peak()
                 self._all_gather_buffers = unit.gathered_bytes
@@ -124,7 +128,7 @@ class MemoryTimeline:
         new_gradients = not self._has_unsharded_gradients
         # In the same dtype, autograd adds each gradient to its sum as soon as it has computed it.
         accumulates_in_place = self._has_unsharded_gradients and dtype_bytes == self._job.reduce_bytes
-        tied_gradient = 0
+        tied_gradient = 0.0
         for index, unit in reversed(list(enumerate(self._units))):
             if self._reshards(index):
                 if unit.forward_only:
@@ -142,7 +146,7 @@ class MemoryTimeline:
                     pending = min(gradients - accumulated, unit.largest_weight * dtype_bytes)
                 self._update_peak(LiveBytes(activations, logits, pending))
                 accumulated = gradients
-            if unit.weights:
+            if any(unit.weights):
                 self._finish_unit(unit, reduces, new_gradients)
             elif index > 0 and (self._stage.first or not accumulates_in_place):
                 # The gradient of a tied head is held until the root unit finishes.
@@ -162,7 +166,7 @@ class MemoryTimeline:
     def _reshards(self, index: int) -> bool:
         return self._reshards_after_forward and index != self._unit_kept_gathered
 
-    def _all_gather_sizes(self, unit: FsdpUnit) -> tuple[int, int]:
+    def _all_gather_sizes(self, unit: FsdpUnit) -> tuple[float, float]:
         """Returns the all-gather buffers of a unit's dense weights and of its experts. One shard needs no buffer."""
         dense = unit.gathered_bytes - unit.gathered_expert_bytes if self._job.shards > 1 else 0
         experts = unit.gathered_expert_bytes if self._job.layout.expert_shards > 1 else 0
@@ -172,10 +176,10 @@ class MemoryTimeline:
         """Runs FSDP's post-backward step. `new_gradients` says that they were not added to earlier unsharded ones."""
         job = self._job
         dense_bytes = unit.gathered_bytes - unit.gathered_expert_bytes
-        if unit.expert_weights and not job.experts_outside_fsdp:
+        if any(unit.expert_weights) and not job.experts_outside_fsdp:
             # The experts are finished first, while the block's dense gradients wait.
             experts = unit._replace(weights=unit.expert_weights, gathered_bytes=unit.gathered_expert_bytes)
-            dense_gradients = unit.weights * job.sizes.dtype_bytes if new_gradients else 0
+            dense_gradients = unit.weights.trained * job.sizes.dtype_bytes if new_gradients else 0
             # Of merged blocks that reshard, only one is gathered at a time.
             not_gathered = (unit.repeats - 1) * dense_bytes if self._reshards_after_forward else 0
             self._gradients += dense_gradients
@@ -183,39 +187,40 @@ class MemoryTimeline:
             self._finish_weights(job.layout.expert_shards, experts, reduces, new_gradients)
             self._gathered_weights += not_gathered
             self._gradients -= dense_gradients
-            unit = unit._replace(gathered_bytes=dense_bytes, largest_weight=min(unit.largest_weight, unit.weights))
-        elif unit.expert_weights:
+            largest_dense = min(unit.largest_weight, unit.weights.trained)
+            unit = unit._replace(gathered_bytes=dense_bytes, largest_weight=largest_dense)
+        elif any(unit.expert_weights):
             if new_gradients and not self._has_gradients:
-                self._gradients += unit.repeats * unit.expert_weights * job.weight_bytes
+                self._gradients += unit.repeats * unit.expert_weights.trained * job.weight_bytes
             if job.keeps_weights:  # the experts' copies in the compute dtype stay until the step ends
                 unit = unit._replace(gathered_bytes=dense_bytes)
         self._finish_weights(job.shards, unit, reduces, new_gradients)
 
     def _finish_weights(self, shards: int, unit: FsdpUnit, reduces: bool, new_gradients: bool) -> None:
         """Keeps or reduces the gradients of weights that are all split into `shards` shards."""
-        job, dtype_bytes = self._job, self._job.sizes.dtype_bytes
-        unsharded_gradients = unit.repeats * unit.weights * job.reduce_bytes
+        job, dtype_bytes, trained = self._job, self._job.sizes.dtype_bytes, unit.weights.trained
+        unsharded_gradients = unit.repeats * trained * job.reduce_bytes
         if not (reduces and job.fsdp):
             if new_gradients:
                 self._gradients += unsharded_gradients
                 if dtype_bytes < job.reduce_bytes:  # they are upcast one at a time
                     self._update_peak(LiveBytes(0, gradients=unit.largest_weight * dtype_bytes))
             return
-        if not unit.weights:
-            return
         if not self._stays_gathered_after_reduce:
             self._gathered_weights -= unit.repeats * unit.gathered_bytes
+        if not trained:
+            return
         if not new_gradients:
             self._gradients -= unsharded_gradients
-        self._reduce_buffer = unit.weights * job.reduce_bytes
-        shard = job.weight_bytes * unit.weights / shards
+        self._reduce_buffer = trained * job.reduce_bytes
+        shard = job.weight_bytes * trained / shards
         self._sharded_gradients = min(self._sharded_gradients + (unit.repeats - 1) * shard, self._all_sharded_gradients)
         # First the gradients are copied into the reduce-scatter buffer. Then they are freed, and the shard is made.
-        copied = unit.weights * (dtype_bytes if new_gradients else job.reduce_bytes)
+        copied = trained * (dtype_bytes if new_gradients else job.reduce_bytes)
         self._update_peak(LiveBytes(job.sizes.residual_bytes, gradients=copied))
         self._sharded_gradients += shard
         temporaries = self._reduce_buffer / shards if job.reduce_bytes > job.weight_bytes else 0  # before the downcast
-        if shards > 1 and unit.largest_weight == unit.weights:
+        if shards > 1 and unit.largest_weight == trained:
             temporaries += copied  # FSDP frees a unit's last gradient late, which matters if it is the only one
         self._update_peak(LiveBytes(job.sizes.residual_bytes, gradients=temporaries))
         self._sharded_gradients = min(self._sharded_gradients, self._all_sharded_gradients)

@@ -54,7 +54,7 @@ def check_fit(config: JobConfig, shape: Shape, local_ranks: int, world_size: int
         return
     assert isinstance(shape, DecoderShape)
     replicas = check_job(config, world_size, shape).dp_replicate
-    needed = model_state_bytes(config, shape) * replicas / world_size
+    needed = model_state_bytes(config, shape, gpu=True) * replicas / world_size
     if prediction := _prediction(_with_leanest_attention(config, shape), shape, world_size, gpus):
         needed = max(needed, _CERTAIN_SHARE * prediction.memory.tensors)
     if needed > gpus.memory_bytes:
@@ -67,7 +67,7 @@ def check_any_layout_fits(config: JobConfig, shape: Shape, ranks: int) -> None:
     if gpus is None or not _is_countable(config, shape):
         return
     assert isinstance(shape, DecoderShape)
-    if (needed := model_state_bytes(config, shape) / ranks) > gpus.memory_bytes:
+    if (needed := model_state_bytes(config, shape, gpu=True) / ranks) > gpus.memory_bytes:
         raise _refusal(config, shape, needed, gpus, ranks, ranks)
 
 
@@ -121,7 +121,7 @@ def _refusal(
             return DoesNotFit(f"{cause}; give --{reshard} default, with which it is predicted to fit")
         return DoesNotFit(f"{cause}; use more GPUs (--nproc on each of --nnodes), or other settings: {search}")
     most_ranks = world_size // local_ranks * gpus.number
-    if model_state_bytes(config, shape) / most_ranks > gpus.memory_bytes:
+    if model_state_bytes(config, shape, gpu=True) / most_ranks > gpus.memory_bytes:
         return DoesNotFit(
             f"{cause}; all {gpus.number} visible GPUs are not enough either, so use more (--nproc on each of "
             f"--nnodes): {search}"

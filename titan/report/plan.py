@@ -93,10 +93,12 @@ class Plan:
 def as_json(plan: Plan) -> dict[str, Any]:
     first = plan.candidates[0].prediction
     cluster, ranks = first.cluster, first.job.layout.world_size
+    shape, lora = first.job.shape, first.job.lora
     return {
         "predicted": True,
-        "parameters": first.job.shape.parameters,
-        "active_parameters": first.job.shape.active_parameters,
+        "parameters": shape.parameters + (lora.parameters(shape) if lora else 0),
+        "active_parameters": shape.active_parameters + (lora.active_parameters(shape) if lora else 0),
+        "trained_parameters": first.job.trained_parameters,
         "assumptions": _assumptions(plan),
         "device": cluster.name,
         "gpus": ranks,
@@ -239,6 +241,8 @@ def as_blocks(plan: Plan) -> list[Block]:
     size = f"{shape.parameters:,} parameters"
     if shape.n_experts:
         size += f" ({shape.active_parameters:,} active)"
+    if first.job.lora:
+        size += f", frozen, and {first.job.trained_parameters:,} of LoRA adapters,"
     usable = f"{cluster.usable_bytes(layout.world_size) / GIB:,.1f} GiB, {cluster.usable_share:.0%} of a rank's memory"
     blocks: list[Block] = [
         Paragraph(

@@ -22,9 +22,9 @@ def with_absolute_paths(config: JobConfig, resumes: bool) -> JobConfig:
     do URLs.
     """
     settings: dict[str, Any] = {"job.dump_folder": str(Path(config.job.dump_folder).absolute())}
-    keys = ["model.tokenizer_path", "model.hf_assets_path"]
+    keys = ["model.tokenizer_path", "model.hf_assets_path", "lora.base_path"]
     if not resumes:  # a checkpoint holds the path that its run began with, and resumes only with the same spelling
-        keys.append("checkpoint.initial_load_path")
+        keys += ["checkpoint.initial_load_path", "lora.initial_load_path"]
     for key in keys:
         if (name := setting_of(config, key)) and name != "builtin" and not (is_hub_name(name) or is_url(name)):
             settings[key] = str(Path(name).expanduser().absolute())

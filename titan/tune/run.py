@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from titan.checkpoint.manifest import Checkpoint
 from titan.plan.choices import GLOBAL_BATCH, LOCAL_BATCH, SEARCHED
 from titan.plan.hardware import ManualSpecs
 from titan.plan.ranges import fit_warnings
@@ -22,6 +23,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.load import changed
 from titan.spec.record import new_run_id
+from titan.train.resume.adapters import base_on_resume
 from titan.train.resume.start import Start, find_start
 from titan.tune import job_file
 from titan.tune.candidates import TunedJob, find_candidates
@@ -66,10 +68,7 @@ def tune(config: JobConfig, options: TuneOptions) -> TuneOutcome:
         raise InputError(f"--calibrate has records of {cluster.name}, and the job runs on {job.device}; leave it out")
     batch = {GLOBAL_BATCH: job.config.training.global_batch_size, LOCAL_BATCH: job.config.training.local_batch_size}
     as_given = job_file.with_absolute_paths(changed(config, batch), resumes=start.resumed is not None)
-    trial_config = job.config
-    if start.resumed and config.checkpoint.initial_load_path:
-        # The initial weights of a job that has begun may be long gone, but its checkpoint has their shape.
-        trial_config = changed(trial_config, {"checkpoint.initial_load_path": str(start.resumed.folder)})
+    trial_config = _from_checkpoint(job.config, start.resumed) if start.resumed else job.config
 
     folder = options.out / "launches" / new_run_id()
     log.info(f"launches are kept in {folder}")
@@ -110,6 +109,16 @@ def _check_job(config: JobConfig, options: TuneOptions) -> tuple[TunedJob, Start
     batch = {GLOBAL_BATCH: checked.layout.global_batch_size, LOCAL_BATCH: checked.layout.local_batch_size}
     fixed = [key for key in SEARCHED if options.keep and selected(options.keep, key)]
     return TunedJob(changed(start.config, batch), start.shape, ranks, checked.device, fixed), start
+
+
+def _from_checkpoint(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
+    """Returns the config for the trials of a job that has begun. What it began with may be long gone."""
+    settings: dict[str, Any] = {"lora.initial_load_path": None}
+    if config.checkpoint.initial_load_path:
+        settings["checkpoint.initial_load_path"] = str(checkpoint.folder)
+        if checkpoint.manifest.lora:  # it holds only the adapters, and their base may have moved
+            settings["lora.base_path"] = base_on_resume(config, checkpoint)
+    return changed(config, settings)
 
 
 def _same_validation(config: JobConfig, current: Entry, winner: Entry, notes: list[str]) -> dict[str, Any]:
