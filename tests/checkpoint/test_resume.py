@@ -298,8 +298,8 @@ def test_a_new_run_starts_from_our_own_weights_and_outlives_them(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_not_skipped(six):
-    edit_json(six / "checkpoint/step-6/checkpoint.json", format_version=3)
-    assert "step-6 has format 3, and this titan reads up to 2; upgrade titan" in refusal(six)
+    edit_json(six / "checkpoint/step-6/checkpoint.json", format_version=4)
+    assert "step-6 has format 4, and this titan reads up to 3; upgrade titan" in refusal(six)
 
 
 @pytest.mark.parametrize(
