@@ -35,6 +35,14 @@ def forward_temporaries(sizes: BlockSizes, projection: str) -> int:
     )
 
 
+def recomputed_terms(sizes: BlockSizes, projections: Iterable[str]) -> int:
+    """Returns the bytes of the adapters' products that a compiled backward pass holds after it has recomputed them.
+
+    It never stores their sums with the frozen products, since each kernel that needs one reads both terms.
+    """
+    return sum(map(sizes.output_bytes, filter(sizes.adapter_rank, projections))) if sizes.compiled else 0
+
+
 def input_gradient(sizes: BlockSizes, projection: str) -> int:
     """Returns the bytes of the adapter's own gradient for the projection's input, before the two are added."""
     return sizes.input_bytes(projection) if sizes.adapter_rank(projection) else 0

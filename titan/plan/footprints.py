@@ -169,6 +169,8 @@ def block(sizes: BlockSizes, ac_kind: str, memory_budget: float) -> Footprint:
     if sizes.compiled and ac_kind in ("op", "pointwise"):
         selected = attention_footprints.selectively_saved(sizes, ac_kind)
         before_ffn = selected if is_moe else before_ffn - attention.recomputed_late
+    if ac_kind != "none":
+        before_ffn += adapters.recomputed_terms(sizes, ("w1", "w3"))
     # The backward pass of: the feed-forward network, its norm, and attention.
     ffn_norm = LiveBytes(attention.saved + residual + norm_backward(sizes, sizes.compiled, residual))
     backward = (
