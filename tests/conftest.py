@@ -32,6 +32,7 @@ LONG_FILES = (
     "restarts/test_one_node.py",
     "moe/test_ranks.py",
     "custom/test_layouts.py",
+    "lora/test_layouts.py",
     "train/test_launch.py",
     "gpu/test_cuda.py",
     "custom/test_commands.py",

@@ -163,8 +163,9 @@ def _peak_memory(summary: Summary) -> str:
 
 
 def _throughput_line(summary: Summary) -> str:
+    steps = "1 steady step" if summary["steady_steps"] == 1 else f"{summary['steady_steps']} steady steps"
     line = (
-        f"{summary['tokens_per_s_per_device']:,.0f} tokens/s/device over {summary['steady_steps']} steady steps; "
+        f"{summary['tokens_per_s_per_device']:,.0f} tokens/s/device over {steps}; "
         f"{summary['end_to_end_tokens_per_s_per_device']:,.0f} end to end"
     )
     excluded = [f"{kind} {seconds:.1f} s" for kind, seconds in summary["excluded_s"].items() if seconds >= 0.05]

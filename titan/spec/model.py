@@ -7,6 +7,12 @@ from titan.spec.errors import ConfigError
 from titan.spec.families import DEFAULT_NAME, FLAVORS, WORD_SHAPES
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape
 
+# The keys of `[model]` that change what a decoder computes, but not the sizes of its weights.
+SETTINGS_OF_THE_FORWARD_PASS = (
+    *("rope_theta", "norm_eps", "sliding_window", "window_pattern"),
+    *("n_active_experts", "n_expert_groups", "n_active_groups"),
+)
+
 
 def shape_overrides(model: Model) -> dict[str, int | float]:
     """Returns the shape's fields that the config sets explicitly."""

@@ -16,7 +16,7 @@ from titan.spec.errors import ConfigError, InputError
 from titan.spec.families import FLAVORS
 from titan.spec.layout import resolve_layout
 from titan.spec.load import changed, flatten
-from titan.spec.model import model_shape, shape_overrides, word_shape
+from titan.spec.model import SETTINGS_OF_THE_FORWARD_PASS, model_shape, shape_overrides, word_shape
 from titan.spec.paths import is_url
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape, divisors
 from titan.train.resume import adapters
@@ -37,17 +37,7 @@ CHANGEABLE_ON_RESUME = {
     "lora": ("dropout",),
 }
 _LENGTHS = ("training.steps", "lr_scheduler.total_steps")
-_INDEPENDENT_OF_WEIGHTS = (
-    "rope_theta",
-    "norm_eps",
-    "sliding_window",
-    "window_pattern",
-    "n_active_experts",
-    "n_expert_groups",
-    "n_active_groups",
-    "moe_aux_loss_weight",
-    "moe_bias_update_rate",
-)
+_INDEPENDENT_OF_WEIGHTS = (*SETTINGS_OF_THE_FORWARD_PASS, "moe_aux_loss_weight", "moe_bias_update_rate")
 
 
 @dataclass(frozen=True)

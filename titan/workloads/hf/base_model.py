@@ -9,6 +9,7 @@ from titan.data.sources.resolve import is_hub_name
 from titan.runtime.agreement import SINGLE_RANK, Ranks, require_same
 from titan.runtime.remote import location
 from titan.spec.errors import InputError
+from titan.spec.model import SETTINGS_OF_THE_FORWARD_PASS
 from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import is_hf_model, required_file
 
@@ -16,16 +17,6 @@ log = logging.getLogger(__name__)
 
 # A Hugging Face model, a checkpoint with all its weights, or the seed of random weights.
 BaseWeights = str | Checkpoint | int
-# The keys with which a job may make the model compute something else with the same weights.
-_OVERRIDES = (
-    "rope_theta",
-    "norm_eps",
-    "sliding_window",
-    "window_pattern",
-    "n_active_experts",
-    "n_expert_groups",
-    "n_active_groups",
-)
 _MOVED = "name its place in lora.base_path, or for `titan export` in --base"
 
 
@@ -79,7 +70,7 @@ def require_same_base(checkpoint: Checkpoint, found: Base) -> None:
 def base_for_peft(checkpoint: Checkpoint, moved_to: str | None) -> str | None:
     """Returns the base model's name for an exported adapter, or None if it is no Hugging Face model."""
     saved = checkpoint.manifest
-    overrides = [key for key in _OVERRIDES if saved.config["model"][key] is not None]
+    overrides = [key for key in SETTINGS_OF_THE_FORWARD_PASS if saved.config["model"][key] is not None]
     base = find_base(checkpoint, moved_to, thorough=False)
     if not isinstance(base, str):
         log.warning(
