@@ -6,7 +6,7 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,10 @@ from duel import TURN_S, Command, Side, SideResult, duel, reserve_port, start_ra
 from titan.bench.job import LOG_NAME, BenchJob, launch_job, new_record
 from titan.metrics.environment import describe_environment
 from titan.spec.check import check_job
+from titan.spec.config import JobConfig
 from titan.spec.hardware import find_device, utilization
 from titan.spec.load import flatten
+from titan.spec.lora import Lora, resolve_lora
 from titan.spec.model import flavor_shape
 from titan.spec.overrides import override_words
 from titan.spec.record import RECORD_NAME, RunRecord, read_record
@@ -95,12 +97,13 @@ def _duel_record(
     case: Case, folder: Path, path: Path, record: RunRecord, sides: int, outcome: SideResult
 ) -> tuple[Path, RunRecord]:
     # titan wrote its record before the first step. Its own times include the duel's pauses, so they are dropped.
+    counts: Mapping[str, Any] = {}
     if written := list(folder.glob(f"runs/*/{RECORD_NAME}")):
         path, record = written[0], _with_settings(read_record(written[0]))
-        record.summary, record.windows = {}, []
+        counts, record.summary, record.windows = record.summary, {}, []
     if outcome.failure:
         record.finish("failed", record.error or outcome.failure)
-    elif case.worker is None or _describe_peer(record, case, folder):
+    elif _describe_peer(record, case, folder) if case.worker else _built_the_model(record, case.job.check(), counts):
         tokens = _tokens_per_step(case, folder, outcome)
         _finish(record, case, outcome.timed_s / outcome.timed_steps, max(outcome.peak_bytes), tokens)
         ends = [round(end, 4) for end in outcome.step_ends_s]
@@ -141,6 +144,7 @@ def _commands(case: Case, folder: Path, peer_python: str) -> list[Command]:
         work |= {"accumulation": check_job(config, nproc).accumulation, "folder": str(folder)}
         work |= {"loss_chunks": 0, "recompute": False, "timeout_s": 2 * TIMEOUT_S}
         work |= {"compile_layers": True, "fsdp": True, "bfloat16_experts": False}
+        work["lora"] = asdict(lora) if (lora := _lora(config)) else None
         work["hf_config"] = json.dumps(hf_config(flavor_shape(config.model), config.training.seq_len))
         if config.training.dataset_format == "chat":
             work |= {"conversations": config.training.dataset_path, "chat_template": config.training.chat_template}
@@ -168,6 +172,18 @@ def _work(case: Case) -> dict[str, Any]:
     }
 
 
+def _lora(config: JobConfig) -> Lora | None:
+    return resolve_lora(config.lora, flavor_shape(config.model))
+
+
+def _parameter_counts(config: JobConfig) -> dict[str, int]:
+    shape, lora = flavor_shape(config.model), _lora(config)
+    if lora is None:
+        return {"parameters": shape.parameters}
+    adapters = lora.parameters(shape)
+    return {"parameters": shape.parameters + adapters, "trained_parameters": adapters}
+
+
 def _with_settings(record: RunRecord) -> RunRecord:
     """Adds titan's settings to its record, under the names that the peers' workers use."""
     if config := flatten(record.config):
@@ -188,9 +204,16 @@ def _describe_peer(record: RunRecord, case: Case, folder: Path) -> bool:
     record.applied = _work(case) | built["applied"]
     record.environment = describe_environment(torch.device(config.job.device))
     record.environment |= {"world_size": case.job.nproc} | built["environment"]
-    if built["parameters"] != (expected := flavor_shape(config.model).parameters):
-        record.finish("failed", f"it built {built['parameters']:,} parameters, not {expected:,}")
-    return record.status != "failed"
+    return _built_the_model(record, config, built)
+
+
+def _built_the_model(record: RunRecord, config: JobConfig, counts: Mapping[str, Any]) -> bool:
+    """Whether a trainer's parameter counts are the job's. If they are not, the record fails."""
+    for key, expected in _parameter_counts(config).items():
+        if (count := counts.get(key) or 0) != expected:
+            record.finish("failed", f"it built {count:,} {key.replace('_', ' ')}, not {expected:,}")
+            return False
+    return True
 
 
 def _finish(record: RunRecord, case: Case, step_time_s: float, peak_memory_bytes: int, tokens_per_step: float) -> None:
@@ -198,7 +221,7 @@ def _finish(record: RunRecord, case: Case, step_time_s: float, peak_memory_bytes
     shape, layout = flavor_shape(config.model), check_job(config, case.job.nproc)
     rate = tokens_per_step / layout.world_size / step_time_s
     record.summary = {
-        "parameters": shape.parameters,
+        **_parameter_counts(config),
         "step_time_s": step_time_s,
         "tokens_per_s_per_device": rate,
         "peak_memory_bytes": peak_memory_bytes,

@@ -17,6 +17,7 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from contestants import HERE, PEERS, Case, launch_alone, launch_duel
 from conversations import TEMPLATE, write_conversations
@@ -33,6 +34,8 @@ from titan.spec.overrides import override_words
 from titan.spec.record import RunRecord
 
 LIKE_FOR_LIKE = {"activation_checkpoint.mode": "none", "job.cpu_allocator": "system"}
+# TRL multiplies through PyTorch's BLAS, so titan does too, also on a processor where oneDNN is faster.
+LORA = {"lora.rank": 16, "lora.alpha": 32.0, "training.matmul_backend": "blas"}
 SECONDS, WARMUP_STEPS = 15.0, 2
 CONVERSATIONS_NAME, CONVERSATIONS = "conversations.jsonl", 2000
 
@@ -93,16 +96,21 @@ def expert_duels(config: str) -> list[list[Case]]:
     return duels
 
 
-def chat_cases(config: str, out: Path) -> list[Case]:
-    data = {"dataset_path": out / CONVERSATIONS_NAME, "chat_template": TEMPLATE}
-    job = BenchJob(config, {f"training.{key}": str(path) for key, path in data.items()})
-    peer = partial(Case, job=job, worker="trl_sft.py")
+def chat_cases(out: Path, overrides: dict[str, Any]) -> list[Case]:
+    data = {"training.dataset_path": str(out / CONVERSATIONS_NAME), "training.chat_template": str(TEMPLATE)}
+    job = BenchJob(str(HERE / "configs/cpu_chat.toml"), data | overrides)
+
+    def trl(name: str, packing: bool, compiled: str | None, loss: str) -> Case:
+        return Case(f"TRL {name}", job, "trl_sft.py", {"packing": packing, "compile": compiled, "loss": loss})
+
     return [
         Case("titan", job),
-        # One conversation at a time, so with neither padding nor a mask.
-        peer("TRL unpacked", options={"packing": False, "compile": False, "plain_loss": False}),
-        peer("TRL packed compiled", options={"packing": True, "compile": True, "plain_loss": False}),
-        peer("TRL packed compiled plain loss", options={"packing": True, "compile": True, "plain_loss": True}),
+        # Unpacked, it runs one conversation at a time, so with neither padding nor a mask.
+        trl("unpacked", False, None, "chunked"),
+        trl("unpacked compiled plain loss", False, "layers", "plain"),
+        trl("unpacked compiled trained logits", False, "layers", "trained logits"),
+        trl("packed compiled", True, "model", "chunked"),
+        trl("packed compiled plain loss", True, "model", "plain"),
     ]
 
 
@@ -124,11 +132,15 @@ SUITES = {
     "cpu_experts": lambda _: expert_duels(str(HERE / "configs/cpu_experts.toml")),
     "cpu_gpt_oss": lambda _: expert_duels(str(HERE / "configs/cpu_gpt_oss.toml")),
     "cpu_deepseek_v3": lambda _: expert_duels(str(HERE / "configs/cpu_deepseek_v3.toml")),
-    "cpu_chat": lambda out: [chat_cases(str(HERE / "configs/cpu_chat.toml"), out)],
+    "cpu_chat": lambda out: [chat_cases(out, {})],
+    "cpu_lora": lambda out: [chat_cases(out, LORA)],
     GPU_SUITE: lambda _: [gpu_cases()],
 }
-# A side of cpu_chat takes up to 5 GiB, so its other cases run only when they are named.
-USUAL_CASES = {"cpu_chat": ["titan", "TRL packed compiled plain loss"]}
+# A side of these suites takes up to 5 GiB, so their other cases run only when they are named.
+USUAL_CASES = {
+    "cpu_chat": ["titan", "TRL packed compiled plain loss"],
+    "cpu_lora": ["titan", "TRL unpacked", "TRL unpacked compiled trained logits"],
+}
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, list[list[Case]]]:

@@ -33,14 +33,18 @@ def random_batches(job: Any) -> Iterator[tuple[Tensor, Tensor]]:
         yield rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
 
 
-def say_built(job: Any, trainer: str, parameters: int, **settings: Any) -> None:
-    """`settings` are the trainer's `recomputation`, `loss_chunks`, `reshard_after_forward` and `compiled` parts."""
+def say_built(job: Any, trainer: str, parameters: int, trained_parameters: int | None = None, **settings: Any) -> None:
+    """`settings` are the trainer's `recomputation`, `loss_chunks`, `reshard_after_forward` and `compiled` parts.
+
+    A trainer with adapters also gives `trained_parameters`, and the setting `lora`.
+    """
     asked = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF"))
     allocator = {"cuda_allocator": asked} if job.device == "cuda" else {"cpu_allocator": "system"}
     built = {
         "applied": {"trainer": trainer, **settings, **allocator},
         "environment": {"torch": torch.__version__, "threads": torch.get_num_threads()},
         "parameters": parameters,
+        "trained_parameters": trained_parameters,
     }
     Path(job.folder, f"rank{RANK}.built").write_text(json.dumps(built))
 

@@ -28,7 +28,7 @@ def assistant_masks(path: str, tokenizer: Any) -> dict[tuple[int, ...], list[int
 
 
 def take_gradients(model: torch.nn.Module) -> Tensor:
-    gradients = torch.cat([p.grad.flatten() for p in model.parameters()])
+    gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
     model.zero_grad()
     return gradients
 
@@ -37,6 +37,9 @@ def main() -> int:
     job = json.loads(Path(sys.argv[1]).read_text(), object_hook=lambda table: SimpleNamespace(**table))
     trainer = build_trainer(job)
     model, masks = trainer.model.train(), assistant_masks(job.conversations, trainer.processing_class)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # it starts at zero, which would leave A without a gradient
+            torch.nn.init.normal_(parameter, std=0.02)
     batches: list[dict[str, Any]] = []
     for batch in islice(trainer.get_train_dataloader(), 100):
         batches.append(batch)
@@ -49,7 +52,9 @@ def main() -> int:
 
     alone = 0.0
     for ids, counts in zip(whole, targets, strict=True):
-        loss = F.cross_entropy(model(ids[None]).logits[0, :-1][counts], ids[1:][counts], reduction="sum") / trained
+        with torch.compiler.set_stance("force_eager"):
+            logits = model(ids[None]).logits[0, :-1]
+        loss = F.cross_entropy(logits[counts], ids[1:][counts], reduction="sum") / trained
         loss.backward()
         alone += loss.item()
     expected = take_gradients(model)

@@ -3,15 +3,19 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+import peft
 import transformers
 import trl
 from harness import read_job, say_built, say_step
 from torch import Tensor
 from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
 from trl_trainer import build_trainer, conversations_in
+
+COMPILED = {"model": ["model", "loss"], "layers": ["model"], None: []}
 
 
 class TokenCounter(transformers.TrainerCallback):
@@ -31,6 +35,16 @@ class TokenCounter(transformers.TrainerCallback):
         say_step(state.global_step)
 
 
+def describe_adapters(model: peft.PeftModel) -> dict[str, Any]:
+    """Returns what PEFT built, under the names of titan's record."""
+    config = model.active_peft_config
+    targets = list(dict.fromkeys(re.sub(r".*layers\.\d+\.", "", name) for name in model.targeted_module_names))
+    return {
+        "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        "lora": {"rank": config.r, "alpha": config.lora_alpha, "dropout": config.lora_dropout, "targets": targets},
+    }
+
+
 def main() -> None:
     job = read_job()
     if (ranks := os.environ["WORLD_SIZE"]) != "1":
@@ -39,20 +53,22 @@ def main() -> None:
         del os.environ[name]
     trainer = build_trainer(job)
     trainer.add_callback(TokenCounter(trainer, Path(job.folder, "metrics.jsonl")))
-    args = trainer.args
+    args, model = trainer.args, trainer.model
+    name = f"TRL {trl.__version__}" + (f" with PEFT {peft.__version__}" if job.lora else "")
     say_built(
         job,
-        f"TRL {trl.__version__} on transformers {transformers.__version__}",
-        sum(p.numel() for p in trainer.model.parameters()),
+        f"{name} on transformers {transformers.__version__}",
+        sum(p.numel() for p in model.parameters()),
         recomputation="full" if args.gradient_checkpointing else "none",
-        loss_chunks=0 if job.plain_loss else math.ceil(job.shape.vocab_size / _CHUNKED_LOGPROB_CHUNK_SIZE),
+        loss_chunks=math.ceil(job.shape.vocab_size / _CHUNKED_LOGPROB_CHUNK_SIZE) if job.loss == "chunked" else 0,
         reshard_after_forward="never",
-        compiled=["model", "loss"] if args.torch_compile else [],
+        compiled=COMPILED[job.compile],
         batching={
             "packing": args.packing,
             "batch_size": args.per_device_train_batch_size,
             "accumulation": args.gradient_accumulation_steps,
         },
+        **(describe_adapters(model) if job.lora else {}),
     )
     trainer.train()
 

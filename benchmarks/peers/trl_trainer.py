@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -18,6 +19,22 @@ class PlainLossTrainer(trl.SFTTrainer):
         self, model: torch.nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **counts: Any
     ) -> Tensor:
         return model(**inputs, **counts).loss
+
+
+class TrainedLogitsTrainer(PlainLossTrainer):
+    """Computes only the logits that the loss reads, as titan does, and as TRL's chunked loss does on a GPU."""
+
+    def compute_loss(
+        self, model: torch.nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **counts: Any
+    ) -> Tensor:
+        targets = inputs["labels"][:, 1:]
+        kept = (targets >= 0).any(0).nonzero().flatten()
+        return super().compute_loss(
+            model, inputs | {"logits_to_keep": kept, "shift_labels": targets[:, kept]}, **counts
+        )
+
+
+TRAINERS = {"chunked": trl.SFTTrainer, "plain": PlainLossTrainer, "trained logits": TrainedLogitsTrainer}
 
 
 def load_tokenizer(name: str, template: str) -> transformers.PreTrainedTokenizerBase:
@@ -54,7 +71,7 @@ def build_trainer(job: Any) -> trl.SFTTrainer:
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=job.recompute,
-        torch_compile=job.compile,
+        torch_compile=job.compile == "model",
         assistant_only_loss=True,
         packing=job.packing,
         max_length=layout.seq_len,
@@ -72,8 +89,22 @@ def build_trainer(job: Any) -> trl.SFTTrainer:
     )
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    kind = PlainLossTrainer if job.plain_loss else trl.SFTTrainer
-    return kind(model, settings, train_dataset=data, processing_class=tokenizer)
+    adapters = _lora_config(job.lora) if job.lora else None
+    trainer = TRAINERS[job.loss](model, settings, train_dataset=data, processing_class=tokenizer, peft_config=adapters)
+    if job.compile == "layers":
+        for layer in model.model.layers:
+            layer.compile(fullgraph=True)
+    return trainer
+
+
+def _lora_config(lora: Any) -> peft.LoraConfig:
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets,
+    )
 
 
 def conversations_in(batch: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:

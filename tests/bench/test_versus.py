@@ -1,14 +1,18 @@
 """benchmarks/versus.py with the real titan, beside a stand-in peer that uses the peers' harness."""
 
+import json
 import sys
+from importlib import import_module
 
 import pytest
 
 from tests.bench.records import titan
 from tests.tiny import ROOT, flags, run_python
+from titan.bench.job import BenchJob
 from titan.report.load import load_report
 from titan.spec.load import load_config
 from titan.spec.model import flavor_shape
+from titan.spec.record import RunRecord
 
 NARROW = {"model.dim": 32, "model.n_layers": 1, "model.ffn_dim": 64, "model.vocab_size": 64, "training.seq_len": 16}
 PEER = """#!{python}
@@ -48,3 +52,17 @@ def test_a_duel_writes_what_each_side_ran_and_the_report_shows_it(tmp_path, caps
     ran = "no activation checkpointing; loss in {} chunks; reshard never; {}; system allocator"
     beside = f"| {ran.format(4, 'not compiled')} | {ran.format(8, 'compiled rope')} |"
     assert (tmp_path / "report.md").read_text().count(beside) == 2  # speed and memory
+
+
+@pytest.mark.parametrize(("extra", "error"), [(0, None), (32, "it built 1,120 trained parameters, not 1,088")])
+def test_a_lora_peer_must_train_the_adapters_and_nothing_else(tmp_path, monkeypatch, extra, error):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    contestants = import_module("contestants")
+    lora = {"lora.rank": 4, "lora.targets": ["down_proj"], "model.ffn_dim": 240}
+    job = BenchJob(str(ROOT / "benchmarks/configs/cpu_small.toml"), NARROW | lora)
+    base, adapters = flavor_shape(job.check().model).parameters, 4 * (240 + 32)
+    counts = {"parameters": base + adapters, "trained_parameters": adapters + extra}
+    (tmp_path / "rank0.built").write_text(json.dumps({"applied": {}, "environment": {}} | counts))
+    record = RunRecord()
+    assert contestants._describe_peer(record, contestants.Case("peer", job, "trl_sft.py"), tmp_path) == (not error)
+    assert record.error == error
