@@ -233,7 +233,7 @@ lora)
     not_on_cpu "CUDA's grouped matmuls, and inductor, for which aot_eager stands in"
     # The presets run on random weights and synthetic conversations, since their own would have to be downloaded.
     offline=(--training.dataset synthetic --training.epochs "" --checkpoint.enable false
-        --checkpoint.initial_load_path "" --validation.enable false)
+        --checkpoint.initial_load_path "" --validation.enable false --validation.holdout 0)
     dense=(--config llama_1b --lora.rank 16 --lora.dropout 0.05)
     moe=(--config qwen3_30b_a3b --model.n_layers 4 "${experts[@]}" --debug.moe_force_load_balance --lora.rank 16
         --lora.targets all-linear,experts.gate_up_proj,experts.down_proj)

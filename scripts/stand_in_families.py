@@ -19,10 +19,12 @@ from scripts.stand_in_presets import ROOT, LaunchError, gpu_presets, run_preset
 from tests.plan.cases import WITH_EXPERTS, settings
 from titan.bench.runner import slug
 from titan.spec.files import write_atomically
+from titan.spec.load import load_config
+from titan.spec.model import flavor_shape
 
 _PUBLISHED = {"weights": "bfloat16", "reduce": "bfloat16"}
 _SHORT = {"layers": 6, "batch": -1, "accumulation": 1, "skip": 0}
-_SHORT_LORA = _SHORT | {"rank": 16, "layers": 4, "accumulation": 2}
+_LORA = {"rank": 16, "batch": -1, "accumulation": 2}
 # For each preset, the changes of each job. Two rounds of gradient accumulation reach the peak of any number.
 JOBS: dict[str, dict[str, dict[str, Any]]] = {
     "gpt_oss_20b": {
@@ -58,8 +60,8 @@ JOBS: dict[str, dict[str, dict[str, Any]]] = {
         "TP 2, per-op": {"cp": 1, "option": "op"},
     },
     "qwen3_30b_a3b": {
-        "4 layers, LoRA": _SHORT_LORA,
-        "4 layers, LoRA also on the experts": _SHORT_LORA | {"targets": ",".join(WITH_EXPERTS)},
+        "LoRA": _LORA,
+        "LoRA also on the experts": _LORA | {"targets": ",".join(WITH_EXPERTS)},
     },
 }
 
@@ -70,7 +72,8 @@ def launches() -> list[Row]:
     for preset, jobs in JOBS.items():
         for name, changes in jobs.items():
             row: Row = {"name": f"{preset}, {name}", "config": preset, "ranks": gpu_presets()[preset]}
-            row["settings"] = settings(**changes if preset.startswith("lora") else {"balanced": True} | changes)
+            is_moe = flavor_shape(load_config(preset).model).n_experts > 0
+            row["settings"] = settings(balanced=True, **changes) if is_moe else settings(**changes)
             job = job_of(row)
             for stage in job.pipeline_ranks:
                 label = row["name"] + (f", pipeline rank {stage}" if job.layout.pp > 1 else "")

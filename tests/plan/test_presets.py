@@ -18,7 +18,7 @@ from titan.spec.toml import presets_folder
 H100 = describe_cluster("h100", ManualSpecs())
 DENSE = [
     *presets_folder().glob("llama*.toml"),
-    *presets_folder().glob("lora*.toml"),
+    *presets_folder().glob("lora_*b.toml"),
     presets_folder() / "qwen3_8b.toml",
     presets_folder() / "mlperf_llama_8b.toml",
 ]

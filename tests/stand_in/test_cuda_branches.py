@@ -66,7 +66,7 @@ JOBS = {
     "gpt_oss": {"model.name": "gpt_oss", "model.sliding_window": 32, "training.attention_backend": "varlen"},
     "deepseek_v3": {"model.name": "deepseek_v3", "model.n_kv_heads": 4},
     "conversations": COMPILED | {"training.dataset_format": "chat"},  # it times FlexAttention too
-    "lora": {"lora.rank": 8, "lora.dropout": 0.1, "model.vocab_size": 2**16},
+    "lora": {"lora.rank": 8, "lora.dropout": 0.1},
     "lora_experts": {
         "model.name": "qwen3",
         "model.flavor": "debugmodel_moe",
@@ -218,17 +218,15 @@ def test_a_rank_holds_half_of_the_weights_and_moments(ran):
     assert summary["peak_memory_bytes"] > 4 / 3 * whole / 2  # and their gradients
 
 
-def test_under_lora_a_rank_holds_its_half_of_the_base_in_bfloat16_and_nothing_else_of_that_size(ran):
-    half_of_base = 2 * ran.records["dense"].summary["parameters"] / 2
-    assert half_of_base <= ran.seen["lora"]["steps"][0]["allocated"] < 1.5 * half_of_base
-
-
 @pytest.mark.thorough
-def test_lora_compiles_with_dropout_on_one_gpu(on_stand_in, tmp_path):
-    job = SMALL | JOBS["lora"] | COMPILED | {"job.dump_folder": tmp_path}
-    code, output = on_stand_in("-m", "titan", "train", *flags(job))
+def test_lora_compiles_with_dropout_on_one_gpu_and_holds_one_bfloat16_copy_of_its_base(on_stand_in, tmp_path):
+    # The vocabulary makes the base outweigh all else, and the chunks keep its logits small.
+    job = SMALL | JOBS["lora"] | COMPILED | {"model.vocab_size": 2**21, "training.loss_chunks": 64}
+    code, output = on_stand_in("-m", "titan", "train", *flags(job), f"--job.dump_folder={tmp_path}")
     assert code == 0, output
-    assert read_record(next(tmp_path.glob("runs/*"))).applied["compiled"] == ["model", "loss"]
+    record = read_record(next(tmp_path.glob("runs/*")))
+    assert record.applied["compiled"] == ["model", "loss"]
+    assert 2 <= record.windows[-1]["active_memory_bytes"] / record.summary["parameters"] < 2.5
 
 
 def test_async_checkpoints_pin_a_ranks_state_once(ran):

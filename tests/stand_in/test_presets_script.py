@@ -9,7 +9,15 @@ from titan.spec.load import load_config
 from titan.spec.model import flavor_shape
 from titan.spec.toml import presets_folder
 
-FOR_A_CPU = {"converge_small", "debug_model", "debug_moe", "finetune_135m", "word_lstm", "word_transformer"}
+FOR_A_CPU = {
+    "converge_small",
+    "debug_model",
+    "debug_moe",
+    "finetune_135m",
+    "lora_135m",
+    "word_lstm",
+    "word_transformer",
+}
 
 
 def test_every_preset_states_its_gpus_or_is_for_a_cpu():

@@ -125,7 +125,12 @@ def _add_experts(sizes: BlockSizes, ac_kind: str, up_to_router: Footprint, share
     # The routed tokens and their gradients are dispatched while the shared experts run.
     dispatched = saved + residual + (2 if dispatches_again else 1) * routed
     base = dispatched + 3 * gate + shared_output  # with the gradients of the gate, the up projection and the activation
+    # Without large weight gradients, the peak comes while the last two chunks are dispatched and the others combined.
+    in_flight = 0.0
+    if sizes.frozen and chunks > 2:
+        in_flight = routed + (chunks - 2 + 2 * (2 if dispatches_again else 1)) * routed / chunks
     routed_backward = (
+        LiveBytes(base + in_flight),
         LiveBytes(base + earlier_outputs + temporary_gates + backward_gates),
         LiveBytes(base + outputs + low_rank_gradients),
         # Autograd gets the weight gradients only at the end. Until then none is accumulated, so they count here.
