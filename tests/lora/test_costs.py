@@ -50,6 +50,17 @@ def test_a_step_computes_the_flops_that_mfu_counts_and_no_more(world, settings):
     assert in_attention == tokens * (trainer.counts.flops_per_token(config.training.seq_len) - fixed)
 
 
+def test_full_activation_checkpointing_does_not_repeat_a_blocks_last_frozen_matmul(world):
+    def flops(mode):
+        trainer = build_trainer(tiny_config(LORA, PARTS["blas"], {"activation_checkpoint.mode": mode}), world)
+        with trainer.loader, FlopCounterMode(display=False) as counter:
+            trainer.backward(next(trainer.loader))
+        return counter.get_flop_counts()["Global"][torch.ops.aten.mm] / trainer.layout.tokens_per_step
+
+    frozen, adapters = 64 * (64 + 32 + 32 + 64 + 128 + 128), 3 * (4 * 64 + 192 + 3 * 192)
+    assert flops("full") - flops("none") == 2 * 2 * (frozen + adapters)
+
+
 class Shapes(TorchDispatchMode):
     """Collects the shape of every new tensor."""
 

@@ -1,4 +1,4 @@
-"""Document-masked attention on a CPU. It runs the causal kernel on each document, so it computes no masked score.
+"""Document-masked attention on a CPU. It runs the causal kernel on each document, so it computes no score between two.
 
 It is one custom operator, so that document lengths do not become shapes in a compiled graph.
 """
@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from titan.torch_private import cpu_attention_backward_op, cpu_attention_op
+
+# PyTorch's kernel takes keys 512 at a time, so up to that length it computes all masked scores too. The backward pass
+# gives it about this many keys at a time, with only the queries that can see them.
+_KEYS_AT_ONCE = 128
 
 
 def _each_document(documents: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -42,10 +46,34 @@ def document_attention(
 def document_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, documents: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gradients, given = _gradients(grad, q, k, v), [x.contiguous() for x in (grad, q, k, v, out, log_sum)]
-    for *inputs, for_q, for_k, for_v in _each_document(documents, *given, *gradients):
-        for_q[:], for_k[:], for_v[:] = cpu_attention_backward_op(*inputs, 0.0, True, scale=scale)
-    return gradients
+    kv_heads = k.shape[2]
+    # The kernel shares out whole KV heads, so with too few of them some threads would be idle.
+    if q.element_size() >= 4 and kv_heads < q.shape[2] and kv_heads % torch.get_num_threads():
+        k, v = (x.repeat_interleave(q.shape[2] // kv_heads, 2) for x in (k, v))
+    q_grad, *kv_grads = _gradients(grad, q, k, v)
+    given = [x.contiguous() for x in (grad, q, k, v, out, log_sum)]
+    for tensors in _each_document(documents, *given, q_grad.zero_(), *kv_grads):
+        _backward_of_document(*tensors, scale=scale)
+    if k.shape[2] != kv_heads:
+        kv_grads = [x.unflatten(2, (kv_heads, -1)).sum(3) for x in kv_grads]
+    return q_grad, kv_grads[0], kv_grads[1]
+
+
+def _backward_of_document(*tensors: Tensor, scale: float | None) -> None:
+    """Given the whole result and log-sum-exp, the gradients through each range of keys are exact by themselves."""
+    grad, q, k, v, out, log_sum, q_grad, k_grad, v_grad = tensors
+    length = q.shape[2]
+    # In a narrower type, adding up the queries' gradient would round more often than the kernel does.
+    parts = max(round(length / _KEYS_AT_ONCE), 1) if q.element_size() >= 4 else 1
+    size = -(-length // (16 * parts)) * 16
+    for start in range(0, length, size):
+        queries, keys = (
+            (slice(None), slice(None), slice(start, None)),
+            (slice(None), slice(None), slice(start, start + size)),
+        )
+        inputs = grad[queries], q[queries], k[keys], v[keys], out[queries], log_sum[queries]
+        for_queries, k_grad[keys], v_grad[keys] = cpu_attention_backward_op(*inputs, 0.0, True, scale=scale)
+        q_grad[queries].add_(for_queries)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

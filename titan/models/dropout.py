@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from titan.batch import Batch
 
@@ -46,6 +47,11 @@ class SeededDropout(nn.Module):
 
     def forward(self, x: Tensor, seeds: Tensor) -> Tensor:
         """Takes [tokens, channels], and the seeds of the tokens of all tensor-parallel ranks."""
+        if torch.compiler.is_compiling():  # one fused kernel drops again; saved, each adapter would need its own copy
+            return checkpoint(self._drop, x, seeds, use_reentrant=False)
+        return self._drop(x, seeds)
+
+    def _drop(self, x: Tensor, seeds: Tensor) -> Tensor:
         if len(seeds) > len(x):
             seeds = seeds.view(-1, len(x))[self.token_slice]
         channels = torch.arange(self.first_channel, self.first_channel + x.shape[1], device=x.device)

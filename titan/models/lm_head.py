@@ -9,6 +9,12 @@ from torch import Tensor, nn
 
 from titan.torch_private import keeps_graph
 
+_MATMUL_ROWS = 32  # a matmul gets a multiple of this, as oneDNN generates a kernel for each shape
+
+
+def _rounded_up(count: int, unit: int) -> int:
+    return max(-(-count // unit), 1) * unit
+
 
 def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -50,10 +56,21 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor, mm: Callable[[Tensor
     return total
 
 
-def _product(a: Tensor, b: Tensor, mm: Callable[[Tensor, Tensor], Tensor], out: Tensor | None) -> Tensor:
-    if out is None:
+def _product(
+    a: Tensor, rows: int, b: Tensor, mm: Callable[[Tensor, Tensor], Tensor], out: Tensor | None = None
+) -> Tensor:
+    """Returns a @ b for the first `rows` rows of `a`, and zeros for any others."""
+    if out is None and rows >= len(a):
         return mm(a, b)
-    return torch.mm(a, b, out=out) if mm is torch.mm else out.copy_(mm(a, b))
+    if out is None:
+        out = a.new_empty(len(a), b.shape[1])
+    if mm is torch.mm:
+        torch.mm(a[:rows], b, out=out[:rows])
+    else:
+        out[:rows] = mm(a[:rows], b)
+    if rows < len(a):
+        out[rows:] = 0
+    return out
 
 
 class LMHead(nn.Module):
@@ -90,7 +107,7 @@ class LMHead(nn.Module):
     def forward(
         self, hidden: Tensor, labels: Tensor, embedding: Tensor | None = None, max_loss_tokens: int | None = None
     ) -> Tensor:
-        """Given `max_loss_tokens`, it skips the chunks that would hold only tokens outside the loss mask."""
+        """Given `max_loss_tokens`, it moves the tokens with a label to the front, and skips the others."""
         weight = embedding if self.weight is None else self.weight
         assert weight is not None
         with torch.profiler.record_function("titan::loss"):
@@ -101,14 +118,13 @@ class LMHead(nn.Module):
                     self.token_losses.append(torch.where(labels >= 0, log_sum - picked, 0))
                 return self.plain_loss(logits, labels)
             size = -(-len(labels) // max(self.chunks, 1))
-            # Keep whole chunks, so that compiled kernels always see the same shapes.
-            needed = len(labels) if max_loss_tokens is None else max(-(-max_loss_tokens // size), 1) * size
+            needed = len(labels) if max_loss_tokens is None else _rounded_up(max_loss_tokens, _MATMUL_ROWS)
+            options = self, size, needed, torch.is_grad_enabled()
             if needed >= len(labels):
-                return _ChunkedLoss.apply(hidden, weight, labels, self, size, torch.is_grad_enabled())
-            kept = (labels < 0).int().argsort(stable=True)[:needed]
-            loss = _ChunkedLoss.apply(
-                hidden.index_select(0, kept), weight, labels[kept], self, size, torch.is_grad_enabled()
-            )
+                return _ChunkedLoss.apply(hidden, weight, labels, *options)
+            # Keep whole chunks, so that compiled kernels always see the same shapes. Only the matmuls stop earlier.
+            kept = (labels < 0).int().argsort(stable=True)[: _rounded_up(needed, size)]
+            loss = _ChunkedLoss.apply(hidden.index_select(0, kept), weight, labels[kept], *options)
             if self.token_losses is not None:  # back to their tokens' places
                 losses = self.token_losses.pop()
                 self.token_losses.append(losses.new_zeros(len(labels)).index_copy_(0, kept, losses))
@@ -118,8 +134,9 @@ class LMHead(nn.Module):
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LMHead, size: int, training: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LMHead, size: int, needed: int, training: bool
     ) -> Tensor:
+        """The chunks have `size` tokens. Only the first `needed` tokens may have a label."""
         losses, hidden_grads, weight_grad = [], [], None
         # If all the logits take no more memory than a float32 weight gradient, save the logits' gradients instead.
         # One matmul in the backward pass then gives the weight gradient, already scaled and in the weight's dtype.
@@ -128,18 +145,21 @@ class _ChunkedLoss(torch.autograd.Function):
         kept, ctx.mm = hidden.new_empty(len(labels) if saves_logits else 0, len(weight)), head.mm
         for number, (rows, wanted) in enumerate(zip(hidden.detach().split(size), labels.split(size), strict=True)):
             has_label, columns = wanted >= 0, wanted - head.first_row
-            logits = _product(rows, weight.T, head.mm, kept[number * size :][:size].detach() if saves_logits else None)
+            live = needed - number * size
+            logits = _product(
+                rows, live, weight.T, head.mm, kept[number * size :][:size].detach() if saves_logits else None
+            )
             statistics = head.row_statistics(logits, columns)
             log_sum, picked = statistics if head.merge is None else head.merge(statistics)
             losses.append(torch.where(has_label, log_sum - picked, 0))
             if training:
                 head.overwrite_with_gradient(logits, log_sum, columns, has_label)
-                hidden_grads.append(head.mm(logits, weight))
+                hidden_grads.append(_product(logits, live, weight, head.mm))
             if trains_weight:
-                weight_grad = kept if saves_logits else add_product(weight_grad, logits.T, rows, head.mm)
+                weight_grad = kept if saves_logits else add_product(weight_grad, logits[:live].T, rows[:live], head.mm)
             del logits  # free them before the next chunk's are computed
         if training:
-            ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, hidden if saves_logits else None)
+            ctx.save_for_backward(torch.cat(hidden_grads), weight_grad, hidden[:needed] if saves_logits else None)
         token_losses = torch.cat(losses)
         if head.token_losses is not None:
             head.token_losses.append(token_losses)
@@ -156,7 +176,7 @@ class _ChunkedLoss(torch.autograd.Function):
             return torch.mul(x, scale.reshape(1), out=out)  # unlike a scalar, a vector keeps its precision
 
         if hidden is not None:
-            weight_grad = ctx.mm(weight_grad.T, scaled(hidden, False))
+            weight_grad = ctx.mm(weight_grad[: len(hidden)].T, scaled(hidden, False))
         elif weight_grad is not None:  # a frozen weight has none
             weight_grad = scaled(weight_grad, spent)
-        return scaled(hidden_grad, spent), weight_grad, None, None, None, None
+        return scaled(hidden_grad, spent), weight_grad, None, None, None, None, None

@@ -26,7 +26,8 @@ class LoraProjection(Projection):
 
     def forward(self, input: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
         kept = input if dropout_seeds is None else self.dropout(input, dropout_seeds)
-        return super().forward(input) + F.linear(F.linear(kept, self.lora_a) * self.scale, self.lora_b)
+        # The frozen matmul comes last, so that activation checkpointing can stop before that of a block's output.
+        return F.linear(F.linear(kept, self.lora_a) * self.scale, self.lora_b) + super().forward(input)
 
 
 def add_adapters(model: nn.Module, shape: DecoderShape, lora: Lora) -> None:

@@ -17,7 +17,7 @@ def saved(sizes: BlockSizes, projections: Iterable[str]) -> int:
     total = 0
     for name in filter(sizes.adapter_rank, projections):
         total += sizes.tokens_of(name) * sizes.adapter_rank(name) * sizes.dtype_bytes
-        if sizes.adapter_dropout:  # its own copy of the input, and a mask of one byte an element
+        if sizes.adapter_dropout and not sizes.compiled:  # its own copy of the input, and a mask of one byte an element
             total += sizes.input_bytes(name) + sizes.input_bytes(name) // sizes.dtype_bytes
     return total
 
@@ -56,8 +56,8 @@ def traffic(sizes: BlockSizes) -> tuple[float, float]:
     forward, backward = passes * sum(map(sizes.output_bytes, sizes.adapted_projections)), passes * inputs
     if sizes.adapter_dropout:
         masks = inputs // sizes.dtype_bytes
-        forward += inputs + masks if sizes.compiled else 4 * inputs + _HASH_TRAFFIC_BYTES * masks
-        backward += masks if sizes.compiled else 4 * inputs + masks
+        forward += inputs if sizes.compiled else 4 * inputs + _HASH_TRAFFIC_BYTES * masks
+        backward += 2 * inputs if sizes.compiled else 4 * inputs + masks
     for name in filter(sizes.adapter_rank, ROUTED_EXPERTS):  # these are never compiled
         outputs, inputs = (3 * sizes.routed_tokens * width * sizes.dtype_bytes for width in sizes.expert_matrices[name])
         forward, backward = forward + outputs, backward + inputs

@@ -93,9 +93,7 @@ def block(sizes: BlockSizes, ac_kind: str, memory_budget: float, rates: Rates) -
         return forward, backward
     if ac_kind in ("full", "memory_budget"):
         # The repeated forward pass stops before the last matmul of each region, whose output nothing needs.
-        # An adapter's matmuls come after that of its frozen matrix, so in eager mode they make it run again.
-        last = [name for name in _LAST_MATMULS if sizes.compiled or not sizes.adapter_rank(name)]
-        unneeded = sum(matmuls.get(name, 0) for name in last) + low_rank.last + low_rank.experts_down
+        unneeded = sum(matmuls.get(name, 0) for name in _LAST_MATMULS) + low_rank.last + low_rank.experts_down
         recomputed = forward._replace(
             matmul=forward.matmul - unneeded, tensor_parallel=recomputed_tp, expert_parallel=0
         )
@@ -156,7 +154,7 @@ class _AdapterSeconds(NamedTuple):
     """The forward seconds of a block's low-rank matmuls."""
 
     projections: float
-    last: float  # the part of that which ends a checkpointed region, and so is never repeated
+    last: float  # the part of that which a compiled region never repeats, because nothing needs its result
     experts_up: float
     experts_down: float
 
@@ -167,7 +165,7 @@ def _adapter_seconds(sizes: BlockSizes, rates: Rates) -> _AdapterSeconds:
         factors = factor_shapes({name: sizes.projections[name]}, sizes)
         a, b = (rates.matmul_s(sizes.tokens_of(name), *factor, sizes.dtype_bytes) for factor in factors)
         projections += a + b
-        if name in _LAST_MATMULS:
+        if name in _LAST_MATMULS and sizes.compiled:
             last += b
     up, down = (
         sum(_grouped_matmul_seconds(sizes, *factor, rates) for factor in factor_shapes({name: size}, sizes))

@@ -188,8 +188,14 @@ class BlockSizes(MicroBatchSizes):
         return not self.frozen or any(map(self.adapter_rank, matrices))
 
     def saves_input(self, *projections: str) -> bool:
-        """Whether the input that these projections share is saved. An adapter with dropout saves its own copy."""
-        return self.is_trained(*projections) and not self.adapter_dropout
+        """Whether the input that these projections share is saved.
+
+        An eager adapter with dropout saves its own copy instead. A compiled one drops again in the backward pass, in a
+        kernel that also recomputes the SwiGLU.
+        """
+        if self.adapter_dropout and (not self.compiled or projections[0].endswith("w2")):
+            return False
+        return self.is_trained(*projections)
 
     @property
     def adapted_projections(self) -> list[str]:
