@@ -39,11 +39,22 @@ def verdicts(world):
         return [*found, verify(wrong, flavor_shape(wrong.model), world)]
 
 
+def resumed_under_two_paths(world, root):
+    """Each rank has its own path to the dump folder of the base, as two nodes may."""
+    train_in(world, root / "full", {"training.steps": 1})
+    if world.rank == 1:
+        (root / "link").symlink_to(root / "full")
+    on_it = {"lora.rank": 2, "checkpoint.initial_load_path": str(root / ("full", "link")[world.rank])}
+    return [
+        train_in(world, root / "on it", on_it, {"training.steps": steps})["applied"]["first_step"] for steps in (1, 2)
+    ]
+
+
 def run_all(world, against_peft, against_plain, moving):
     found = {case: first_step(world, case[1], settings) for case, settings in against_peft.items()}
     found |= trace_cases(world, against_plain)
     if moving and world.size == 2:
-        found["verdicts"] = verdicts(world)
+        found |= {"verdicts": verdicts(world), "two paths": resumed_under_two_paths(world, moving.parent)}
         found["moving"] = train_in(world, moving, RESUMED, PARTS["pp"], {"training.steps": 3})
     elif moving:
         found["moving"] = train_in(world, moving, RESUMED, PARTS["tp"], {"training.steps": 6})

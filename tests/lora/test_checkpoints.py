@@ -9,13 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoint.jobs import assert_identical, curve, refusal, saved_tensors, train
+from tests.chat.chats import chat_settings, random_conversations, write_records, write_tokenizer
+from tests.checkpoint.jobs import assert_identical, curve, job, refusal, saved_tensors, train
 from tests.checkpoint.reference import random_model, starting_from
-from tests.tiny import flags
+from tests.tiny import flags, last_record
 from titan.checkpoint.fingerprint import Fingerprint
 from titan.checkpoint.tensors import Piece
 from titan.cli.main import main
 from titan.spec.errors import InputError
+from titan.train.resume.evaluation import evaluation_start
 from titan.workloads.hf.export import export
 
 LORA = {"lora.rank": 2, "lora.dropout": 0.1}
@@ -67,9 +69,50 @@ def test_the_base_may_move_and_change_its_files_but_not_one_bit(trained, run, tm
     shutil.rmtree(tmp_path / "moved")
     with pytest.raises(InputError, match=r"only LoRA adapters, and their base model is not at .*moved; .* --base"):
         export(run, tmp_path / "after", None, None)
+    export(run, tmp_path / "adapter", None, None, adapter=True)  # which needs no base
     export(run, tmp_path / "after", None, None, base=str(trained / "base"))
     assert_identical(*(load_file(tmp_path / name / "model.safetensors") for name in ("before", "after")))
     assert curve(train(tmp_path / "new", LORA, starting_from(run), {"lora.base_path": str(trained / "base")}))
+
+
+def test_only_the_base_itself_may_have_another_path_on_resume(trained, run, tmp_path):
+    random_model("qwen3", intermediate_size=32).save_pretrained(tmp_path / "wider")
+    assert "parameters, not " in refusal(run, LORA, starting_from(tmp_path / "wider"))
+    with_base = {"lora.base_path": str(trained / "base")}
+    assert "belongs to a run that began with" in refusal(run, LORA, starting_from(tmp_path / "wider"), with_base)
+    first = train(tmp_path / "next", LORA, starting_from(run), SIX_STEPS)
+    assert "belongs to a run that began with" in refusal(tmp_path / "next", LORA, starting_from(trained / "run"))
+    # Otherwise `compare` would take the two launches for different recipes.
+    assert train(run, LORA, starting_from(trained / "base"))["config"]["lora"] == first["config"]["lora"]
+    assert last_record(trained / "run")["config"]["lora"] == first["config"]["lora"]
+
+
+def test_validation_scores_the_adapters_after_their_base_has_moved(trained, run, tmp_path):
+    moved = shutil.copytree(trained / "base", tmp_path / "moved")
+    start = evaluation_start(job(run, LORA, starting_from(moved), {"validation.dataset": "synthetic"}), 1, (), True)
+    assert (start.initial.folder, start.base) == (run / "checkpoint/step-6", str(moved))
+
+
+def test_validation_puts_a_job_files_adapter_on_no_other_model(trained, run, tmp_path):
+    export(run, tmp_path / "adapter", None, None, adapter=True)
+    settings = starting_from(trained / "base") | {"lora.initial_load_path": str(tmp_path / "adapter")}
+    config = job(tmp_path / "new", settings, {"validation.dataset": "synthetic"})
+    assert evaluation_start(config, 1, (), True).adapter
+    assert not evaluation_start(config, 1, ["checkpoint.initial_load_path"], True).adapter
+
+
+def test_an_adapter_brings_the_chat_template_that_it_was_trained_with(tmp_path):
+    random_model("qwen3", vocab_size=264).save_pretrained(write_tokenizer(tmp_path / "base"))
+    chats = chat_settings(
+        write_records(tmp_path / "chats.jsonl", random_conversations(20, longest=1)), tmp_path / "base"
+    )
+    settings = LORA | chats | starting_from(tmp_path / "base") | {"training.seq_len": 128, "training.steps": 1}
+    plain = train(tmp_path / "plain", settings, {"training.chat_template": "plain"})
+    export(tmp_path / "plain", tmp_path / "adapter", None, None, adapter=True)
+    from_it = settings | {"lora.initial_load_path": str(tmp_path / "adapter")}
+    later = train(tmp_path / "next", from_it), train(tmp_path / "next", from_it, {"training.steps": 2})
+    own, *same = (one["applied"]["data_fingerprint"] for one in (train(tmp_path / "own", settings), plain, *later))
+    assert own != same[0] and len(set(same)) == 1
 
 
 def test_the_base_is_recognized_in_another_compute_type(trained, run):

@@ -41,7 +41,7 @@ EVERY_LAYOUT = {
 }  # fmt: skip
 THOROUGH_DROPOUT = {
     1: ["lora+dropout+inductor+op", "lora+dropout+inductor+budget"],
-    2: ["lora+dropout+pp+tied+chunked", "gptoss+lora+dropout+cp+ep+full", "deepseek+lora+onlydense+pp", "moe+lora+routed+tp+muon"],
+    2: ["lora+dropout+pp+tied+chunked", "gptoss+lora+dropout+cp+ep+full", "deepseek+lora+onlydense+pp", "deepseek+lora+onlyshared+ep", "moe+lora+routed+tp+muon"],
     8: ["deepseek+lora+dropout+fsdp+tp+pp+ep"],
 }  # fmt: skip
 
@@ -151,6 +151,10 @@ def test_a_run_resumes_on_other_ranks_with_the_same_dropout(root):
     assert curve(*records, key="grad_norm") == pytest.approx(curve(straight, key="grad_norm"), rel=1e-4)
     assert curve(*records) == pytest.approx(curve(straight), abs=1e-5, rel=0)
     assert curve(undropped) != pytest.approx(curve(straight), abs=1e-3, rel=0)
+
+
+def test_nodes_with_their_own_paths_to_a_base_checkpoint_resume(root):
+    assert results_on(root, 2)["two paths"] == [1, 2]
 
 
 def test_verify_passes_lora_and_names_a_factor_whose_gradient_is_not_summed(root):

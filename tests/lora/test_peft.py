@@ -6,6 +6,7 @@ import warnings
 
 import peft
 import pytest
+import tomli
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -168,6 +169,22 @@ def test_an_adapter_is_never_taken_for_a_model_or_ignored_beside_one(llama, tmp_
 
 def test_an_adapter_is_not_exported_without_a_setting_that_it_needs(llama, tmp_path):
     train(tmp_path / "run", from_both(llama), {"training.steps": 1, "model.rope_theta": 5000})
+    train(tmp_path / "run", from_both(llama), {"training.steps": 2})  # which keeps the checkpoint's
     with pytest.raises(InputError, match=r"model.rope_theta=5000.0, which an adapter cannot store"):
         export(tmp_path / "run", tmp_path / "out", None, None, adapter=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_titan_config_shows_the_settings_that_an_adapter_brings(llama, capsys):
+    assert (
+        main(
+            [
+                "config",
+                f"--checkpoint.initial_load_path={llama / 'base'}",
+                f"--lora.initial_load_path={llama / 'adapter'}",
+            ]
+        )
+        == 0
+    )
+    shown = capsys.readouterr().out
+    assert "# LoRA adds and trains" in shown and tomli.loads(shown)["lora"]["alpha"] == 5

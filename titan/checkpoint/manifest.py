@@ -48,10 +48,13 @@ class Base:
     source: str | None  # where it was last read from; None for random weights
     fingerprints: dict[str, str]  # by the type that the weights were held in; see `fingerprint.py`
     seed: int = 0  # of random weights
+    revision: str | None = None  # the commit of a model from the hub
 
     @property
     def description(self) -> str:
-        return self.source or f"the random weights of debug.seed={self.seed}"
+        if self.source is None:
+            return f"the random weights of debug.seed={self.seed}"
+        return f"{self.source} at revision {self.revision}" if self.revision else self.source
 
 
 class Manifest(History):

@@ -2,7 +2,7 @@
 
 Later releases have only added fields. Format 2 marks a checkpoint that needs two of them: `left_out`, or `phases` in
 its data position. Format 3 marks one that holds only LoRA adapters. The file on disk is never changed.
-`tests/checkpoint/fixtures` holds checkpoints of each format.
+`tests/checkpoint/fixtures` and `tests/lora/fixtures` hold checkpoints of each format.
 """
 
 from contextlib import suppress

@@ -12,7 +12,7 @@ def run(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of TOML")
     args, config = parse_job(parser, argv)
-    shape, layout = check_offline(config, args.overrides, args.world_size)
+    config, shape, layout = check_offline(config, args.overrides, args.world_size)
     if args.json:
         print_json(config.model_dump(mode="json"))
     else:

@@ -23,7 +23,7 @@ Deferred = list[Callable[[Tensor], Tensor]]  # for each trained weight, a functi
 
 
 class Matrices(NamedTuple):
-    """A matrix for each expert: `base`, and with LoRA also a multiple of `left @ right`."""
+    """Each expert's matrix: `base`, and with LoRA also a multiple of `left @ right` (B @ A, or its transpose)."""
 
     base: Tensor
     left: Tensor | None = None
@@ -193,5 +193,6 @@ class _FinishCombine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.state.awaits_weight_gradients:
             return (None,) * (3 + ctx.n_others)
-        ctx.state.in_flight.append(ctx.state.dispatcher.dispatch(*ctx.saved_tensors, grad))
+        if ctx.needs_input_grad[1]:  # not if the model's first adapter is on the shared experts
+            ctx.state.in_flight.append(ctx.state.dispatcher.dispatch(*ctx.saved_tensors, grad))
         return None, grad.new_empty(0), None, *(grad,) * ctx.n_others

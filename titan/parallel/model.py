@@ -94,7 +94,8 @@ class ParallelModel:
         if self.may_leave_unused:
             self._fill_missing_gradients()
         self._all_reduce_replicated_gradients()
-        if self.mesh.world.simulated:  # the fake process group leaves the results of its reductions uninitialized
+        # The fake process group leaves the results of its reductions uninitialized.
+        if self.mesh.world.simulated and self.trained:
             foreach_zero_([shard.grad for shard in self.trained])
 
     @contextmanager

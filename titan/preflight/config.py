@@ -12,8 +12,10 @@ from titan.spec.shapes import DecoderShape, Shape
 from titan.train.resume.start import first_start
 
 
-def check_offline(config: JobConfig, overrides: list[str], world_size: int | None) -> tuple[Shape | None, Layout]:
-    """Returns the model's shape and the job's layout, or raises `ConfigError`.
+def check_offline(
+    config: JobConfig, overrides: list[str], world_size: int | None
+) -> tuple[JobConfig, Shape | None, Layout]:
+    """Returns the config with its LoRA settings resolved, the model's shape and the layout, or raises `ConfigError`.
 
     The shape is None for a model on the hub. Without a `world_size`, the layout is that of the fewest ranks possible.
     """
@@ -24,14 +26,17 @@ def check_offline(config: JobConfig, overrides: list[str], world_size: int | Non
     if on_hub:
         shape, checked = _shape_for_any_layout(config, ranks), changed(config, {"lora.targets": ()})
     else:
-        is_remote = is_hub_name(config.lora.initial_load_path or "")
-        start = first_start(changed(config, {"lora.initial_load_path": None}) if is_remote else config, thorough=False)
+        if is_hub_name(config.lora.initial_load_path or ""):
+            start = first_start(changed(config, {"lora.initial_load_path": None}), thorough=False)
+        else:
+            start = first_start(config, thorough=False)
+            config = config.model_copy(update={"lora": start.config.lora})
         shape, checked = start.shape, start.config
     layout = check_job(checked, ranks, shape)
     check_log_settings(config)
     known_shape = None if on_hub else shape
     warn_of_idle_overrides(config, overrides, layout if world_size else None, known_shape)
-    return known_shape, layout
+    return config, known_shape, layout
 
 
 def _shape_for_any_layout(config: JobConfig, ranks: int) -> DecoderShape:

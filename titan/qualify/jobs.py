@@ -75,7 +75,7 @@ def comparable_settings(job: BenchJob) -> dict[str, Any]:
     """Returns the settings that must be equal on two clusters for their training speeds to be compared."""
     config = config_of(job)
     layout = resolve_layout(config, job.nproc * job.nodes)
-    sections = ("model", "training", "parallelism", "activation_checkpoint", "compile", "quantize", "optimizer")
+    sections = ("model", "training", "parallelism", "activation_checkpoint", "compile", "quantize", "optimizer", "lora")
     settings, defaults = (flatten(one.model_dump(mode="json", include=set(sections))) for one in (config, JobConfig()))
     # Defaults are left out, so that a key that a later titan adds does not make its records incomparable.
     changed = {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}

@@ -37,7 +37,9 @@ from titan.runtime.torchrun import Nodes
 from titan.runtime.world import check_gpu_count, count_local_ranks, device_type
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError, TitanError
+from titan.spec.lora import resolve_lora
 from titan.spec.record import RunRecord
+from titan.spec.shapes import DecoderShape
 from titan.spec.stand_in import is_stand_in
 from titan.train.resume.start import first_start
 
@@ -154,7 +156,10 @@ def _plan_storage(options: QualifyOptions, record: RunRecord) -> StoragePlan | N
     nodes, gpu = record.environment["nodes"], record.applied["device"] == "cuda"
     job = whole_job(options.config, options.overrides, record.environment["world_size"] // nodes, nodes, gpu)
     start = first_start(config_of(job), thorough=False)
-    size = checkpoint_bytes(start.config, start.shape.parameters)
+    shape, lora = start.shape, resolve_lora(start.config.lora, start.shape)
+    size = checkpoint_bytes(
+        start.config, lora.parameters(shape) if lora and isinstance(shape, DecoderShape) else shape.parameters
+    )
     plan = StoragePlan(str(options.storage.absolute()), size, job.nproc, nodes)
     check_folder(plan)
     return plan

@@ -15,6 +15,7 @@ from titan.plan.saving import Reliability
 from titan.plan.search import MOST_RANKS, Candidate
 from titan.report.document import Block, Items, Paragraph, Table
 from titan.report.whole_run import advice_text
+from titan.spec.lora import parameter_counts
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.hardware import GIB
@@ -93,11 +94,11 @@ class Plan:
 def as_json(plan: Plan) -> dict[str, Any]:
     first = plan.candidates[0].prediction
     cluster, ranks = first.cluster, first.job.layout.world_size
-    shape, lora = first.job.shape, first.job.lora
+    parameters, active = parameter_counts(first.job.shape, first.job.lora)
     return {
         "predicted": True,
-        "parameters": shape.parameters + (lora.parameters(shape) if lora else 0),
-        "active_parameters": shape.active_parameters + (lora.active_parameters(shape) if lora else 0),
+        "parameters": parameters,
+        "active_parameters": active,
         "trained_parameters": first.job.trained_parameters,
         "assumptions": _assumptions(plan),
         "device": cluster.name,

@@ -40,6 +40,8 @@ _DEFINING = (
     "debug.moe_force_load_balance",
     "optimizer.name",
     "checkpoint.initial_load_",
+    "applied.lora.",
+    "lora.initial_load_path",
 )
 _MODEL = ("model.name", "model.args", "applied.model_code")
 # The facts that decide which rows share a batch, and which random numbers they get.

@@ -91,7 +91,6 @@ def _needs(config: JobConfig, layout: Layout | None) -> list[tuple[tuple[str, ..
             "lora.rank",
             bool(config.lora.rank or config.lora.initial_load_path),
         ),
-        (("lora.base_path",), "checkpoint.initial_load_path", bool(config.checkpoint.initial_load_path)),
         (("compile.",), "compile.enable", config.compile.enable),
         (validating, "validation.enable", config.validation.enable),
         (("optimizer.muon_lr",), "optimizer.name=Muon", config.optimizer.name == "Muon"),

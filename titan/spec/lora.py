@@ -4,8 +4,8 @@ An adapter adds `scale * B @ A` to a frozen matrix of [outputs, inputs]. A is [r
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 from titan.spec.config import LoraSettings
 from titan.spec.errors import ConfigError
@@ -103,6 +103,9 @@ class Lora:
         """The targets as users write them."""
         return [target.partition(".")[2] for target in self.targets]
 
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"targets": list(self.targets)}
+
     def matrices(self, layer: LayerSpec) -> list[Matrix]:
         """Returns all matrices of a layer but the router's, each with the rank of its adapter."""
         ranks = dict.fromkeys(self.targets, self.rank)
@@ -143,17 +146,24 @@ class Lora:
 
     def counts(self, shape: DecoderShape, of_base: Counts) -> Counts:
         """Returns the counts of the model with its adapters, given those of training all of the base model."""
-        trained, fixed = self.parameters(shape), self.flops_per_token(shape, 0)
+        (parameters, active), fixed = parameter_counts(shape, self), self.flops_per_token(shape, 0)
         return replace(
             of_base,
-            parameters=of_base.parameters + trained,
-            idle_parameters=of_base.idle_parameters + trained - self.active_parameters(shape),
-            frozen_parameters=of_base.parameters,
+            parameters=parameters,
+            idle_parameters=parameters - active,
+            frozen_parameters=shape.parameters,
             fixed_flops=fixed,
             flops_per_position=self.flops_per_token(shape, 1) - fixed,
             source="formula",
             counted_flops=None,
         )
+
+
+def parameter_counts(shape: DecoderShape, lora: Lora | None) -> tuple[int, int]:
+    """Returns all parameters of a model with any adapters, and those that one token uses."""
+    if lora is None:
+        return shape.parameters, shape.active_parameters
+    return shape.parameters + lora.parameters(shape), shape.active_parameters + lora.active_parameters(shape)
 
 
 def _uses(shape: DecoderShape, matrix: Matrix) -> int:

@@ -43,7 +43,7 @@ def applied_settings(trainer: Trainer) -> Applied:
     if corpus.phases:
         applied["phases"] = phase_facts(corpus)
     if workload.lora:
-        applied["lora"] = asdict(workload.lora) | {"targets": list(workload.lora.targets)}
+        applied["lora"] = workload.lora.as_json()
     if workload.code:
         applied["model_code"] = workload.code
     if has_experts(workload.shape):

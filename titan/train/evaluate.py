@@ -32,8 +32,11 @@ def evaluate(config: JobConfig, world: World, recorder: Recorder, watchdog: Watc
     load_initial(evaluator, start, corpus.tokenizer)
     checkpoint = start.initial if isinstance(start.initial, Checkpoint) else None
     record.config = config.model_dump(mode="json")
+    weights = str(checkpoint.folder if checkpoint else start.initial)
+    if lora := evaluator.workload.lora:
+        record.applied["lora"] = lora.as_json()
     record.applied |= {
-        "model": str(checkpoint.folder if checkpoint else start.initial),
+        "model": f"{weights} with the adapter {config.lora.initial_load_path}" if start.adapter else weights,
         "step": checkpoint.manifest.step if checkpoint else None,
         "data": corpus.description,
         "data_fingerprint": corpus.fingerprint,

@@ -23,7 +23,7 @@ from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.load import changed
 from titan.spec.record import new_run_id
-from titan.train.resume.adapters import base_on_resume
+from titan.train.resume.adapters import base_named_by
 from titan.train.resume.start import Start, find_start
 from titan.tune import job_file
 from titan.tune.candidates import TunedJob, find_candidates
@@ -117,7 +117,7 @@ def _from_checkpoint(config: JobConfig, checkpoint: Checkpoint) -> JobConfig:
     if config.checkpoint.initial_load_path:
         settings["checkpoint.initial_load_path"] = str(checkpoint.folder)
         if checkpoint.manifest.lora:  # it holds only the adapters, and their base may have moved
-            settings["lora.base_path"] = base_on_resume(config, checkpoint)
+            settings["lora.base_path"] = base_named_by(config, checkpoint)
     return changed(config, settings)
 
 

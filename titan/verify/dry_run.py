@@ -18,6 +18,7 @@ from titan.spec.check import check_job
 from titan.spec.config import JobConfig
 from titan.spec.hardware import GIB
 from titan.spec.load import changed, with_overrides
+from titan.spec.lora import parameter_counts
 from titan.spec.shapes import DecoderShape
 from titan.torch_private import FakeTensorMode
 from titan.train.build import allocate
@@ -35,12 +36,12 @@ def dry_run(config: JobConfig, world: World, recorder: Recorder, _watchdog: Watc
     start = first_start(config, thorough=False)
     assert isinstance(start.shape, DecoderShape)
     trainer, peak = step_on_fake_tensors(start.config, world, start.shape)
-    lora = trainer.workload.lora
+    parameters, active = parameter_counts(start.shape, trainer.workload.lora)
     recorder.describe(trainer)
     recorder.record.applied["stands_for"] = "cpu" if config.job.device == "cpu" else "cuda"
     recorder.record.summary = {
-        "parameters": start.shape.parameters + (lora.parameters(start.shape) if lora else 0),
-        "active_parameters": start.shape.active_parameters + (lora.active_parameters(start.shape) if lora else 0),
+        "parameters": parameters,
+        "active_parameters": active,
         "steps": 0,
         "peak_memory_bytes": peak,
         "peak_memory_rank": world.rank,

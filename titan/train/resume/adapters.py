@@ -1,18 +1,28 @@
-"""Fits a job's `lora` settings to the adapters that it starts or resumes from. It imports no torch."""
+"""Fits a job's config to the adapters that it starts or resumes from. It imports no torch."""
 
 from pathlib import Path
 
 from titan.checkpoint.manifest import Checkpoint
+from titan.data.sft.templates import AUTO
+from titan.data.tokenizers.files import CHAT_TEMPLATE
+from titan.runtime.agreement import SINGLE_RANK, Ranks
 from titan.spec.config import JobConfig
 from titan.spec.errors import ConfigError
 from titan.spec.load import changed
-from titan.spec.lora import Lora, resolve_targets
+from titan.spec.lora import Lora, resolve_lora, resolve_targets
+from titan.spec.paths import is_url
 from titan.spec.shapes import DecoderShape, Shape
-from titan.workloads.hf.files import is_hf_model
+from titan.workloads.hf.base_model import holds_adapters
+from titan.workloads.hf.files import extra_file, is_hf_model
 from titan.workloads.hf.peft_config import PeftAdapter, named_base, read_adapter
 
 
-def with_settings_of(lora: Lora, config: JobConfig, shape: Shape, place: object, way_out: str) -> JobConfig:
+def _config_with(lora: Lora, config: JobConfig) -> JobConfig:
+    """Writes the resolved settings into the config, so that every launch of a run records the same."""
+    return changed(config, {"lora.rank": lora.rank, "lora.alpha": lora.alpha, "lora.targets": lora.targets})
+
+
+def _config_fitting(lora: Lora, config: JobConfig, shape: Shape, place: object, way_out: str) -> JobConfig:
     """Gives the job the rank, alpha and targets of the adapters in `place`, and refuses any others that it has set."""
     assert isinstance(shape, DecoderShape)
     own, found = config.lora, []
@@ -24,30 +34,44 @@ def with_settings_of(lora: Lora, config: JobConfig, shape: Shape, place: object,
         found.append(f"lora.targets={','.join(lora.targets)}, not {','.join(own.targets)}")
     if found:
         raise ConfigError(f"the adapters in {place} have {' and '.join(found)}; set that, or {way_out}")
-    return changed(config, {"lora.rank": lora.rank, "lora.alpha": lora.alpha, "lora.targets": lora.targets})
+    return _config_with(lora, config)
 
 
 def initial_adapter(config: JobConfig, shape: Shape) -> tuple[JobConfig, PeftAdapter | None]:
-    """Returns the PEFT adapter that a new run starts from, and the config with its settings."""
+    """Returns the config of a new run on a whole model, and the PEFT adapter that it starts from, if any."""
     if not (source := config.lora.initial_load_path):
-        return config, None
+        lora = resolve_lora(config.lora, shape)
+        return _config_with(lora, config) if lora else config, None
     if not isinstance(shape, DecoderShape):
         raise ConfigError(
             f"lora.initial_load_path is for titan's decoders, not for this {shape.family} model; unset it"
         )
-    if not config.checkpoint.initial_load_path and (base := named_base(source)):
+    loads_weights = config.checkpoint.initial_load_path and config.checkpoint.initial_load_weights
+    if not loads_weights and (base := named_base(source)):
         raise ConfigError(
             f"the adapter {source} belongs to the base model {base}, and this job would start from random weights; "
-            "name that model in checkpoint.initial_load_path"
+            "name that model in checkpoint.initial_load_path, and keep checkpoint.initial_load_weights on"
         )
     adapter = read_adapter(source, shape)
     way_out = "unset lora.initial_load_path to start new adapters"
-    return with_settings_of(adapter.lora, config, shape, source, way_out), adapter
+    return _with_template_of(source, _config_fitting(adapter.lora, config, shape, source, way_out)), adapter
 
 
-def continuing(config: JobConfig, checkpoint: Checkpoint, shape: Shape) -> JobConfig:
-    """Returns the config of a new run from a LoRA checkpoint. It trains those adapters on, or without `lora.rank` all
-    weights of the merged model.
+def _with_template_of(adapter: str, config: JobConfig) -> JobConfig:
+    """Uses the chat template that was saved with the adapter, unless the job names another."""
+    if (
+        config.is_chat
+        and config.training.chat_template in (None, AUTO)
+        and (file := extra_file(adapter, CHAT_TEMPLATE))
+    ):
+        return changed(config, {"training.chat_template": str(file) if is_url(adapter) else adapter})
+    return config
+
+
+def config_to_continue(config: JobConfig, checkpoint: Checkpoint, shape: Shape) -> JobConfig:
+    """Returns the config of a new run from a LoRA checkpoint.
+
+    It trains those adapters further, or without `lora.rank` all weights of the merged model.
     """
     assert checkpoint.manifest.lora is not None
     if config.lora.initial_load_path:
@@ -55,15 +79,13 @@ def continuing(config: JobConfig, checkpoint: Checkpoint, shape: Shape) -> JobCo
             f"{checkpoint.folder} already holds adapters, and lora.initial_load_path names others; unset that, or give "
             "their base model as checkpoint.initial_load_path"
         )
+    if not config.lora.rank:
+        return config
     way_out = "merge them with `titan export` and start from that model"
-    return (
-        with_settings_of(checkpoint.manifest.lora, config, shape, checkpoint.folder, way_out)
-        if config.lora.rank
-        else config
-    )
+    return _config_fitting(checkpoint.manifest.lora, config, shape, checkpoint.folder, way_out)
 
 
-def resuming(config: JobConfig, checkpoint: Checkpoint, shape: Shape, first_node: bool) -> JobConfig:
+def config_to_resume(config: JobConfig, checkpoint: Checkpoint, first_node: bool) -> JobConfig:
     """Returns the config with the checkpoint's adapter settings. The adapter that the run began with may be gone."""
     saved, own, way_out = checkpoint.manifest.lora, config.lora, "choose another job.dump_folder"
     if (saved is not None) != bool(own.rank or own.initial_load_path):
@@ -77,14 +99,19 @@ def resuming(config: JobConfig, checkpoint: Checkpoint, shape: Shape, first_node
             f"{checkpoint.folder} belongs to a run that began with {began or 'new adapters'}, not with "
             f"lora.initial_load_path={own.initial_load_path!r}; set it back to resume, or {way_out}"
         )
-    return with_settings_of(saved, config, shape, checkpoint.folder, way_out)
+    return _config_fitting(saved, config, checkpoint.manifest.shape, checkpoint.folder, way_out)
 
 
-def base_on_resume(config: JobConfig, checkpoint: Checkpoint) -> str | None:
-    """Returns where the job says that the base model is, or None to look where the checkpoint says.
+def base_named_by(config: JobConfig, checkpoint: Checkpoint, ranks: Ranks = SINGLE_RANK) -> str | None:
+    """Returns where the job says that its checkpoint's base is, or None to look where the checkpoint says.
 
-    An unchanged path to a folder of checkpoints says nothing, because that folder may have a newer one by now.
+    An unchanged path to a folder of checkpoints says nothing, because that folder may have a newer one by now. The
+    checkpoint holds the path of rank 0, so that rank decides.
     """
-    source = config.checkpoint.initial_load_path if config.checkpoint.initial_load_weights else None
-    is_unchanged = source == checkpoint.manifest.config["checkpoint"]["initial_load_path"]
-    return config.lora.base_path or (source if source and (is_hf_model(source) or not is_unchanged) else None)
+    source = config.checkpoint.initial_load_path
+    if config.lora.base_path or not (source and config.checkpoint.initial_load_weights):
+        return config.lora.base_path
+    saved_source = checkpoint.manifest.config["checkpoint"]["initial_load_path"]
+    is_new = not saved_source or Path(source) != Path(saved_source)
+    names_base = ranks.rank == 0 and (is_hf_model(source) or (is_new and not holds_adapters(source)))
+    return source if ranks.gather(names_base)[0] else None

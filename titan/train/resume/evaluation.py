@@ -20,6 +20,7 @@ from titan.spec.load import changed
 from titan.spec.model import model_shape
 from titan.spec.paths import is_url
 from titan.spec.shapes import DecoderShape
+from titan.train.resume.adapters import base_named_by
 from titan.train.resume.matching import (
     holds_out_more,
     names_same_data,
@@ -41,15 +42,17 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
     settings, notices = config.checkpoint, []
     source = settings.initial_load_path if settings.initial_load_weights else None
     names_adapter = "lora.initial_load_path" in overridden and bool(config.lora.initial_load_path)
-    if names_adapter and source:
-        notices.append(f"evaluating the adapter {config.lora.initial_load_path} on {source}")
-    elif "checkpoint.initial_load_path" in overridden and source and settings.load_step < 0:
+    names_weights = names_adapter or "checkpoint.initial_load_path" in overridden
+    if names_weights and source and settings.load_step < 0:
         own = _newest_weights(config, may_be_damaged=True)
         if own and not _is_the_jobs_own(source, config):
             notices.append(f"evaluating {source}; for this job's own checkpoint, name {own.folder.parent} in its place")
     elif checkpoint := _newest_weights(config):
         began = checkpoint.manifest.config["checkpoint"]["initial_load_path"]
-        if not source or settings.load_step >= 0 or (began and Path(began) == Path(source)):
+        # The base model of LoRA adapters may have moved. Loading it shows whether it is the same.
+        base = base_named_by(config, checkpoint) if checkpoint.manifest.lora else None
+        if not source or settings.load_step >= 0 or (began and (base == source or Path(began) == Path(source))):
+            config = changed(config, {"lora.base_path": base})
             source = str(checkpoint.folder)
             if names_job or "model.name" in overridden or "model.flavor" in overridden:
                 _require_the_jobs_model(config, checkpoint)
@@ -60,7 +63,8 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
         )
     check_validation_data(changed(config, {"validation.enable": True}))
     weights = {"checkpoint.initial_load_path": source, "checkpoint.initial_load_weights": True}
-    lora = {} if names_adapter else _lora_settings(config, source)
+    # A job file's adapter belongs only on that file's initial weights.
+    lora = _lora_settings(config, source, names_adapter or (source == settings.initial_load_path and not names_weights))
     start = first_start(changed(_without_training(config, world_size), weights | lora), thorough=False)
     reads_builtin = not (config.validation.names_data or config.validation.holdout or config.is_chat)
     if isinstance(initial := start.initial, Checkpoint):
@@ -79,18 +83,13 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
     return replace(start, notices=tuple(notices))
 
 
-def _lora_settings(config: JobConfig, source: str) -> dict[str, Any]:
+def _lora_settings(config: JobConfig, source: str, keeps_adapter: bool) -> dict[str, Any]:
     """Returns the `lora` keys that fit the weights. A LoRA checkpoint is evaluated as it was trained, unmerged."""
-    found = None if is_hf_model(source) else find_checkpoint_at(location(source), thorough=False)
-    saved = found.manifest.lora if found else None
-    if saved is None and config.lora.initial_load_path:
+    if keeps_adapter and config.lora.initial_load_path:
         return {}
-    return {
-        "lora.rank": saved.rank if saved else 0,
-        "lora.alpha": None,
-        "lora.targets": (),
-        "lora.initial_load_path": None,
-    }
+    found = None if is_hf_model(source) else find_checkpoint_at(location(source), thorough=False)
+    rank = found.manifest.lora.rank if found and found.manifest.lora else 0
+    return {"lora.rank": rank, "lora.alpha": None, "lora.targets": (), "lora.initial_load_path": None}
 
 
 def _is_the_jobs_own(source: str, config: JobConfig) -> bool:

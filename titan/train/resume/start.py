@@ -5,7 +5,7 @@ from pathlib import Path
 
 from titan.checkpoint.manifest import Checkpoint, Manifest
 from titan.checkpoint.object_store import ObjectStore, find_checkpoint_at
-from titan.checkpoint.store import BaseStore, Store, is_checkpoint, last_weights_store, require_whole
+from titan.checkpoint.store import BaseStore, Store, last_weights_store, require_whole
 from titan.data.sft.templates import AUTO
 from titan.data.tokenizers.files import CHAT_TEMPLATE, named_tokenizer
 from titan.runtime import torchrun
@@ -21,7 +21,7 @@ from titan.spec.paths import is_url
 from titan.spec.shapes import CustomShape, DecoderShape, Shape, WordShape, divisors
 from titan.train.resume import adapters
 from titan.train.resume.earlier_releases import generation_settings, ignored_tokenizer_settings
-from titan.workloads.hf.base_model import BaseWeights, find_base
+from titan.workloads.hf.base_model import BaseWeights, find_base, kind_of_weights
 from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import check_weights, is_hf_model, required_file
 from titan.workloads.hf.generation import Generation, read_generation
@@ -84,7 +84,7 @@ def find_start(
     if settings.enable and (checkpoint := later or own_checkpoint(config, ranks, thorough)):
         start = _resume(config, checkpoint, world_size, first_node)
         if checkpoint.manifest.lora:
-            base = find_base(checkpoint, adapters.base_on_resume(config, checkpoint), ranks, thorough)
+            base = find_base(checkpoint, adapters.base_named_by(config, checkpoint, ranks), ranks, thorough)
             start = replace(start, base=base)
         if thorough:
             start = _with_saved_tokenizer(start, checkpoint, ranks)
@@ -98,10 +98,10 @@ def find_start(
     start = first_start(config, ranks, thorough)
     if config.keeps_last_weights and (steps := store_of(config).steps()):
         notice = f"{store_of(config).path(steps[-1])} is not loaded; to resume from it, add --checkpoint.enable"
-        return replace(start, notices=(notice,))
+        return replace(start, notices=(*start.notices, notice))
     if not settings.enable and settings.load_step >= 0:  # as in torchtitan, `enable = false` turns the section off
         notice = f"step {settings.load_step} is not loaded; to resume from it, add --checkpoint.enable"
-        return replace(start, notices=(notice,))
+        return replace(start, notices=(*start.notices, notice))
     return start
 
 
@@ -112,16 +112,20 @@ def first_start(config: JobConfig, ranks: Ranks = SINGLE_RANK, thorough: bool = 
         refuse_adapter_as_model(source, adapter_source)
     start = _initial_model(config, ranks, thorough)
     if start.trained and start.trained.manifest.lora:
-        config = adapters.continuing(start.config, start.trained, start.shape)
+        config = adapters.config_to_continue(start.config, start.trained, start.shape)
         return replace(start, config=config, base=find_base(start.trained, config.lora.base_path, ranks, thorough))
     config, adapter = adapters.initial_adapter(start.config, start.shape)
-    return replace(start, config=config, adapter=adapter)
+    notices = start.notices
+    if config.lora.base_path:
+        notices += ("lora.base_path has no effect, because no LoRA checkpoint is loaded",)
+    return replace(start, config=config, adapter=adapter, notices=notices)
 
 
 def _initial_model(config: JobConfig, ranks: Ranks, thorough: bool) -> Start:
     source, loads = config.checkpoint.initial_load_path, config.checkpoint.initial_load_weights
-    # Each kind of source takes different collectives, so ranks that disagree would hang.
-    require_same(ranks.gather({"checkpoint.initial_load_path": _kind_of(source)}), "Give every node the same kind")
+    require_same(
+        ranks.gather({"checkpoint.initial_load_path": kind_of_weights(source)}), "Give every node the same kind"
+    )
     if not source:
         return Start(config, model_shape(config.model))
     same_ids = loads or named_tokenizer(config) == source  # random weights may use another vocabulary
@@ -148,14 +152,6 @@ def _initial_model(config: JobConfig, ranks: Ranks, thorough: bool) -> Start:
         f"checkpoint.initial_load_path={source!r} {problem}; give the folder or hub name (OWNER/NAME) of a "
         "Hugging Face model, or a checkpoint or dump folder of titan's"
     )
-
-
-def _kind_of(source: str | None) -> str:
-    if not source:
-        return "unset"
-    if is_hf_model(source):
-        return "a Hugging Face model"
-    return "a checkpoint" if is_checkpoint(location(source)) else "a folder of checkpoints"
 
 
 def check_initial_weights(start: Start) -> None:
@@ -225,7 +221,7 @@ def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_no
     source, saved_source = config.checkpoint.initial_load_path, saved.config["checkpoint"]["initial_load_path"]
     # The checkpoint holds the first node's path, and the others may have their copy elsewhere. LoRA's base model may
     # move too, because it is recognized by its contents.
-    compares_paths = first_node and not saved.lora
+    compares_paths = first_node and not (saved.lora and adapters.base_named_by(config, checkpoint) == source)
     if source and (not saved_source or (compares_paths and Path(source) != Path(saved_source))):
         raise ConfigError(
             f"{folder} belongs to a run that began with {saved_source or 'random weights'}, not with "
@@ -234,8 +230,10 @@ def _resume(config: JobConfig, checkpoint: Checkpoint, world_size: int, first_no
     # The initial weights may have been deleted since. Without LoRA, the checkpoint has all that is needed of them.
     shape = _overridden(saved.shape, config) if source else model_shape(config.model)
     if source:
-        config = _with_template(_with_tokenizer(config, checkpoint), checkpoint)
-    config = adapters.resuming(config, checkpoint, saved.shape, first_node)
+        config = _with_tokenizer(config, checkpoint)
+    if source or config.lora.initial_load_path:
+        config = _with_template(config, checkpoint)
+    config = adapters.config_to_resume(config, checkpoint, first_node)
     start = Start(config, shape, saved.context_length, checkpoint, generation=generation_settings(saved, config))
     return _with_batch(start, saved.global_batch_size, world_size) if config.training.global_batch_size < 0 else start
 

@@ -15,7 +15,8 @@ from titan.spec.errors import InputError, TitanError
 from titan.spec.families import FAMILIES
 from titan.spec.files import read_json_object
 from titan.spec.shapes import DecoderShape
-from titan.workloads.hf.base_model import BaseWeights, base_for_peft, find_base
+from titan.workloads.hf.adapter_base import base_for_peft
+from titan.workloads.hf.base_model import BaseWeights, find_base
 from titan.workloads.hf.config import as_exported, hf_config
 from titan.workloads.hf.dialects import DIALECTS
 from titan.workloads.hf.files import ADAPTER_CONFIG
