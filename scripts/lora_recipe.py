@@ -62,8 +62,8 @@ def main() -> int:
     for heading in SECTIONS:
         run_section(heading, out)
 
-    record = json.loads(min(out.glob("outputs/lora_135m/runs/*/run.json")).read_text())
-    losses = [window["validation_loss"] for window in record["windows"] if "validation_loss" in window]
+    summary = json.loads(min(out.glob("outputs/lora_135m/runs/*/run.json")).read_text())["summary"]
+    losses = [summary["initial_validation_loss"], summary["validation_loss"]]
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(out / "my-adapter", dtype=torch.float32)
     merged = transformers.AutoModelForCausalLM.from_pretrained(out / "my-merged-model")
     (answers, logits), (merged_answers, merged_logits) = (
