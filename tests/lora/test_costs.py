@@ -126,6 +126,7 @@ def test_targets_match_the_ends_of_pefts_names():
     [
         ({"lora.targets": "q_proj,wv"}, "'wv', which matches no linear layer .* choose from q_proj, k_proj"),
         ({"lora.targets": "proj"}, "'proj', which matches no linear layer"),
+        ({"lora.targets": ".*_proj"}, "reads no regular expressions"),
         ({"lora.targets": "lm_head"}, "'lm_head', which names the output layer"),
         ({"lora.targets": "layers.0.self_attn.q_proj"}, "names a single layer"),
         (PARTS["moe"] | {"lora.targets": "gate"}, "'gate', which names the MoE router"),
@@ -141,6 +142,14 @@ def test_targets_match_the_ends_of_pefts_names():
 def test_what_cannot_be_served_is_refused_by_name(settings, message):
     with pytest.raises(ConfigError, match=message):
         check_job(tiny_config(LORA, settings), 1)
+
+
+def test_settings_without_a_rank_are_not_taken_for_full_training():
+    with pytest.raises(ConfigError, match=r"lora\.targets needs lora\.rank"):
+        check_job(tiny_config({"lora.targets": "q_proj"}), 1)
+    assert check_job(tiny_config({"lora.targets": "q_proj", "lora.rank": 0}), 1)
+    with pytest.raises(ConfigError, match=r"did you mean lora\.rank"):
+        tiny_config({"lora.r": 8})
 
 
 def test_another_kind_of_model_is_refused():

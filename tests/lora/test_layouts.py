@@ -56,7 +56,11 @@ def root(tmp_path_factory):
 
 @cache
 def adapted(root, model):
-    return save_both(model, root / model, num_hidden_layers=4)
+    # GPT-OSS's gradient jumps at its clamp. With the tiny model's limit of 1.5, some of the millions of values here lie
+    # within rounding of it, and one that a layout rounds to the other side moves the gradients by 1e-3. So this has the
+    # published limit; test_peft.py has fewer values and the low one.
+    published = {"swiglu_limit": 7.0} if model == "gpt_oss" else {}
+    return save_both(model, root / model, num_hidden_layers=4, **published)
 
 
 def settings_of(root, model, layout):

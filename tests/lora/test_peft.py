@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from functools import partial
 
 import peft
 import pytest
@@ -131,6 +132,9 @@ def test_a_damaged_or_foreign_adapter_is_refused_with_its_cause(llama, tmp_path)
             )
         return str(error.value)
 
+    def edit_config(folder, **changes):
+        edit_json(folder / config, **changes)
+
     def widen(folder):
         save_file(load_file(folder / weights) | {f"{Q_PROJ}.lora_A.weight": torch.ones(3, 40)}, folder / weights)
 
@@ -143,6 +147,12 @@ def test_a_damaged_or_foreign_adapter_is_refused_with_its_cause(llama, tmp_path)
     assert "holds no adapter_config.json" in refused(lambda folder: (folder / config).unlink())
     assert "peft_type='IA3'" in refused(lambda folder: edit_json(folder / config, peft_type="IA3"))
     assert "use_a_later_variant=True" in refused(lambda folder: edit_json(folder / config, use_a_later_variant=True))
+    for leaving_out in (
+        {"target_modules": ["q_proj"]},
+        {"exclude_modules": ".*0.*up_proj"},
+        {"layers_to_transform": 0},
+    ):
+        assert "PEFT would ignore it" in refused(partial(edit_config, **leaving_out))
     assert "json: r: " in refused(lambda folder: edit_json(folder / config, r="many"))
     assert "have lora.rank=3, not 8 and lora.alpha=5.0, not 16" in refused(id, {"lora.rank": 8, "lora.alpha": 16})
     assert "self_attn.o_proj,mlp.gate_proj,mlp.up_proj,mlp.down_proj, not q_proj" in refused(

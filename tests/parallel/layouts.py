@@ -102,8 +102,9 @@ PARTS = {
     "lora": {"lora.rank": 3, "lora.alpha": 5, "model.moe_bias_update_rate": None},
     "dropout": {"lora.dropout": 0.2},
     "routed": {"lora.targets": "all-linear,experts.gate_up_proj,experts.down_proj"},
-    "onlyshared": {"lora.targets": "shared_experts.down_proj", "model.n_dense_layers": 2},  # none in the first stage
-    "onlydense": {"lora.targets": "mlp.up_proj"},  # none in the last stage
+    # With these two, a pipeline's first or last stage has no adapter.
+    "onlyshared": {"lora.targets": "shared_experts.down_proj", "model.n_layers": 4, "model.n_dense_layers": 2},
+    "onlydense": {"lora.targets": "mlp.up_proj"}
     "lite": {
         "model.q_lora_rank": 0,
         "model.n_expert_groups": 1,

@@ -27,7 +27,9 @@ def check_offline(
         shape, checked = _shape_for_any_layout(config, ranks), changed(config, {"lora.targets": ()})
     else:
         if is_hub_name(config.lora.initial_load_path or ""):
-            start = first_start(changed(config, {"lora.initial_load_path": None}), thorough=False)
+            start = first_start(
+                changed(config, {"lora.initial_load_path": None, "lora.rank": config.lora.rank}), thorough=False
+            )
         else:
             start = first_start(config, thorough=False)
             config = config.model_copy(update={"lora": start.config.lora})

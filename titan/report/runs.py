@@ -55,6 +55,8 @@ def results_table(report: Report) -> list[Block]:
             note += f" MFU leaves out {disturbed} of the launches, as other work disturbed the measured ceiling."
         if set(columns["Routing"]) != {"-"}:
             note += " For a MoE model, N counts only the active parameters."
+        if any("lora" in group.record.applied for group in groups):
+            note += " Under LoRA, a frozen weight counts 4 FLOPs in place of 6."
         blocks += [filled_table(columns), Paragraph(note)]
         sources = {group.label: group.record.summary["flops_source"] for group in groups}
         if own := [f"{label} ({source})" for label, source in sources.items() if source != "formula"]:

@@ -170,7 +170,13 @@ def _check_experts(config: JobConfig, shape: Shape) -> None:
 
 
 def _check_lora(config: JobConfig, shape: Shape, gpu: bool) -> None:
-    lora = resolve_lora(config.lora, shape)
+    lora, given = resolve_lora(config.lora, shape), config.lora.model_fields_set
+    needs_rank = sorted(given & {"alpha", "dropout", "targets"})
+    if needs_rank and "rank" not in given and not (lora or config.lora.initial_load_path):
+        raise ConfigError(
+            f"lora.{needs_rank[0]} needs lora.rank, or all weights would be trained; set a rank such as 16, or 0 for "
+            "full training"
+        )
     if lora is None or not isinstance(shape, DecoderShape):
         return
     if "float8" in config.model.converters:

@@ -31,6 +31,12 @@ _ELSEWHERE = {
     "model.num_experts_per_tok": "model.n_active_experts",
     "model.router_aux_loss_coef": "model.moe_aux_loss_weight",
     "model.chat_template": "training.chat_template",
+    "lora.r": "lora.rank",
+    "lora.enable": "lora.rank",
+    "lora.lora_alpha": "lora.alpha",
+    "lora.lora_dropout": "lora.dropout",
+    "lora.target_modules": "lora.targets",
+    "lora.target_parameters": "lora.targets",
     "training.num_epochs": "training.epochs",
     "training.num_train_epochs": "training.epochs",
 }

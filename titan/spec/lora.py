@@ -219,6 +219,8 @@ def _unmatched(target: str, linear: Sequence[str], shape: DecoderShape) -> Confi
     parts = target.split(".")
     if parts[-1] in _NOT_SERVED:
         problem = f"names {_NOT_SERVED[parts[-1]]}, which cannot have an adapter"
+    elif not all(part.replace("-", "_").isidentifier() or part.isdigit() for part in parts):
+        problem = "is no name, and titan reads no regular expressions"
     elif any(part.isdigit() for part in parts):
         problem = "names a single layer or expert, but all of a kind get the same adapters"
     else:

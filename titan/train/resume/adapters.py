@@ -53,7 +53,7 @@ def initial_adapter(config: JobConfig, shape: Shape) -> tuple[JobConfig, PeftAda
             "name that model in checkpoint.initial_load_path, and keep checkpoint.initial_load_weights on"
         )
     adapter = read_adapter(source, shape)
-    way_out = "unset lora.initial_load_path to start new adapters"
+    way_out = "if a preset or job file has set the rank, add --lora.rank 0 to take the adapter's"
     return _with_template_of(source, _config_fitting(adapter.lora, config, shape, source, way_out)), adapter
 
 

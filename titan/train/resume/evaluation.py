@@ -30,6 +30,7 @@ from titan.train.resume.matching import (
 )
 from titan.train.resume.start import Start, first_start, own_checkpoint, store_of
 from titan.workloads.hf.files import is_hf_model
+from titan.workloads.hf.peft_config import named_base
 
 _SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "n_experts")
 
@@ -56,6 +57,11 @@ def evaluation_start(config: JobConfig, world_size: int, overridden: Collection[
             source = str(checkpoint.folder)
             if names_job or "model.name" in overridden or "model.flavor" in overridden:
                 _require_the_jobs_model(config, checkpoint)
+    if not source and config.lora.initial_load_path:
+        base = named_base(config.lora.initial_load_path) or "which it does not name"
+        raise ConfigError(
+            f"the adapter {config.lora.initial_load_path} needs its base model ({base}) in checkpoint.initial_load_path"
+        )
     if not source:
         raise InputError(
             f"there is nothing to evaluate: {store_of(config).folder} holds no checkpoint; correct job.dump_folder, or "

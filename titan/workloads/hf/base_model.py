@@ -16,7 +16,7 @@ from titan.workloads.hf.generation import CONFIG
 
 # A Hugging Face model, a checkpoint with all its weights, or the seed of random weights.
 BaseWeights = str | Checkpoint | int
-_MOVED = "name its place in lora.base_path, or for `titan export` in --base"
+_MOVED = "correct the job's checkpoint.initial_load_path, or name its place in lora.base_path (`titan export`: --base)"
 
 
 class BaseMissing(InputError):
@@ -92,8 +92,9 @@ def _require_same_size(checkpoint: Checkpoint, source: str, parameters: int) -> 
 
 def _another_base(checkpoint: Checkpoint, found: str, difference: str) -> InputError:
     assert checkpoint.manifest.base is not None
+    theirs = checkpoint.manifest.base.description
+    history = "That place has changed since" if theirs == found else f"Theirs was {theirs}"
     return InputError(
-        f"the adapters in {checkpoint.folder} were trained on another base model than {found}: {difference}. Theirs "
-        f"was then {checkpoint.manifest.base.description}; if it has moved, {_MOVED}. To train on another model, "
-        "choose another job.dump_folder"
+        f"the adapters in {checkpoint.folder} were trained on another base model than {found}: {difference}. "
+        f"{history}; if you have it elsewhere, {_MOVED}. A new run on another model needs another job.dump_folder"
     )

@@ -1,6 +1,6 @@
 """Reads and writes the settings of a PEFT adapter. It imports no torch.
 
-What an adapter targets is read from the names of its tensors, since its `target_modules` may be a regular expression.
+What an adapter targets is read from the names of its tensors. Its config must select each of them, too.
 """
 
 import math
@@ -22,13 +22,12 @@ from titan.workloads.hf.files import ADAPTER_CONFIG, explaining_read_errors, ext
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _KEY = "lora.initial_load_path"
-_FACTOR = re.compile(r"base_model\.model\.model\.layers\.\d+\.(.+)\.lora_[AB]\.weight")
+_FACTOR = re.compile(r"base_model\.model\.(?P<module>model\.layers\.(?P<layer>\d+)\.(?P<target>.+))\.lora_[AB]\.weight")
 # Settings that the tensors already reflect, or that change nothing once they are trained. Any other must be off, so
 # that a variant of LoRA which PEFT adds later is refused, and not trained as if it were plain LoRA.
 _HARMLESS = {
     *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "runtime_config"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
-    *("megatron_core", "qalora_group_size", "eva_config"),
+    *("layers_pattern", "ensure_weight_tying", "megatron_core", "qalora_group_size", "eva_config"),
 }
 # PiSSA, OLoRA, LoftQ and others change the base model when they initialize an adapter.
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -44,6 +43,9 @@ class _Settings(BaseModel):
     bias: str = "none"
     init_lora_weights: bool | str = True
     base_model_name_or_path: str | None = None
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
     target_parameters: list[str] | None = None
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
@@ -81,8 +83,9 @@ def named_base(source: str) -> str | None:
 def _read_settings(source: str) -> _Settings:
     if (path := optional_file(source, ADAPTER_CONFIG, _KEY)) is None:
         raise InputError(
-            f"{_KEY}={source!r} holds no {ADAPTER_CONFIG}; give the folder or hub name of a PEFT adapter. A whole "
-            "model or a checkpoint of titan's goes into checkpoint.initial_load_path"
+            f"{_KEY}={source!r} holds no {ADAPTER_CONFIG}; give the folder or hub name of a PEFT adapter, such as a "
+            "trainer's checkpoint-N folder. A whole model or a checkpoint of titan's goes into "
+            "checkpoint.initial_load_path"
         )
     try:
         settings = _Settings.model_validate(read_json_object(path))
@@ -102,7 +105,8 @@ def _read_settings(source: str) -> _Settings:
             else {"alpha_pattern": settings.alpha_pattern}
         )
     if odd:
-        raise _not_plain(source, f"has {min(odd)}={odd[min(odd)]!r}")
+        setting = f"has {min(odd)}={odd[min(odd)]!r}, a setting that titan does not implement"
+        raise _not_plain(source, setting, f". If PEFT does not know that key either, remove it from {ADAPTER_CONFIG}")
     return settings
 
 
@@ -113,10 +117,10 @@ def _has_one_scale(settings: _Settings) -> bool:
     return (ranks, alphas) == (dict.fromkeys(fused, 2 * settings.r), dict.fromkeys(fused, 2 * settings.lora_alpha))
 
 
-def _not_plain(source: str, problem: str) -> InputError:
+def _not_plain(source: str, problem: str, or_else: str = "") -> InputError:
     return InputError(
-        f"the adapter {source} {problem}, and titan trains only plain LoRA, alike in all blocks; merge it with PEFT's "
-        "merge_and_unload, and give the result as checkpoint.initial_load_path"
+        f"the adapter {source} {problem}. titan trains only plain LoRA, alike in all blocks; merge the adapter with "
+        f"PEFT's merge_and_unload, and give the result as checkpoint.initial_load_path{or_else}"
     )
 
 
@@ -125,7 +129,12 @@ def _targets_of(source: str, sizes: Mapping[str, Any], settings: _Settings, shap
     for name in sizes:
         if not (match := _FACTOR.fullmatch(name)):
             raise _not_plain(source, f"holds {name}")
-        targets.add(match[1])
+        if not match["target"].startswith("mlp.experts") and not _is_selected(match, settings, source):
+            raise InputError(
+                f"the adapter {source} holds {name}, but its {ADAPTER_CONFIG} leaves that layer out, so PEFT would "
+                "ignore it; restore that file, or load the adapter in PEFT and save it again"
+            )
+        targets.add(match["target"])
     if not targets:
         raise InputError(f"the adapter {source} holds no tensors; save it again with PEFT")
     if "mlp.experts" in targets:  # the tensors' names do not say which of the experts' matrices they belong to
@@ -147,6 +156,23 @@ def _targets_of(source: str, sizes: Mapping[str, Any], settings: _Settings, shap
     return resolve_targets(sorted(targets), shape)
 
 
+def _is_selected(factor: re.Match[str], settings: _Settings, source: str) -> bool:
+    """Whether PEFT would adapt this factor's layer. It takes a list as endings of names, and a string as a pattern."""
+
+    def matches(names: list[str] | str) -> bool:
+        if isinstance(names, list):
+            return f".{factor['module']}".endswith(tuple(f".{name}" for name in names))
+        try:
+            return names == "all-linear" or re.fullmatch(names, factor["module"]) is not None
+        except re.error as error:
+            raise InputError(f"the adapter {source} has the broken pattern {names!r} ({error}); correct it") from None
+
+    layers = settings.layers_to_transform
+    if layers not in (None, []) and int(factor["layer"]) not in (layers if isinstance(layers, list) else [layers]):
+        return False
+    return matches(settings.target_modules or "all-linear") and not matches(settings.exclude_modules or [])
+
+
 def _check_sizes(source: str, sizes: Mapping[str, tuple[int, ...]], lora: Lora, shape: DecoderShape) -> None:
     wanted: dict[str, tuple[int, int]] = {}
     for adapter in lora.adapters(shape):
@@ -162,8 +188,8 @@ def _check_sizes(source: str, sizes: Mapping[str, tuple[int, ...]], lora: Lora, 
         if sizes[name] != wanted.get(name):
             needed = f"needs {list(wanted[name])}" if name in wanted else "has no such layer"
             raise InputError(
-                f"the adapter {source} holds {name} as {list(sizes[name])}, and this model {needed}; name the "
-                "adapter's base model in checkpoint.initial_load_path"
+                f"the adapter {source} holds {name} as {list(sizes[name])}, and this model {needed} with "
+                f"r={lora.rank}; check r in its {ADAPTER_CONFIG}, and that checkpoint.initial_load_path names its base"
             )
 
 
