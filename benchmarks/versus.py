@@ -138,7 +138,7 @@ SUITES = {
 }
 # A side of these suites takes up to 5 GiB, so their other cases run only when they are named.
 USUAL_CASES = {
-    "cpu_chat": ["titan", "TRL packed compiled plain loss"],
+    "cpu_chat": ["titan", "TRL unpacked compiled trained logits"],
     "cpu_lora": ["titan", "TRL unpacked", "TRL unpacked compiled trained logits"],
 }
 

@@ -23,7 +23,6 @@ if hasattr(os, "SCHED_BATCH"):
 # Workers take whole files in order. These go first, longest first, so that no worker ends alone on a long one.
 LONG_FILES = (
     "stand_in/test_cuda_branches.py",
-    "restarts/test_nodes.py",
     "parallel/test_parity.py",
     "train/test_end_to_end.py",
     "qualify/test_command.py",

@@ -1,5 +1,6 @@
 """LoRA on real ranks: against PEFT for every family, against one process with dropout, and across a change of layout."""
 
+import shutil
 from functools import cache
 
 import pytest
@@ -24,7 +25,7 @@ SPLIT_BACKWARD = "zerobubble" if has_zero_bubble() else "interleaved"
 GROUPS = {
     2: (
         [("llama", "tp+op+chat"), ("qwen2", "pp+chunked"), ("qwen3", "cp+full+chat"), ("mistral", "ddp+accumulation"),
-         ("mixtral", "fsdp+accumulation+chunked"), ("qwen3_moe", "tp+ep+full"), ("gpt_oss", "cp+ep+op+chat"),
+         ("mixtral", "fsdp+accumulation+chunked"), ("qwen3_moe", "ep+full"), ("deepseek_v3", "tp+ep+pointwise"), ("gpt_oss", "cp+ep+op+chat"),
          ("deepseek_frozen_experts", f"pp+{SPLIT_BACKWARD}")],
         ["lora+dropout+tp+uneven+traced+op", "deepseek+lora+dropout+tp+ep", "deepseek+lora+onlyshared+pp"],
     ),
@@ -122,7 +123,11 @@ def assert_as_peft(root, model, layout, result):
     return abs(trace.losses[0] - loss), max(errors.values())
 
 
-@pytest.mark.parametrize(("ranks", "model", "layout"), [(n, *case) for n in GROUPS for case in GROUPS[n][0]])
+def on(ranks, *case):
+    return pytest.param(ranks, *case, marks=[pytest.mark.thorough] if ranks > 2 else [])
+
+
+@pytest.mark.parametrize(("ranks", "model", "layout"), [on(n, *case) for n in GROUPS for case in GROUPS[n][0]])
 def test_the_loss_and_every_adapter_gradient_are_those_of_peft(root, ranks, model, layout):
     assert_as_peft(root, model, layout, results_on(root, ranks)[model, layout])
 
@@ -136,7 +141,7 @@ def test_every_family_is_as_peft_in_every_layout(root, ranks, model, record_prop
     record_property("errors", [assert_as_peft(root, *case, results[case]) for case in cases])
 
 
-@pytest.mark.parametrize(("ranks", "case"), [(n, case) for n in GROUPS for case in GROUPS[n][1]])
+@pytest.mark.parametrize(("ranks", "case"), [on(n, case) for n in GROUPS for case in GROUPS[n][1]])
 def test_initial_values_and_dropout_do_not_depend_on_the_layout(root, ranks, case):
     assert_same_training(*results_on(root, ranks)[case], max_norm=0)
 
@@ -148,10 +153,17 @@ def test_more_layouts_train_as_one_process(root, ranks):
         assert_same_training(*traces, max_norm=0)
 
 
-def test_a_run_resumes_on_other_ranks_with_the_same_dropout(root):
-    records = results_on(root, 2)["moving"], results_on(root, 4)["moving"], train(root / "moving", RESUMED)
-    straight, undropped = train(root / "straight", RESUMED), train(root / "undropped", RESUMED, {"lora.dropout": 0})
-    assert [record["applied"]["first_step"] for record in records] == [1, 4, 7]
+@pytest.mark.parametrize("ranks", [on(2), on(4)])
+def test_a_run_resumes_on_other_ranks_with_the_same_dropout(root, ranks, tmp_path):
+    records = [results_on(root, earlier)["moving"] for earlier in GROUPS if earlier <= ranks]
+    checkpoint = f"checkpoint/step-{3 * len(records)}"
+    shutil.copytree(root / "moving" / checkpoint, tmp_path / "moved" / checkpoint)
+    records.append(train(tmp_path / "moved", RESUMED))
+    straight, undropped = (
+        train(tmp_path / "straight", RESUMED),
+        train(tmp_path / "undropped", RESUMED, {"lora.dropout": 0}),
+    )
+    assert [record["applied"]["first_step"] for record in records] == [1, 4, 7][: len(records)]
     assert curve(*records, key="grad_norm") == pytest.approx(curve(straight, key="grad_norm"), rel=1e-4)
     assert curve(*records) == pytest.approx(curve(straight), abs=1e-5, rel=0)
     assert curve(undropped) != pytest.approx(curve(straight), abs=1e-3, rel=0)

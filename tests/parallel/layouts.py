@@ -104,7 +104,7 @@ PARTS = {
     "routed": {"lora.targets": "all-linear,experts.gate_up_proj,experts.down_proj"},
     # With these two, a pipeline's first or last stage has no adapter.
     "onlyshared": {"lora.targets": "shared_experts.down_proj", "model.n_layers": 4, "model.n_dense_layers": 2},
-    "onlydense": {"lora.targets": "mlp.up_proj"}
+    "onlydense": {"lora.targets": "mlp.up_proj"},
     "lite": {
         "model.q_lora_rank": 0,
         "model.n_expert_groups": 1,

@@ -33,10 +33,9 @@ def test_a_spare_node_replaces_one_that_is_cut_off(tmp_path, capsys):
     assert [launch["nodes"] for launch in status(tmp_path, capsys)["launches"]] == [2, 2]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    "faults",
-    [["cut link", "lost first node"], pytest.param(["frozen first node", "lost node"], marks=pytest.mark.thorough)],
-    ids=" and ".join,
+    "faults", [["cut link", "lost first node"], ["frozen first node", "lost node"]], ids=" and ".join
 )
 def test_fewer_nodes_keep_the_curve_of_one_unbroken_process(tmp_path, capsys, faults):
     on_three_hosts(tmp_path / "broken", "2:3", *faults)

@@ -167,10 +167,10 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
 
 
 def test_every_problem_of_a_job_is_named_at_once(tmp_path):
-    text = "training.stesp = 1\nlora.rank = 8\nfault_tolerance.enable = true\ntraining.seq_len = 0"
+    text = "training.stesp = 1\ndora.width = 8\nfault_tolerance.enable = true\ntraining.seq_len = 0"
     with pytest.raises(ConfigError) as caught:
         from_text(tmp_path, text, "--optimizer.beta3=0.9", "--optimizer.early_step_in_backward")
-    said = ("training.stesp (did you mean training.steps?), lora.rank in ", "fault_tolerance.enable=True")
+    said = ("training.stesp (did you mean training.steps?), dora.width in ", "fault_tolerance.enable=True")
     said += ("training.seq_len=0 should be", "key optimizer.beta3", "optimizer.early_step_in_backward=True")
     assert [part for part in said if part not in str(caught.value)] == []
 
@@ -179,7 +179,7 @@ def test_every_problem_of_a_job_is_named_at_once(tmp_path):
     "key",
     [
         "optimizer.beta3", "model.eps", "model.norm_epsilon_type", "optimizer.warmup_steps", "validation.global_batch_size",
-        "parallelism.enable_loss_parallel", "parallelism.sequence_parallel_degree", "lr_scheduler.min_lr", "lora.dropout",
+        "parallelism.enable_loss_parallel", "parallelism.sequence_parallel_degree", "lr_scheduler.min_lr", "adapter.dropout",
         "training.min_norm", "quantize.enable_float8", "optimizer.dtype", "checkpoint.steps", "model.n_k_heads",
     ],
 )  # fmt: skip

@@ -272,6 +272,7 @@ def test_the_machine_is_probed_and_nothing_is_measured(ran):
     assert rates == {"rdma_gbit_per_s"}  # which sysfs states
 
 
+@pytest.mark.thorough
 def test_qualify_runs_every_stage_and_passes_nothing(on_stand_in, tmp_path):
     job = ["--config=debug_model", *flags(SMALL), "--nproc=1", "--burn-in=1s"]
     code, output = on_stand_in("-m", "titan", "qualify", f"--out={tmp_path}", *job, STAND_IN_MAJOR="10")

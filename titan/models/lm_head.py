@@ -118,7 +118,9 @@ class LMHead(nn.Module):
                     self.token_losses.append(torch.where(labels >= 0, log_sum - picked, 0))
                 return self.plain_loss(logits, labels)
             size = -(-len(labels) // max(self.chunks, 1))
-            needed = len(labels) if max_loss_tokens is None else _rounded_up(max_loss_tokens, _MATMUL_ROWS)
+            needed = len(labels)
+            if max_loss_tokens is not None:
+                needed = min(_rounded_up(max_loss_tokens, unit) for unit in (_MATMUL_ROWS, size))
             options = self, size, needed, torch.is_grad_enabled()
             if needed >= len(labels):
                 return _ChunkedLoss.apply(hidden, weight, labels, *options)

@@ -24,7 +24,10 @@ def check_offline(
     on_hub = source is not None and is_hub_name(source) and config.model.name in FLAVORS
     shape: Shape
     if on_hub:
-        shape, checked = _shape_for_any_layout(config, ranks), changed(config, {"lora.targets": ()})
+        shape, checked = (
+            _shape_for_any_layout(config, ranks),
+            changed(config, {"lora.targets": ()}) if config.lora.rank else config,
+        )
     else:
         if is_hub_name(config.lora.initial_load_path or ""):
             start = first_start(
