@@ -28,6 +28,7 @@ from titan.spec.model import flavor_shape
 from titan.train.build import build_trainer
 from titan.train.recorder import Recorder
 from titan.verify.judge import relative_error
+from titan.verify.trace import trace_trainer
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,7 @@ CASES = {
     "pointwise": ("tp+blas+pointwise", {}, (8, 10)),
     "op": ("tp+blas+op", {}, (9, 10)),
     "full": ("tp+blas+full", {}, (11, 11)),
+    "lora": ("tp+blas+wide", {"lora.rank": 4}, (4, 8)),
     "tensorwise": ("tp", FLOAT8, (6, 8)),
     "rowwise": ("tp", FLOAT8 | {f"{PREFIX}.recipe_name": "rowwise"}, (2, 8)),
     "filtered": ("tp", FLOAT8 | {f"{PREFIX}.filter_fqns": "wk,wv,wo"}, (6, 8)),
@@ -124,6 +126,22 @@ def largest_error(world):
 
 def test_fused_graphs_give_the_gradients_of_eager_mode():
     assert max(run_ranks(largest_error, 2)) < 1e-5
+
+
+def largest_error_of_adapters(world):
+    def gradients(fused):
+        torch._dynamo.reset()
+        config = with_overrides(config_of("plain", fused), {"lora.rank": 4, "training.steps": 1})
+        return trace_trainer(build_trainer(config, world)).gradients
+
+    with fusing_on_cpu():
+        fused, eager = gradients(True), gradients(False)
+    return max(relative_error(fused[name], eager[name]) for name in eager)
+
+
+@pytest.mark.thorough
+def test_fused_graphs_give_adapters_the_gradients_of_eager_mode():
+    assert max(run_ranks(largest_error_of_adapters, 2)) < 1e-5
 
 
 def test_the_planner_hides_only_what_is_fused():

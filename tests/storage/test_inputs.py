@@ -103,6 +103,21 @@ def test_a_run_an_export_and_a_second_run_in_a_store_equal_those_on_disk(s3, sto
     assert "is not an empty folder" in capsys.readouterr().err
 
 
+def test_a_lora_run_has_its_base_checkpoints_and_adapter_in_a_store(url, tmp_path):
+    train(tmp_path / "full", {"training.steps": 1})
+    assert main(["export", str(tmp_path / "full"), f"{url}/base"]) == 0
+    on_base = {"checkpoint.initial_load_path": f"{url}/base", "training.steps": 1}
+    stored = on_base | {"lora.rank": 2, "checkpoint.folder": f"{url}/run"}
+    train(tmp_path / "lora", stored)
+    assert list(curve(train(tmp_path / "lora", stored, {"training.steps": 3}))) == [2, 3]
+    assert main(["export", f"{url}/run", f"{url}/adapter", "--adapter"]) == 0
+    assert main(["export", f"{url}/run", f"{url}/merged"]) == 0
+    adapted = train(tmp_path / "adapted", on_base, {"lora.initial_load_path": f"{url}/adapter"})
+    merged = train(tmp_path / "merged", on_base, {"checkpoint.initial_load_path": f"{url}/merged"})
+    assert curve(adapted) == pytest.approx(curve(merged), abs=1e-5)
+    assert curve(adapted) != pytest.approx(curve(train(tmp_path / "base", on_base)), abs=1e-4)
+
+
 def test_prepare_takes_a_url(stored, files, tmp_path):
     assert main(["prepare", f"{stored}/text", "--tokenizer", f"{stored}/words", f"--out={tmp_path}/out"]) == 0
     assert (tmp_path / "out/tokens.bin").read_bytes() == (files / "prepared/tokens.bin").read_bytes()

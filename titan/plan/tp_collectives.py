@@ -45,7 +45,8 @@ def block_collectives(sizes: BlockSizes, ac_kind: str) -> BlockCollectives:
         return TpCollective("all_gather", size, fusable, bool(fusable), in_float8)
 
     def reduce_scatter(group: Group, overlapped: bool, fusable: bool) -> TpCollective:
-        fused = sizes.async_tp and fusable
+        # With an adapter, what is scattered is a sum of two products, which inductor does not fuse.
+        fused = sizes.async_tp and fusable and not any(map(sizes.adapter_rank, group))
         return TpCollective("reduce_scatter", whole_bytes(group), group if overlapped or fused else (), fused)
 
     forward, backward, recomputed = [], [], []

@@ -22,19 +22,13 @@ def check_offline(
     refuse_idle_overrides(config, overrides)
     ranks, source = world_size or least_world_size(config.parallelism), config.checkpoint.initial_load_path
     on_hub = source is not None and is_hub_name(source) and config.model.name in FLAVORS
+    checked = _without_unknown_lora(config, on_hub)
     shape: Shape
     if on_hub:
-        shape, checked = (
-            _shape_for_any_layout(config, ranks),
-            changed(config, {"lora.targets": ()}) if config.lora.rank else config,
-        )
+        shape = _shape_for_any_layout(config, ranks)
     else:
-        if is_hub_name(config.lora.initial_load_path or ""):
-            start = first_start(
-                changed(config, {"lora.initial_load_path": None, "lora.rank": config.lora.rank}), thorough=False
-            )
-        else:
-            start = first_start(config, thorough=False)
+        start = first_start(checked, thorough=False)
+        if checked is config:
             config = config.model_copy(update={"lora": start.config.lora})
         shape, checked = start.shape, start.config
     layout = check_job(checked, ranks, shape)
@@ -42,6 +36,14 @@ def check_offline(
     known_shape = None if on_hub else shape
     warn_of_idle_overrides(config, overrides, layout if world_size else None, known_shape)
     return config, known_shape, layout
+
+
+def _without_unknown_lora(config: JobConfig, model_is_on_hub: bool) -> JobConfig:
+    """Leaves out the `lora` keys that cannot be checked without the network."""
+    if is_hub_name(config.lora.initial_load_path or ""):
+        # Setting the rank keeps the other keys from being refused for the lack of one.
+        config = changed(config, {"lora.initial_load_path": None, "lora.rank": config.lora.rank})
+    return changed(config, {"lora.targets": ()}) if model_is_on_hub and config.lora.rank else config
 
 
 def _shape_for_any_layout(config: JobConfig, ranks: int) -> DecoderShape:
