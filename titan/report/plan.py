@@ -15,11 +15,11 @@ from titan.plan.saving import Reliability
 from titan.plan.search import MOST_RANKS, Candidate
 from titan.report.document import Block, Items, Paragraph, Table
 from titan.report.whole_run import advice_text
-from titan.spec.lora import parameter_counts
 from titan.spec.config import JobConfig
 from titan.spec.errors import InputError
 from titan.spec.hardware import GIB
 from titan.spec.load import for_a_short_run, setting_of
+from titan.spec.lora import parameter_counts
 from titan.spec.overrides import override_words
 from titan.spec.shapes import divisors
 from titan.spec.toml import as_toml, find_toml, presets_folder

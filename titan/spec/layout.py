@@ -163,5 +163,5 @@ def check_split(shape: DecoderShape, layout: Layout) -> None:
         raise ConfigError(
             f"parallelism.expert_parallel_degree={layout.ep} must divide model.n_experts={shape.n_experts}, and the "
             f"{ranks} rank{'s' if ranks > 1 else ''} of FSDP x CP x TP that it runs on (not those of DDP or PP); "
-            f"use one of {divisors(math.gcd(shape.n_experts, ranks))}, or change the number of ranks (--nproc, --nnodes)"
+            f"use one of {divisors(math.gcd(shape.n_experts, ranks))}, or change --nproc or --nnodes"
         )
