@@ -69,7 +69,11 @@ def test_the_base_may_move_and_change_its_files_but_not_one_bit(trained, run, tm
     shutil.rmtree(tmp_path / "moved")
     with pytest.raises(InputError, match=r"only LoRA adapters, and their base model is not at .*moved; .* --base"):
         export(run, tmp_path / "after", None, None)
-    export(run, tmp_path / "adapter", None, None, adapter=True)  # which needs no base
+    with pytest.raises(InputError, match="their base model is not at"):
+        export(run, tmp_path / "adapter", None, None, adapter=True)
+    (tmp_path / "settings").mkdir()
+    shutil.copy(trained / "base/config.json", tmp_path / "settings")
+    export(run, tmp_path / "adapter", None, None, adapter=True, base=str(tmp_path / "settings"))  # it needs no weights
     export(run, tmp_path / "after", None, None, base=str(trained / "base"))
     assert_identical(*(load_file(tmp_path / name / "model.safetensors") for name in ("before", "after")))
     assert curve(train(tmp_path / "new", LORA, starting_from(run), {"lora.base_path": str(trained / "base")}))

@@ -7,7 +7,7 @@ from titan.checkpoint.manifest import Checkpoint
 from titan.spec.errors import InputError
 from titan.spec.model import SETTINGS_OF_THE_FORWARD_PASS
 from titan.spec.shapes import DecoderShape
-from titan.workloads.hf.base_model import BaseMissing, describe_base, find_base, hf_shape
+from titan.workloads.hf.base_model import describe_base, find_base, hf_shape
 
 log = logging.getLogger(__name__)
 
@@ -16,16 +16,7 @@ def base_for_peft(checkpoint: Checkpoint, moved_to: str | None) -> str | None:
     """Returns the base model's name, or None if it is no Hugging Face model. The adapter needs none of its weights."""
     saved = checkpoint.manifest
     assert saved.base is not None and isinstance(saved.shape, DecoderShape)
-    try:
-        base = find_base(checkpoint, moved_to, thorough=False)
-    except BaseMissing:
-        if moved_to:
-            raise
-        log.warning(
-            f"the base model is no longer at {saved.base.source}, so its config.json is not compared with this run's "
-            "settings. The adapter names that place, unless --base gives another"
-        )
-        return saved.base.source
+    base = find_base(checkpoint, moved_to, thorough=False)
     if not isinstance(base, str):
         log.warning(
             f"the adapter's base is {saved.base.description}, which PEFT cannot load, so the adapter names none. For a "

@@ -19,10 +19,6 @@ BaseWeights = str | Checkpoint | int
 _MOVED = "correct the job's checkpoint.initial_load_path, or name its place in lora.base_path (`titan export`: --base)"
 
 
-class BaseMissing(InputError):
-    """The base model is not where it was looked for."""
-
-
 def kind_of_weights(source: str | None) -> str:
     """Each kind is opened with other collectives, so ranks must compare this first, or they may hang."""
     if not source:
@@ -54,7 +50,7 @@ def find_base(
         return source
     found = find_checkpoint_at(location(source), ranks, thorough)
     if found is None or found.manifest.lora:
-        raise BaseMissing(
+        raise InputError(
             f"{checkpoint.folder} holds only LoRA adapters, and their base model is not at {source}; {_MOVED}"
         )
     _require_same_size(checkpoint, source, found.manifest.shape.parameters)
