@@ -60,20 +60,18 @@ def document_attention_backward(
 
 
 def _backward_of_document(*tensors: Tensor, scale: float | None) -> None:
-    """Given the whole result and log-sum-exp, the gradients through each range of keys are exact by themselves."""
+    """Writes one document's gradients, a range of keys at a time. The whole log-sum-exp makes each range exact."""
     grad, q, k, v, out, log_sum, q_grad, k_grad, v_grad = tensors
     length = q.shape[2]
     # In a narrower type, adding up the queries' gradient would round more often than the kernel does.
     parts = max(round(length / _KEYS_AT_ONCE), 1) if q.element_size() >= 4 else 1
     size = -(-length // (16 * parts)) * 16
     for start in range(0, length, size):
-        queries, keys = (
-            (slice(None), slice(None), slice(start, None)),
-            (slice(None), slice(None), slice(start, start + size)),
-        )
-        inputs = grad[queries], q[queries], k[keys], v[keys], out[queries], log_sum[queries]
-        for_queries, k_grad[keys], v_grad[keys] = cpu_attention_backward_op(*inputs, 0.0, True, scale=scale)
-        q_grad[queries].add_(for_queries)
+        queries, keys = slice(start, None), slice(start, start + size)
+        results = out[:, :, queries], log_sum[:, :, queries]
+        inputs = grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], *results
+        for_q, k_grad[:, :, keys], v_grad[:, :, keys] = cpu_attention_backward_op(*inputs, 0.0, True, scale=scale)
+        q_grad[:, :, queries].add_(for_q)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -47,7 +47,8 @@ class SeededDropout(nn.Module):
 
     def forward(self, x: Tensor, seeds: Tensor) -> Tensor:
         """Takes [tokens, channels], and the seeds of the tokens of all tensor-parallel ranks."""
-        if torch.compiler.is_compiling():  # one fused kernel drops again; saved, each adapter would need its own copy
+        # When compiled, recomputing the mask is one fused kernel. Saving it would cost each adapter a copy of `x`.
+        if torch.compiler.is_compiling():
             return checkpoint(self._drop, x, seeds, use_reentrant=False)
         return self._drop(x, seeds)
 

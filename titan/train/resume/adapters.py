@@ -12,7 +12,7 @@ from titan.spec.load import changed
 from titan.spec.lora import Lora, resolve_lora, resolve_targets
 from titan.spec.paths import is_url
 from titan.spec.shapes import DecoderShape, Shape
-from titan.workloads.hf.base_model import holds_adapters
+from titan.workloads.hf.base_model import adapters_at
 from titan.workloads.hf.files import extra_file, is_hf_model
 from titan.workloads.hf.peft_config import PeftAdapter, named_base, read_adapter
 
@@ -113,5 +113,5 @@ def base_named_by(config: JobConfig, checkpoint: Checkpoint, ranks: Ranks = SING
         return config.lora.base_path
     saved_source = checkpoint.manifest.config["checkpoint"]["initial_load_path"]
     is_new = not saved_source or Path(source) != Path(saved_source)
-    names_base = ranks.rank == 0 and (is_hf_model(source) or (is_new and not holds_adapters(source)))
+    names_base = ranks.rank == 0 and (is_hf_model(source) or (is_new and not adapters_at(source)))
     return source if ranks.gather(names_base)[0] else None

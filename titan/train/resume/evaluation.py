@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from titan.checkpoint.manifest import Checkpoint
-from titan.checkpoint.object_store import find_checkpoint_at
 from titan.checkpoint.store import find_last_weights, latest_of
 from titan.data.precheck import check_validation_data
 from titan.data.sft.templates import AUTO, named_templates, templates_in
 from titan.runtime.agreement import SINGLE_RANK
-from titan.runtime.remote import location
 from titan.spec.config import BUILTIN_DATASETS, JobConfig
 from titan.spec.errors import ConfigError, InputError
 from titan.spec.layout import resolve_layout
@@ -29,7 +27,7 @@ from titan.train.resume.matching import (
     trained_on,
 )
 from titan.train.resume.start import Start, first_start, own_checkpoint, store_of
-from titan.workloads.hf.files import is_hf_model
+from titan.workloads.hf.base_model import adapters_at
 from titan.workloads.hf.peft_config import named_base
 
 _SIZES = ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim", "n_experts")
@@ -93,8 +91,8 @@ def _lora_settings(config: JobConfig, source: str, keeps_adapter: bool) -> dict[
     """Returns the `lora` keys that fit the weights. A LoRA checkpoint is evaluated as it was trained, unmerged."""
     if keeps_adapter and config.lora.initial_load_path:
         return {}
-    found = None if is_hf_model(source) else find_checkpoint_at(location(source), thorough=False)
-    rank = found.manifest.lora.rank if found and found.manifest.lora else 0
+    saved = adapters_at(source)
+    rank = saved.rank if saved else 0
     return {"lora.rank": rank, "lora.alpha": None, "lora.targets": (), "lora.initial_load_path": None}
 
 

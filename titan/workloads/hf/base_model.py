@@ -9,6 +9,7 @@ from titan.data.sources.resolve import is_hub_name
 from titan.runtime.agreement import SINGLE_RANK, Ranks, require_same
 from titan.runtime.remote import location
 from titan.spec.errors import InputError
+from titan.spec.lora import Lora
 from titan.spec.shapes import DecoderShape
 from titan.workloads.hf.config import read_hf_shape
 from titan.workloads.hf.files import is_hf_model, required_file
@@ -20,7 +21,7 @@ _MOVED = "correct the job's checkpoint.initial_load_path, or name its place in l
 
 
 def kind_of_weights(source: str | None) -> str:
-    """Each kind is opened with other collectives, so ranks must compare this first, or they may hang."""
+    """Names the kind of weights at `source`. Ranks compare it first, as each kind takes different collectives."""
     if not source:
         return "unset"
     if is_hf_model(source):
@@ -28,10 +29,10 @@ def kind_of_weights(source: str | None) -> str:
     return "a checkpoint" if is_checkpoint(location(source)) else "a folder of checkpoints"
 
 
-def holds_adapters(source: str) -> bool:
-    """Whether `source` is a LoRA checkpoint, or a folder whose newest checkpoint is one."""
+def adapters_at(source: str) -> Lora | None:
+    """Returns the settings of the LoRA checkpoint at `source`, or None if it holds a whole model or nothing."""
     found = None if is_hf_model(source) else find_checkpoint_at(location(source), thorough=False)
-    return found is not None and found.manifest.lora is not None
+    return found.manifest.lora if found else None
 
 
 def find_base(
